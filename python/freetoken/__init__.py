@@ -1,0 +1,1 @@
+"""An LLM server whose speculative decoding is fast, on by default, and never changes the answer."""

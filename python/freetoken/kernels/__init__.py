@@ -1,0 +1,1 @@
+"""One small interface, and its back ends."""

@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(freetoken_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  bindings.cpp attention.cpp isa.cpp matmul.cpp pointwise.cpp sampling.cpp thread_pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# A compiler that fuses multiplies and adds by its own choice may do so in one tile shape and not in
+# another, and a row's bits would then depend on its batch.
+set(exact_flags -O3 -ffp-contract=off -Wall -Wextra)
+target_compile_options(_native PRIVATE ${exact_flags})
+
+function(add_isa name)
+  add_library(${name} OBJECT simd/table.cpp)
+  target_compile_definitions(${name} PRIVATE ISA=${name})
+  target_compile_options(${name} PRIVATE ${exact_flags} ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mfma)
+  add_isa(avx512_bf16 -mavx512f -mavx512bw -mfma -mavx512bf16)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION freetoken/kernels)

@@ -1,0 +1,198 @@
+// The Python face of the kernels: it checks shapes, and either runs a call or records it for replay.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace freetoken {
+namespace {
+
+template <class T, int Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<float, 1>;
+using FloatRows = Array<float, 2>;
+using Ints = Array<int32_t, 1>;
+using Bytes = Array<uint8_t, 1>;
+
+void require(bool holds, const char* problem) {
+  if (!holds) throw std::invalid_argument(problem);
+}
+
+Rows rows(const FloatRows& a) { return {a.data(), int64_t(a.shape(0)), int64_t(a.shape(1))}; }
+
+bool has_shape(const FloatRows& a, size_t count, size_t width) { return a.shape(0) == count && a.shape(1) == width; }
+
+Logits logits(const Floats& a) { return {a.data(), a.size()}; }
+
+// A Matrix or KvLayer, with the Python buffer that holds it.
+template <class Layout>
+struct Stored : Layout {
+  Stored(const Layout& layout, const Bytes& memory) : Layout(layout), memory(memory) {
+    require(std::cmp_equal(memory.size(), this->bytes()), "the buffer has the wrong size");
+    this->data = reinterpret_cast<char*>(memory.data());
+  }
+
+  Bytes memory;
+};
+
+struct PlacementArrays {
+  Ints positions, sequences;
+  Array<int32_t, 2> page_table;
+
+  Placement view() const {
+    return {positions.data(), sequences.data(), page_table.data(), int64_t(page_table.shape(0)),
+            int64_t(page_table.shape(1))};
+  }
+
+  bool has_rows(size_t count) const { return positions.size() == count && sequences.size() == count; }
+};
+
+// Each call keeps its arrays alive, and reads them anew whenever it runs.
+using Call = std::function<void(Context&)>;
+
+struct Recording {
+  std::vector<Call> calls;
+};
+
+const Isa& isa_named(const std::string& name) {
+  for (const Isa* isa : supported_isas()) {
+    if (name == isa->name) return *isa;
+  }
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+struct Backend {
+  Backend(const std::string& isa, int threads) : context(isa_named(isa), threads) {}
+
+  void submit(Call call) { recording ? recording->calls.push_back(std::move(call)) : run({&call, 1}); }
+
+  void run(std::span<const Call> calls) {
+    nb::gil_scoped_release released;
+    for (const Call& call : calls) call(context);
+  }
+
+  Context context;
+  Recording* recording = nullptr;
+};
+
+void bind_layouts(nb::module_& m) {
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16);
+
+  nb::class_<Stored<Matrix>>(m, "Matrix")
+      .def("__init__", [](Stored<Matrix>* self, Dtype dtype, int64_t outputs, int64_t inputs, Bytes memory) {
+        new (self) Stored<Matrix>({dtype, outputs, inputs, nullptr}, memory);
+      })
+      .def_static("bytes", [](Dtype dtype, int64_t outputs, int64_t inputs) {
+        return Matrix{dtype, outputs, inputs, nullptr}.bytes();
+      });
+
+  nb::class_<Stored<KvLayer>>(m, "KvLayer")
+      .def("__init__", [](Stored<KvLayer>* self, Dtype dtype, int64_t pages, int64_t heads, int64_t dim, Bytes memory) {
+        require(heads > 0 && dim > 0 && dim % 2 == 0, "heads must have an even size");
+        new (self) Stored<KvLayer>({dtype, pages, heads, dim, nullptr}, memory);
+      })
+      .def_static("bytes", [](Dtype dtype, int64_t pages, int64_t heads, int64_t dim) {
+        return KvLayer{dtype, pages, heads, dim, nullptr}.bytes();
+      });
+
+  nb::class_<PlacementArrays>(m, "Placement")
+      .def(nb::init<Ints, Ints, Array<int32_t, 2>>(), "positions"_a.noconvert(), "sequences"_a.noconvert(),
+           "page_table"_a.noconvert());
+}
+
+// `noconvert` throughout: a silent copy would lose what a kernel writes, and go stale in a recording.
+void bind_model_kernels(nb::class_<Backend>& backend) {
+  const auto exact = nb::arg().noconvert();
+  backend.def("pack", [](Backend& self, Bytes weights, const Stored<Matrix>& matrix) {
+    require(std::cmp_equal(weights.size(), matrix.outputs * matrix.inputs * size_of(matrix.dtype)), "pack: bad size");
+    self.submit([=](Context& c) { pack(c, weights.data(), matrix); });
+  }, exact, exact);
+
+  backend.def("embed", [](Backend& self, Ints tokens, const Stored<Matrix>& table, FloatRows out) {
+    require(has_shape(out, tokens.size(), table.inputs), "embed: shapes differ");
+    self.submit([=](Context& c) { embed(c, tokens.data(), table, rows(out)); });
+  }, exact, exact, exact);
+
+  backend.def("matmul", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, FloatRows out, bool accumulate) {
+    require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
+            "matmul: shapes differ");
+    self.submit([=](Context& c) { matmul(c, rows(x), matrix, rows(out), accumulate); });
+  }, exact, exact, exact, exact);
+
+  backend.def("rms_norm", [](Backend& self, FloatRows x, Floats weight, float eps, FloatRows out) {
+    require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
+    self.submit([=](Context& c) { rms_norm(c, rows(x), weight.data(), eps, rows(out)); });
+  }, exact, exact, nb::arg(), exact);
+
+  backend.def("silu_mul", [](Backend& self, FloatRows gate_up, FloatRows out) {
+    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "silu_mul: shapes differ");
+    self.submit([=](Context& c) { silu_mul(c, rows(gate_up), rows(out)); });
+  }, exact, exact);
+
+  backend.def("rope_store", [](Backend& self, FloatRows qkv, FloatRows rotations, const PlacementArrays& at,
+                               const Stored<KvLayer>& cache) {
+    const int64_t width = qkv.shape(1), kv_width = cache.heads * cache.head_dim;
+    require(width > 2 * kv_width && width % kv_width == 0 && std::cmp_equal(rotations.shape(1), cache.head_dim) &&
+                at.has_rows(qkv.shape(0)), "rope_store: shapes differ");
+    self.submit([=](Context& c) { rope_store(c, rows(qkv), rows(rotations), at.view(), cache); });
+  }, exact, exact, exact, exact);
+
+  backend.def("attention", [](Backend& self, FloatRows qkv, const PlacementArrays& at, const Stored<KvLayer>& cache,
+                              float scale, FloatRows out) {
+    const int64_t kv_width = cache.heads * cache.head_dim;
+    require(has_shape(qkv, out.shape(0), out.shape(1) + 2 * kv_width) && out.shape(1) % kv_width == 0 &&
+                at.has_rows(out.shape(0)), "attention: shapes differ");
+    self.submit([=](Context& c) { attention(c, rows(qkv), at.view(), cache, scale, rows(out)); });
+  }, exact, exact, exact, nb::arg(), exact);
+}
+
+void bind_sampling_kernels(nb::class_<Backend>& backend) {
+  const auto exact = nb::arg().noconvert();
+  backend.def("log_softmax", [](Backend& self, Floats x, Floats out) {
+    require(x.size() == out.size(), "log_softmax: shapes differ");
+    log_softmax(self.context, logits(x), out.data());
+  }, exact, exact);
+
+  backend.def("truncate", [](Backend& self, Floats x, int64_t top_k, double top_p, double min_p, Floats out) {
+    require(x.size() == out.size(), "truncate: shapes differ");
+    truncate(self.context, logits(x), top_k, top_p, min_p, out.data());
+  }, exact, nb::arg(), nb::arg(), nb::arg(), exact);
+
+  backend.def("top_tokens", [](Backend&, Floats x, int64_t count) { return top_tokens(logits(x), count); });
+  backend.def("argmax", [](Backend& self, Floats x) { return argmax(self.context, logits(x)); });
+  backend.def("draw", [](Backend& self, Floats x, uint64_t key) { return draw(self.context, logits(x), key); });
+}
+
+}  // namespace
+}  // namespace freetoken
+
+NB_MODULE(_native, m) {
+  using namespace freetoken;
+  m.attr("PAGE_SIZE") = kPage;
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+    return names;
+  });
+  bind_layouts(m);
+
+  nb::class_<Recording>(m, "Recording").def(nb::init<>());
+  nb::class_<Backend> backend(m, "Backend");
+  backend.def(nb::init<const std::string&, int>())
+      .def("record", [](Backend& self, Recording* into) { self.recording = into; }, "into"_a.none())
+      .def("replay", [](Backend& self, const Recording& recording) { self.run(recording.calls); });
+  bind_model_kernels(backend);
+  bind_sampling_kernels(backend);
+}

@@ -1,0 +1,81 @@
+// The inner loops, compiled once per instruction set from simd/, and the layouts that they read.
+// Threads, buffers and containers stay on this side, in code that runs on any processor.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+
+#include "dtype.h"
+
+namespace freetoken {
+
+// A weight matrix is cut into panels of kPanel output columns, each contiguous in memory.
+// Its depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
+constexpr int kPanel = 32;
+constexpr int kDepthBlock = 32;
+
+// A page of the KV cache holds kPage tokens: keys as [head][head_dim][kPage], values as
+// [head][kPage][head_dim padded to kValuePad]. Either way, a vector spans outputs and never a sum.
+constexpr int kPage = 16;
+constexpr int kValuePad = 16;
+constexpr int kTileQueries = 6;
+
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Where a panel keeps the weight of input `k` for `column`. bfloat16 pairs neighbouring inputs in one
+// 32-bit word, which is what dot-product instructions want, and what a shift and a mask take apart.
+template <class T>
+static constexpr int64_t panel_index(int64_t k, int64_t column) {
+  if constexpr (std::is_same_v<T, BFloat16>) return (k / 2 * kPanel + column) * 2 + k % 2;
+  return k * kPanel + column;
+}
+
+// A few rows times one panel.
+struct MatmulTile {
+  Dtype dtype;
+  int rows, columns;
+  int64_t depth;       // padded
+  const void* staged;  // the rows, as Isa::stage left them
+  const void* panel;
+  float* out;
+  int64_t out_stride;
+  bool accumulate;
+  const char* upcoming;  // memory to prefetch, at an even pace, while multiplying
+  int64_t upcoming_bytes;
+};
+
+// A few queries of one sequence that share a KV head.
+struct AttentionTile {
+  Dtype dtype;
+  int queries, head_dim;
+  float scale;
+  const float* query[kTileQueries];
+  float* out[kTileQueries];
+  int length[kTileQueries];  // keys that each query sees, ascending
+  const int32_t* pages;
+  const void *keys, *values;  // this head in page 0
+  int64_t page_stride;        // in elements
+  float* scores;              // scratch: kTileQueries rows, with 64 floats to spare in each
+  int64_t score_stride;
+};
+
+struct Isa {
+  const char* name;
+  int tile_rows;
+  // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
+  void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
+  void (*multiply)(const MatmulTile& tile);
+  void (*attend)(const AttentionTile& tile);
+  void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n);
+  void (*silu_mul)(const float* gate, const float* up, float* out, int64_t n);
+  float (*max)(const float* x, int64_t n);
+  // Writes exp(x - shift) and returns its sum.
+  float (*exp_sum)(const float* x, float shift, float* out, int64_t n);
+};
+
+// Those that this processor runs, fastest first.
+std::vector<const Isa*> supported_isas();
+
+}  // namespace freetoken

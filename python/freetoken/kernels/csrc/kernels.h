@@ -1,0 +1,98 @@
+// The CPU kernels. kernels/interface.py says what each computes. All are row-invariant: a row's bits do
+// not depend on the other rows, on how many there are, or on the number of threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "isa.h"
+#include "thread_pool.h"
+
+namespace freetoken {
+
+// What a kernel runs on. One kernel at a time may use it.
+class Context {
+ public:
+  Context(const Isa& isa, int threads) : isa(isa), pool(threads) {}
+
+  // At least `count` floats, aligned to a cache line, valid until the next call.
+  float* scratch(int64_t count) {
+    const size_t lines = ceil_div(count, 16);
+    if (scratch_.size() < lines) scratch_.resize(lines);
+    return reinterpret_cast<float*>(scratch_.data());
+  }
+
+  const Isa& isa;
+  ThreadPool pool;
+
+ private:
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::vector<Line> scratch_;
+};
+
+// Contiguous float32 rows.
+struct Rows {
+  float* data;
+  int64_t count, width;
+
+  float* operator[](int64_t row) const { return data + row * width; }
+};
+
+// A weight matrix in panels (see isa.h).
+struct Matrix {
+  Dtype dtype;
+  int64_t outputs, inputs;
+  char* data;
+
+  int64_t depth() const { return round_up(inputs, kDepthBlock); }
+  int64_t panels() const { return ceil_div(outputs, kPanel); }
+  int64_t panel_bytes() const { return depth() * kPanel * size_of(dtype); }
+  int64_t bytes() const { return panels() * panel_bytes(); }
+  char* panel(int64_t index) const { return data + index * panel_bytes(); }
+};
+
+// One layer's KV cache: for each page, its keys and then its values (see isa.h).
+struct KvLayer {
+  Dtype dtype;
+  int64_t pages, heads, head_dim;
+  char* data;
+
+  int64_t value_width() const { return round_up(head_dim, kValuePad); }
+  int64_t page_elements() const { return heads * kPage * (head_dim + value_width()); }
+  int64_t bytes() const { return pages * page_elements() * size_of(dtype); }
+  int64_t keys_at(int64_t head) const { return head * kPage * head_dim; }
+  int64_t values_at(int64_t head) const { return keys_at(heads) + head * kPage * value_width(); }
+};
+
+// Where each row of a batch stands.
+struct Placement {
+  const int32_t *positions, *sequences, *page_table;
+  int64_t max_sequences, max_pages;
+
+  const int32_t* pages(int64_t row) const { return page_table + sequences[row] * max_pages; }
+};
+
+// matmul.cpp
+void pack(Context& context, const void* weights, const Matrix& matrix);
+void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
+void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate);
+
+// pointwise.cpp
+void rms_norm(Context& context, Rows x, const float* weight, float eps, Rows out);
+void silu_mul(Context& context, Rows gate_up, Rows out);
+
+// attention.cpp
+void rope_store(Context& context, Rows qkv, Rows rotations, const Placement& placement, const KvLayer& cache);
+void attention(Context& context, Rows qkv, const Placement& placement, const KvLayer& cache, float scale, Rows out);
+
+// sampling.cpp
+using Logits = std::span<const float>;
+void log_softmax(Context& context, Logits logits, float* out);
+std::vector<int64_t> top_tokens(Logits logits, int64_t count);
+void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out);
+int64_t argmax(Context& context, Logits logits);
+int64_t draw(Context& context, Logits logits, uint64_t key);
+
+}  // namespace freetoken

@@ -1,0 +1,109 @@
+// Reductions over the vocabulary, one row at a time. None of them sorts the row.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "kernels.h"
+
+namespace freetoken {
+namespace {
+
+constexpr float kNever = -INFINITY;
+
+// The highest logit such that the tokens at or above it weigh `target` or more together, looking no lower
+// than `floor`. A histogram finds the narrow band where that happens, and only the band is sorted.
+template <class Weight>
+float cutoff(Logits logits, float top, float floor, double target, Weight weight) {
+  constexpr int kBands = 2048;
+  const auto band_of = [&](float logit) {
+    const float band = (top - logit) * 32;
+    return band < kBands ? static_cast<int>(band) : kBands - 1;
+  };
+  std::array<double, kBands> bands{};
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (logits[i] >= floor) bands[band_of(logits[i])] += weight(i);
+  }
+  int band = 0;
+  double above = 0;
+  while (band < kBands && above + bands[band] < target) above += bands[band++];
+
+  std::vector<std::pair<float, double>> members;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (band_of(logits[i]) == band && logits[i] >= floor) members.emplace_back(logits[i], weight(i));
+  }
+  std::sort(members.rbegin(), members.rend());
+  for (const auto& [logit, member_weight] : members) {
+    if ((above += member_weight) >= target) return logit;
+  }
+  return members.empty() ? floor : members.back().first;
+}
+
+// A bijection in which every input bit reaches every output bit, with MurmurHash3's constants.
+uint32_t scramble(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return x ^ x >> 16;
+}
+
+}  // namespace
+
+void log_softmax(Context& context, Logits logits, float* out) {
+  const float top = context.isa.max(logits.data(), logits.size());
+  const float log_total = std::log(context.isa.exp_sum(logits.data(), top, out, logits.size()));
+  std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit - top - log_total; });
+}
+
+std::vector<int64_t> top_tokens(Logits logits, int64_t count) {
+  std::vector<int64_t> best;
+  const auto higher = [&](int64_t a, int64_t b) { return logits[a] > logits[b]; };
+  for (int64_t token = 0; token < std::ssize(logits) && count > 0; ++token) {
+    if (std::ssize(best) == count) {
+      if (!higher(token, best.back())) continue;
+      best.pop_back();
+    }
+    best.insert(std::upper_bound(best.begin(), best.end(), token, higher), token);
+  }
+  return best;
+}
+
+void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out) {
+  const float top = context.isa.max(logits.data(), logits.size());
+  float floor = kNever;
+  const auto keep_from_floor = [&] {
+    std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit < floor ? kNever : logit; });
+  };
+  if (top_k > 0) floor = cutoff(logits, top, floor, top_k, [](size_t) { return 1.0; });
+  if (top_p < 1) {
+    keep_from_floor();
+    const double total = context.isa.exp_sum(out, top, out, logits.size());
+    floor = cutoff(logits, top, floor, top_p * total, [&](size_t i) { return double{out[i]}; });
+  }
+  if (min_p > 0) floor = std::max(floor, top + static_cast<float>(std::log(min_p)));
+  keep_from_floor();
+}
+
+int64_t argmax(Context& context, Logits logits) {
+  const float top = context.isa.max(logits.data(), logits.size());
+  return std::isfinite(top) ? std::find(logits.begin(), logits.end(), top) - logits.begin() : -1;
+}
+
+// The noise is defined by `gumbel_noise` in reference.py.
+int64_t draw(Context& context, Logits logits, uint64_t key) {
+  const auto bits_of = [=](uint32_t token) { return scramble(scramble(token ^ uint32_t(key)) + uint32_t(key >> 32)); };
+  const auto score_of = [&](int64_t token) {
+    return logits[token] - std::log(-std::log1p(-(bits_of(token) + 0.5) * 0x1p-32));
+  };
+  int64_t winner = argmax(context, logits);
+  if (winner < 0) return winner;
+  double best = score_of(winner);
+  // Noise is below ln 2 times one more than the leading zeros of its bits, so few tokens need logarithms.
+  const auto could_win = [&](float logit, int zeros) { return logit + (zeros + 1) * std::numbers::ln2 >= best; };
+  for (int64_t token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] == kNever || !could_win(logits[token], std::countl_zero(bits_of(token)))) continue;
+    if (const double score = score_of(token); score > best) best = score, winner = token;
+  }
+  return winner;
+}
+
+}  // namespace freetoken

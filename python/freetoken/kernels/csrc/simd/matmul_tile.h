@@ -1,0 +1,136 @@
+// The register tile of the matmul. Lanes span output columns, so each output is one running sum over
+// the inputs, in an order that no tile shape changes. That is what makes the matmul row-invariant.
+#pragma once
+
+#include "vec.h"
+
+namespace freetoken {
+namespace {
+
+// Three quarters of the registers accumulate: kTileRows rows of one strip of a panel's columns.
+constexpr int kStripVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
+constexpr int kStrip = kStripVectors * kLanes;
+constexpr int kTileRows = kRegisters * 3 / 4 / kStripVectors;
+
+// A Format says how activations are staged for one type of weight, and adds two inputs to a tile.
+template <class T>
+struct Format {
+  using Staged = float;
+
+  static void stage(Vec x, Staged* to) { write(to, x); }
+
+  template <int Rows>
+  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const T* weights) {
+    UNROLL for (int k = 0; k < 2; ++k) {
+      Vec w[kStripVectors];
+      UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = load(weights + k * kPanel + v * kLanes);
+      add_input(sums, x + k, w);
+    }
+  }
+
+  template <int Rows>
+  static void add_input(Vec (&sums)[Rows][kStripVectors], const Staged* x, const Vec (&w)[kStripVectors]) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec input = splat(x[r * kDepthBlock]);
+      UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
+    }
+  }
+};
+
+// bfloat16 weights meet activations rounded to bfloat16, which doubles the rate of processors that have
+// a dot-product instruction. The others round alike and add in that instruction's order: odd, then even.
+inline Words round_to_bfloat16(Vec x) {
+  const Words bits = Words(x);
+  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
+}
+
+#if defined(__AVX512BF16__)
+template <>
+struct Format<BFloat16> {
+  using Staged = BFloat16;
+
+  static void stage(Vec x, Staged* to) { write(to, __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves)); }
+
+  template <int Rows>
+  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const BFloat16* weights) {
+    __m512bh w[kStripVectors];
+    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = read<__m512bh>(weights + 2 * v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(x + r * kDepthBlock)));
+      UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, w[v]);
+    }
+  }
+};
+#else
+template <>
+struct Format<BFloat16> {
+  using Staged = float;
+
+  static void stage(Vec x, Staged* to) { write(to, round_to_bfloat16(x)); }
+
+  template <int Rows>
+  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const BFloat16* weights) {
+    Vec w[kStripVectors];
+    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) & 0xffff0000);
+    Format<float>::add_input(sums, x + 1, w);
+    asm("" : "+r"(weights));  // load the words again: keeping them would spill an accumulator
+    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) << 16);
+    Format<float>::add_input(sums, x, w);
+  }
+};
+#endif
+
+// Staged rows lie as [depth block][row][kDepthBlock], so that a tile reads them as one stream.
+void stage(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged) {
+  dispatch(dtype, [=]<class T>() {
+    auto* to = static_cast<typename Format<T>::Staged*>(staged);
+    for (int64_t block = 0; block < inputs; block += kDepthBlock) {
+      for (int r = 0; r < rows; ++r) {
+        for (int64_t k = block; k < block + kDepthBlock; k += kLanes, to += kLanes) {
+          Format<T>::stage(load_some(x + r * inputs + k, inputs - k), to);
+        }
+      }
+    }
+  });
+}
+
+template <class T, int Rows>
+[[gnu::noinline]] void multiply_strip(const MatmulTile& tile, int column) {
+  constexpr int kLines = ceil_div(2 * kStrip * sizeof(T), kCacheLine);  // read by one add_pair
+  const int64_t share = tile.upcoming_bytes * kStrip / kPanel;
+  const int64_t pace = ceil_div(share, tile.depth / 2 * kLines);
+  const char* upcoming = tile.upcoming + column / kStrip * share;
+
+  const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
+  const T* weights = static_cast<const T*>(tile.panel) + panel_index<T>(0, column);
+  Vec sums[Rows][kStripVectors] = {};
+  for (int64_t block = 0; block < tile.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
+    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 2, weights += 2 * kPanel) {
+      UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) __builtin_prefetch(upcoming, 0, 2);
+      Format<T>::add_pair(sums, x + k, weights);
+    }
+  }
+
+  Vec results[Rows][kStripVectors];  // a copy, because indexing `sums` by a variable would put it in memory
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < kStripVectors; ++v) results[r][v] = sums[r][v];
+  }
+  for (int r = 0; r < Rows; ++r) {
+    for (int v = 0; v < kStripVectors; ++v) {
+      const int first = column + v * kLanes, room = tile.columns - first;
+      float* out = tile.out + r * tile.out_stride + first;
+      store_some(out, tile.accumulate ? load_some(out, room) + results[r][v] : results[r][v], room);
+    }
+  }
+}
+
+void multiply(const MatmulTile& tile) {
+  dispatch(tile.dtype, [&]<class T>() {
+    with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
+      for (int column = 0; column < tile.columns; column += kStrip) multiply_strip<T, Rows>(tile, column);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace freetoken

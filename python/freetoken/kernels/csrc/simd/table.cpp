@@ -1,0 +1,13 @@
+// Compiled once per instruction set, with ISA defined as its name.
+#include "attention_tile.h"
+#include "matmul_tile.h"
+#include "rows.h"
+
+#define QUOTED(name) #name
+#define NAME_OF(name) QUOTED(name)
+
+namespace freetoken {
+
+extern const Isa ISA = {NAME_OF(ISA), kTileRows, stage, multiply, attend, rms_norm, silu_mul, row_max, exp_sum};
+
+}  // namespace freetoken

@@ -1,0 +1,80 @@
+"""What a back end provides. `reference.py` is the same in plain torch, and the one to read for meaning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16  # tokens in a page of the KV cache
+
+# Each back end lays these out as it likes, and only its kernels look inside.
+Matrix: TypeAlias = Any
+KvLayer: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one step, flat, as int32. A sequence's rows are neighbours, in order of position."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    sequences: Tensor  # [rows], each a row of page_table
+    page_table: Tensor  # [sequences, pages]
+
+
+class Kernels(Protocol):
+    """Activations are contiguous float32 `[rows, width]`, and logits are one float32 row.
+
+    Model kernels write into `out` and allocate nothing that outlives them, so that `capture` can replay them.
+    """
+
+    name: str
+    device: torch.device
+    row_invariant: bool  # whether a row's bits are independent of the rows that ride with it
+
+    def pack(self, weights: Tensor) -> Matrix:
+        """Take over `[outputs, inputs]` weights, in their own dtype."""
+
+    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer: ...
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """A faster way to call `step`, which must do nothing but call model kernels on tensors that stay put."""
+
+    # Model kernels
+
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None: ...
+
+    def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
+        """`x @ weights.T`, added to `out` if `accumulate`. With bfloat16 weights, `x` is rounded to bfloat16."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+
+    def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        """SiLU of each row's first half, times its second half."""
+
+    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
+        """Rotate queries and keys in place, then write keys and values to the cache.
+
+        A row of `rotations` is a position's cosines and then its sines, `head_dim` numbers in all.
+        """
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor) -> None:
+        """Causal attention of each row's queries over the cache, which already holds the row's own key."""
+
+    # Sampling kernels
+
+    def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+    def top_tokens(self, logits: Tensor, count: int) -> list[int]:
+        """The likeliest tokens, in order. Of equals, the lowest id comes first."""
+
+    def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+        """Set to -inf what the three filters drop, in that order. Ties with the last token kept are kept."""
+
+    def argmax(self, logits: Tensor) -> int:
+        """The likeliest token, or -1 if no logit is finite."""
+
+    def draw(self, logits: Tensor, key: int) -> int:
+        """`argmax` after adding the Gumbel noise of a 64-bit `key`: a sample from the softmax."""

@@ -1,0 +1,104 @@
+"""The kernels in plain torch, for any device. Library sums change order with the batch, so bits do too."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freetoken.kernels.interface import PAGE_SIZE, Batch
+
+_WORD = 0xFFFFFFFF
+
+
+def _scramble(x: Tensor) -> Tensor:
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16
+
+
+def gumbel_noise(key: int, size: int) -> Tensor:
+    """One float64 for each token id: a pure function of the key and the id."""
+    bits = _scramble(_scramble(torch.arange(size) ^ (key & _WORD)) + (key >> 32) & _WORD)
+    # In float64 this lies strictly inside (0, 1), so no draw is infinite. The largest noise comes from the
+    # smallest uniforms, where floats are dense, so rare tokens get their true chance.
+    uniform = (bits.double() + 0.5) * 2.0**-32
+    return -torch.log(-torch.log1p(-uniform))
+
+
+class ReferenceKernels:
+    name = "torch"
+    row_invariant = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, copy=True)
+
+    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(2, pages, PAGE_SIZE, heads, head_dim, dtype=dtype, device=self.device)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def embed(self, tokens: Tensor, table: Tensor, out: Tensor) -> None:
+        out.copy_(table[tokens])
+
+    def matmul(self, x: Tensor, matrix: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        product = F.linear(x.to(matrix.dtype), matrix)
+        out.copy_(out + product if accumulate else product)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+
+    def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = gate_up.chunk(2, dim=-1)
+        out.copy_(F.silu(gate) * up)
+
+    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: Tensor) -> None:
+        kv_heads, head_dim = cache.shape[-2:]
+        heads = qkv.unflatten(1, (-1, head_dim))
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        a, b = heads[:, :-kv_heads].chunk(2, dim=-1)
+        heads[:, :-kv_heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        pages, slots = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE], batch.positions % PAGE_SIZE
+        cache[0, pages, slots] = heads[:, -2 * kv_heads : -kv_heads].to(cache.dtype)
+        cache[1, pages, slots] = heads[:, -kv_heads:].to(cache.dtype)
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: Tensor, scale: float, out: Tensor) -> None:
+        queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[-1]))
+        for sequence in batch.sequences.unique().tolist():
+            rows = batch.sequences == sequence
+            positions = batch.positions[rows]
+            length = int(positions.max()) + 1
+            pages = batch.page_table[sequence, : math.ceil(length / PAGE_SIZE)]
+            keys, values = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2).float()
+            visible = torch.arange(length, device=self.device) <= positions[:, None]
+            mixed = F.scaled_dot_product_attention(
+                queries[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+            )
+            out[rows] = mixed.transpose(0, 1).flatten(1)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def top_tokens(self, logits: Tensor, count: int) -> list[int]:
+        return logits.argsort(descending=True, stable=True)[:count].tolist()
+
+    def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+        ranked = logits.sort(descending=True).values
+        if 0 < top_k < len(ranked):
+            ranked = ranked[ranked >= ranked[top_k - 1]]
+        if top_p < 1:
+            ranked = ranked[: int((ranked.softmax(-1).cumsum(-1) < top_p).sum()) + 1]
+        floor = torch.maximum(ranked[-1], ranked[0] + math.log(min_p)) if min_p > 0 else ranked[-1]
+        return logits.masked_fill(logits < floor, -math.inf)
+
+    def argmax(self, logits: Tensor) -> int:
+        token = int(logits.argmax())
+        return token if logits[token].isfinite() else -1
+
+    def draw(self, logits: Tensor, key: int) -> int:
+        return self.argmax(logits.cpu() + gumbel_noise(key, len(logits)))  # not every device has float64

@@ -1,0 +1,128 @@
+"""Everything that crosses a socket. A frame is a list of these messages.
+
+    front end ─ TokenizeMsg ─────────────────────→ tokenizer ─ GenerateMsg ───→ scheduler
+    front end ← AcceptedMsg, TextMsg ───────────── tokenizer ← DetokenizeMsg ── scheduler
+
+AbortMsg follows a request; ReadyMsg and ErrorMsg travel back. The scheduler ends every request that it is
+sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from freetoken.errors import RequestError
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
+    max_tokens: int | None = None  # None: the context that is left
+    temperature: float = 1.0
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # alternatives to report for each token; None: no logprobs at all
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    speculation: int | None = None  # a fixed draft length; None: as the server is set
+    cache_salt: str = ""
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    """The model's own log-probabilities at one position."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class TokenLogprob(msgspec.Struct, array_like=True):
+    """A token as the client sees it."""
+
+    raw: bytes
+    logprob: float
+    offset: int = 0  # where it starts in the reply's text
+    top: "list[TokenLogprob]" = []
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    first_token_s: float = 0.0  # both since the request left the queue
+    last_token_s: float = 0.0
+
+
+class Chat(msgspec.Struct):
+    messages: list[dict[str, Any]]
+
+
+class TokenizeMsg(msgspec.Struct, tag=True):
+    uid: int
+    prompt: str | list[int] | Chat
+    params: SamplingParams
+    stop: list[str] = []
+
+
+class GenerateMsg(msgspec.Struct, tag=True):
+    uid: int
+    prompt_ids: list[int]
+    params: SamplingParams
+
+
+class AbortMsg(msgspec.Struct, tag=True):
+    uid: int
+
+
+class DetokenizeMsg(msgspec.Struct, tag=True):
+    """What one step gave one request: the drafts that it accepted, then one token of the target's own."""
+
+    uid: int
+    token_ids: list[int]
+    finished: bool
+    finish_reason: FinishReason | None = None  # "stop": the last id is a stop token
+    logprobs: list[Logprobs] = []  # one for each id, if asked for
+    drafted: int = 0
+    cached_tokens: int = 0
+    elapsed_s: float = 0.0  # since the request left the queue
+
+
+class AcceptedMsg(msgspec.Struct, tag=True):
+    uid: int
+
+
+class TextMsg(msgspec.Struct, tag=True):
+    uid: int
+    text: str
+    logprobs: list[TokenLogprob] = []
+    finish_reason: FinishReason | None = None  # set on the last message, as usage is
+    usage: Usage | None = None
+
+
+class ErrorMsg(msgspec.Struct, tag=True):
+    uid: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    status: int = 500
+
+    @classmethod
+    def of(cls, uid: int, error: Exception) -> "ErrorMsg":
+        if isinstance(error, RequestError):
+            return cls(uid, error.message, error.param, error.code, error.status)
+        return cls(uid, f"internal error ({type(error).__name__}); the server's log has the details")
+
+
+class ReadyMsg(msgspec.Struct, tag=True):
+    max_model_len: int
+    vocab_size: int
+    summary: str  # the settings chosen, for the log
+
+
+Message: TypeAlias = (
+    TokenizeMsg | GenerateMsg | AbortMsg | DetokenizeMsg | AcceptedMsg | TextMsg | ErrorMsg | ReadyMsg
+)

@@ -1,0 +1,1 @@
+"""The decoder, its checkpoint, and running it over a paged KV cache."""

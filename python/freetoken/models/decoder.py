@@ -1,0 +1,111 @@
+"""A Llama decoder, written once against the kernel interface."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from freetoken.kernels.interface import Batch, Kernels, KvLayer, Matrix
+from freetoken.models.checkpoint import Checkpoint
+from freetoken.models.config import ModelConfig
+from freetoken.models.rope import rope_frequencies, rope_table
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Matrix
+    attention_out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Every buffer that a forward pass writes, each `[rows, width]`. All layers use the same ones."""
+
+    hidden: Tensor
+    normed: Tensor
+    qkv: Tensor
+    attended: Tensor
+    gate_up: Tensor
+    gated: Tensor
+
+    def first(self, rows: int) -> "Activations":
+        return Activations(*(buffer[:rows] for buffer in vars(self).values()))
+
+
+class Decoder:
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context: int
+    ) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.dtype = dtype
+        self._rotations = rope_table(rope_frequencies(config.rope, config.head_dim), context).to(kernels.device)
+
+        hidden, inner = config.hidden_size, config.intermediate_size
+        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def norm(name: str) -> Tensor:
+            return checkpoint.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True)
+
+        def matrix(prefix: str, inputs: int, **outputs: int) -> Matrix:
+            """The named projections of one input, stacked so that a single matmul does them all."""
+            parts = [checkpoint.read(f"{prefix}{name}.weight", size, inputs) for name, size in outputs.items()]
+            return kernels.pack((torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype))
+
+        self._embedding = matrix("model.", hidden, embed_tokens=config.vocab_size)
+        self._layers = [
+            Layer(
+                attention_norm=norm(f"{layer}.input_layernorm"),
+                qkv=matrix(f"{layer}.self_attn.", hidden, q_proj=q, k_proj=kv, v_proj=kv),
+                attention_out=matrix(f"{layer}.self_attn.", q, o_proj=hidden),
+                mlp_norm=norm(f"{layer}.post_attention_layernorm"),
+                gate_up=matrix(f"{layer}.mlp.", hidden, gate_proj=inner, up_proj=inner),
+                down=matrix(f"{layer}.mlp.", inner, down_proj=hidden),
+            )
+            for layer in (f"model.layers.{index}" for index in range(config.layers))
+        ]
+        self._norm = norm("model.norm")
+        self._head = self._embedding if config.tied_head else matrix("", hidden, lm_head=config.vocab_size)
+
+    def new_cache(self, pages: int) -> list[KvLayer]:
+        return [self.kernels.new_kv_layer(pages, self.config.kv_heads, self.config.head_dim, self.dtype) for _ in self._layers]
+
+    def new_activations(self, rows: int) -> Activations:
+        c = self.config
+        return Activations(
+            hidden=self._buffer(rows, c.hidden_size),
+            normed=self._buffer(rows, c.hidden_size),
+            qkv=self._buffer(rows, (c.heads + 2 * c.kv_heads) * c.head_dim),
+            attended=self._buffer(rows, c.heads * c.head_dim),
+            gate_up=self._buffer(rows, 2 * c.intermediate_size),
+            gated=self._buffer(rows, c.intermediate_size),
+        )
+
+    def forward(self, batch: Batch, cache: list[KvLayer], x: Activations) -> None:
+        """Add the batch to the cache, and leave its final states in `x.normed`. Can be captured."""
+        k, eps, scale = self.kernels, self.config.norm_eps, self.config.head_dim**-0.5
+        k.embed(batch.tokens, self._embedding, out=x.hidden)
+        for layer, kv in zip(self._layers, cache, strict=True):
+            k.rms_norm(x.hidden, layer.attention_norm, eps, out=x.normed)
+            k.matmul(x.normed, layer.qkv, out=x.qkv)
+            k.rope_store(x.qkv, self._rotations, batch, kv)
+            k.attention(x.qkv, batch, kv, scale, out=x.attended)
+            k.matmul(x.attended, layer.attention_out, out=x.hidden, accumulate=True)
+
+            k.rms_norm(x.hidden, layer.mlp_norm, eps, out=x.normed)
+            k.matmul(x.normed, layer.gate_up, out=x.gate_up)
+            k.silu_mul(x.gate_up, out=x.gated)
+            k.matmul(x.gated, layer.down, out=x.hidden, accumulate=True)
+        k.rms_norm(x.hidden, self._norm, eps, out=x.normed)
+
+    def logits(self, states: Tensor) -> Tensor:
+        out = self._buffer(len(states), self.config.vocab_size)
+        self.kernels.matmul(states, self._head, out)
+        return out
+
+    def _buffer(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self.kernels.device)

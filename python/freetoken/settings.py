@@ -1,0 +1,23 @@
+"""What the flags of `freetoken serve` ask of the engine. None leaves the choice to the engine."""
+
+from typing import Literal
+
+import msgspec
+
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+DrafterName = Literal["auto", "none", "lookup"]
+
+MAX_DRAFT_TOKENS = 32
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    device: str = "auto"
+    dtype: DtypeName = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 256
+    kv_cache_tokens: int | None = None
+    drafter: DrafterName = "auto"
+    draft_tokens: int | None = None

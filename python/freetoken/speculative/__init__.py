@@ -1,0 +1,1 @@
+"""Guessing tokens, choosing how many guesses to pay for, and checking them."""

@@ -1,0 +1,1 @@
+"""The process that turns requests into token ids, and token ids into text."""
