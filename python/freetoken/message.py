@@ -123,6 +123,4 @@ class ReadyMsg(msgspec.Struct, tag=True):
     summary: str  # the settings chosen, for the log
 
 
-Message: TypeAlias = (
-    TokenizeMsg | GenerateMsg | AbortMsg | DetokenizeMsg | AcceptedMsg | TextMsg | ErrorMsg | ReadyMsg
-)
+Message: TypeAlias = TokenizeMsg | GenerateMsg | AbortMsg | DetokenizeMsg | AcceptedMsg | TextMsg | ErrorMsg | ReadyMsg

@@ -1,13 +1,15 @@
 """Tensors from a folder of safetensors files, one at a time."""
 
-from collections.abc import Callable
+import math
 from pathlib import Path
+from typing import Self
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from freetoken.errors import StartupError
+from freetoken.logs import Progress
 from freetoken.models.config import read_json
 
 
@@ -16,23 +18,31 @@ class _Index(msgspec.Struct):
 
 
 class Checkpoint:
-    """`on_read` is told the size in bytes of each tensor read, out of about `size` in all."""
+    """Shows the progress of reading while it is used as a context manager."""
 
-    def __init__(self, folder: Path, on_read: Callable[[int], None] = lambda size: None) -> None:
+    def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         names = set(read_json(index, _Index).weight_map.values()) if index.exists() else {"model.safetensors"}
-        self._on_read = on_read
         self._files: dict[str, Path] = {}
-        self.size = 0
+        self.parameters = 0
         for path in (folder / name for name in sorted(names)):
             if not path.exists():
                 raise StartupError(f"{path} is missing: the weights must be in safetensors files")
             try:
                 with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
+                    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}, which may be truncated: {error}") from error
-            self.size += path.stat().st_size
+            self._files |= dict.fromkeys(shapes, path)
+            self.parameters += sum(map(math.prod, shapes.values()))
+        self._progress = Progress("Loading weights", self.parameters)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.stop()
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
@@ -42,5 +52,5 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        self._on_read(tensor.nbytes)
+        self._progress.advance(tensor.numel())
         return tensor

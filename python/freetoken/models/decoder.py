@@ -72,7 +72,10 @@ class Decoder:
         self._head = self._embedding if config.tied_head else matrix("", hidden, lm_head=config.vocab_size)
 
     def new_cache(self, pages: int) -> list[KvLayer]:
-        return [self.kernels.new_kv_layer(pages, self.config.kv_heads, self.config.head_dim, self.dtype) for _ in self._layers]
+        return [
+            self.kernels.new_kv_layer(pages, self.config.kv_heads, self.config.head_dim, self.dtype)
+            for _ in self._layers
+        ]
 
     def new_activations(self, rows: int) -> Activations:
         c = self.config

@@ -1,0 +1,3 @@
+from freetoken.cli import app
+
+app(prog_name="freetoken")

@@ -1,0 +1,13 @@
+"""The command line: one file for each command, which imports what it needs only when it runs."""
+
+import typer
+
+from freetoken.cli.serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"auto_envvar_prefix": "FREETOKEN"})(serve)
+
+
+@app.callback()
+def main() -> None:
+    """An LLM server whose speculative decoding is fast, on by default, and never changes the answer."""

@@ -1,0 +1,35 @@
+"""Finding a model's files: a local folder, or a download from the Hugging Face hub."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from freetoken.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_WANTED = ["*.json", "model*.safetensors", "*.jinja", "*.model", "merges.txt"]
+
+
+def find_model(model: str, revision: str | None = None) -> Path:
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise StartupError(f"{model} is a file: give the folder that holds config.json and the safetensors weights")
+    log.info("Fetching %s", model)
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise StartupError(
+            f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from error
+    except RevisionNotFoundError as error:
+        raise StartupError(f"{model} has no revision {revision}") from error
+    except Exception as error:  # the network, the disk, or the hub's refusal
+        raise StartupError(
+            f"{model} is not a folder, and downloading it failed: {' '.join(str(error).split())}"
+        ) from error

@@ -1,0 +1,24 @@
+"""Stop strings in a text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """Holds back only what could still become a stop string, so it never looks at text that it has let through."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, piece: str, last: bool = False) -> str:
+        """The text that is now safe to send. Nothing may be fed once `stopped` is set."""
+        text = self._held + piece
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text) if last or not self._stops else 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
