@@ -1,20 +1,14 @@
-// Prints the fastest rate, in bytes per second, at which THREADS threads read BYTES of memory on huge pages.
-// It tries several numbers of streams per thread, with and without prefetching, and takes the best median.
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <chrono>
+// Ways of reading memory as fast as possible, for steps.py. Which is fastest depends on the machine.
+#include <cstddef>
 #include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
+#include <iterator>
 #include <thread>
 #include <vector>
 
 using Line = uint64_t __attribute__((vector_size(64)));
 
 template <int Streams, int Ahead>
-uint64_t sum(const Line* lines, size_t count) {
+static uint64_t sum(const Line* lines, size_t count) {
   const size_t stride = count / Streams;
   Line total = {};
   for (size_t i = 0; i < stride; ++i) {
@@ -28,32 +22,18 @@ uint64_t sum(const Line* lines, size_t count) {
   return result;
 }
 
-int main(int argc, char** argv) {
-  if (argc != 3) return std::fputs("usage: read_rate THREADS BYTES\n", stderr), 2;
-  const size_t threads = std::atoll(argv[1]), bytes = std::atoll(argv[2]), share = bytes / sizeof(Line) / threads;
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return std::perror("mmap"), 1;
-#ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  std::memset(memory, 1, bytes);
+static constexpr uint64_t (*kWays[])(const Line*, size_t) = {sum<1, 0>,  sum<2, 0>,  sum<4, 0>,  sum<8, 0>,
+                                                             sum<1, 64>, sum<2, 32>, sum<4, 16>, sum<8, 16>};
 
-  double best = 0;
-  for (const auto reader : {sum<1, 0>, sum<2, 0>, sum<4, 0>, sum<8, 0>, sum<1, 64>, sum<2, 32>, sum<4, 16>, sum<8, 16>}) {
-    std::vector<double> rates;
-    for (int repeat = 0; repeat < 7; ++repeat) {
-      const auto start = std::chrono::steady_clock::now();
-      std::vector<std::thread> team;
-      for (size_t t = 0; t < threads; ++t) {
-        team.emplace_back([=] {
-          [[maybe_unused]] volatile uint64_t keep = reader(static_cast<const Line*>(memory) + t * share, share);
-        });
-      }
-      for (std::thread& thread : team) thread.join();
-      rates.push_back(bytes / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    }
-    std::sort(rates.begin(), rates.end());
-    best = std::max(best, rates[rates.size() / 2]);
-  }
-  std::printf("%.0f\n", best);
+extern "C" int ways() { return std::size(kWays); }
+
+extern "C" void read_all(int way, int threads, const Line* lines, size_t bytes) {
+  const size_t share = bytes / sizeof(Line) / threads;
+  const auto read = [=](int thread) {
+    [[maybe_unused]] volatile uint64_t kept = kWays[way](lines + thread * share, share);
+  };
+  std::vector<std::thread> helpers;
+  for (int thread = 1; thread < threads; ++thread) helpers.emplace_back(read, thread);
+  read(0);
+  for (std::thread& helper : helpers) helper.join();
 }

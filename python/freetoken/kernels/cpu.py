@@ -56,10 +56,10 @@ class CpuKernels:
         self._backend = _native.Backend(isa, threads)
         self._arena = _Arena()
 
-    def pack(self, weights: Tensor) -> _native.Matrix:
-        layout = (_DTYPES[weights.dtype], weights.shape[0], weights.shape[1])
+    def pack(self, *parts: Tensor) -> _native.Matrix:
+        layout = (self._backend, _DTYPES[parts[0].dtype], sum(map(len, parts)), parts[0].shape[1])
         matrix = _native.Matrix(*layout, self._arena.take(_native.Matrix.bytes(*layout)))
-        self._backend.pack(weights.flatten().view(torch.uint8).numpy(), matrix)
+        self._backend.pack([part.view(torch.uint8).numpy() for part in parts], matrix)
         return matrix
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> _native.KvLayer:

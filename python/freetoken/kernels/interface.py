@@ -34,8 +34,8 @@ class Kernels(Protocol):
     device: torch.device
     row_invariant: bool  # whether a row's bits are independent of the rows that ride with it
 
-    def pack(self, weights: Tensor) -> Matrix:
-        """Take over `[outputs, inputs]` weights, in their own dtype."""
+    def pack(self, *parts: Tensor) -> Matrix:
+        """A copy of `[outputs, inputs]` weights of one dtype, stacked along their outputs."""
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer: ...
 

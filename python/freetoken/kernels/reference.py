@@ -34,8 +34,8 @@ class ReferenceKernels:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, weights: Tensor) -> Tensor:
-        return weights.to(self.device, copy=True)
+    def pack(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts).to(self.device)
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, pages, PAGE_SIZE, heads, head_dim, dtype=dtype, device=self.device)

@@ -54,7 +54,7 @@ class Decoder:
         def matrix(prefix: str, inputs: int, **outputs: int) -> Matrix:
             """The named projections of one input, stacked so that a single matmul does them all."""
             parts = [checkpoint.read(f"{prefix}{name}.weight", size, inputs) for name, size in outputs.items()]
-            return kernels.pack((torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype))
+            return kernels.pack(*(part.to(dtype) for part in parts))
 
         self._embedding = matrix("model.", hidden, embed_tokens=config.vocab_size)
         self._layers = [

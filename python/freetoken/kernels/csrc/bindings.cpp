@@ -91,11 +91,12 @@ void bind_layouts(nb::module_& m) {
       .value("bfloat16", Dtype::bfloat16);
 
   nb::class_<Stored<Matrix>>(m, "Matrix")
-      .def("__init__", [](Stored<Matrix>* self, Dtype dtype, int64_t outputs, int64_t inputs, Bytes memory) {
-        new (self) Stored<Matrix>({dtype, outputs, inputs, nullptr}, memory);
+      .def("__init__", [](Stored<Matrix>* self, const Backend& backend, Dtype dtype, int64_t outputs, int64_t inputs,
+                          Bytes memory) {
+        new (self) Stored<Matrix>({dtype, outputs, inputs, backend.context.isa.panel_width, nullptr}, memory);
       })
-      .def_static("bytes", [](Dtype dtype, int64_t outputs, int64_t inputs) {
-        return Matrix{dtype, outputs, inputs, nullptr}.bytes();
+      .def_static("bytes", [](const Backend& backend, Dtype dtype, int64_t outputs, int64_t inputs) {
+        return Matrix{dtype, outputs, inputs, backend.context.isa.panel_width, nullptr}.bytes();
       });
 
   nb::class_<Stored<KvLayer>>(m, "KvLayer")
@@ -115,10 +116,15 @@ void bind_layouts(nb::module_& m) {
 // `noconvert` throughout: a silent copy would lose what a kernel writes, and go stale in a recording.
 void bind_model_kernels(nb::class_<Backend>& backend) {
   const auto exact = nb::arg().noconvert();
-  backend.def("pack", [](Backend& self, Bytes weights, const Stored<Matrix>& matrix) {
-    require(std::cmp_equal(weights.size(), matrix.outputs * matrix.inputs * size_of(matrix.dtype)), "pack: bad size");
-    self.submit([=](Context& c) { pack(c, weights.data(), matrix); });
-  }, exact, exact);
+  backend.def("pack", [](Backend& self, const std::vector<Array<uint8_t, 2>>& parts, const Stored<Matrix>& matrix) {
+    std::vector<const void*> outputs;
+    for (const auto& part : parts) {
+      require(std::cmp_equal(part.shape(1), matrix.inputs * size_of(matrix.dtype)), "pack: shapes differ");
+      for (size_t row = 0; row < part.shape(0); ++row) outputs.push_back(&part(row, 0));
+    }
+    require(std::ssize(outputs) == matrix.outputs, "pack: shapes differ");
+    pack(self.context, outputs, matrix);
+  });
 
   backend.def("embed", [](Backend& self, Ints tokens, const Stored<Matrix>& table, FloatRows out) {
     require(has_shape(out, tokens.size(), table.inputs), "embed: shapes differ");
@@ -128,6 +134,7 @@ void bind_model_kernels(nb::class_<Backend>& backend) {
   backend.def("matmul", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, FloatRows out, bool accumulate) {
     require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
             "matmul: shapes differ");
+    require(matrix.panel_width == self.context.isa.panel_width, "matmul: packed for another instruction set");
     self.submit([=](Context& c) { matmul(c, rows(x), matrix, rows(out), accumulate); });
   }, exact, exact, exact, exact);
 

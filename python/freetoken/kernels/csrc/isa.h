@@ -10,9 +10,8 @@
 
 namespace freetoken {
 
-// A weight matrix is cut into panels of kPanel output columns, each contiguous in memory.
+// A weight matrix is cut into panels of Isa::panel_width output columns, each contiguous in memory.
 // Its depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
-constexpr int kPanel = 32;
 constexpr int kDepthBlock = 32;
 
 // A page of the KV cache holds kPage tokens: keys as [head][head_dim][kPage], values as
@@ -27,9 +26,9 @@ static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) 
 // Where a panel keeps the weight of input `k` for `column`. bfloat16 pairs neighbouring inputs in one
 // 32-bit word, which is what dot-product instructions want, and what a shift and a mask take apart.
 template <class T>
-static constexpr int64_t panel_index(int64_t k, int64_t column) {
-  if constexpr (std::is_same_v<T, BFloat16>) return (k / 2 * kPanel + column) * 2 + k % 2;
-  return k * kPanel + column;
+static constexpr int64_t panel_index(int64_t width, int64_t k, int64_t column) {
+  if constexpr (std::is_same_v<T, BFloat16>) return (k / 2 * width + column) * 2 + k % 2;
+  return k * width + column;
 }
 
 // A few rows times one panel.
@@ -42,7 +41,7 @@ struct MatmulTile {
   float* out;
   int64_t out_stride;
   bool accumulate;
-  const char* upcoming;  // memory to prefetch, at an even pace, while multiplying
+  const char* upcoming;  // weights to prefetch, at an even pace, while multiplying
   int64_t upcoming_bytes;
 };
 
@@ -63,7 +62,7 @@ struct AttentionTile {
 
 struct Isa {
   const char* name;
-  int tile_rows;
+  int tile_rows, panel_width;
   // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
   void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply)(const MatmulTile& tile);

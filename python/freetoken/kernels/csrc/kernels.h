@@ -43,12 +43,12 @@ struct Rows {
 // A weight matrix in panels (see isa.h).
 struct Matrix {
   Dtype dtype;
-  int64_t outputs, inputs;
+  int64_t outputs, inputs, panel_width;
   char* data;
 
   int64_t depth() const { return round_up(inputs, kDepthBlock); }
-  int64_t panels() const { return ceil_div(outputs, kPanel); }
-  int64_t panel_bytes() const { return depth() * kPanel * size_of(dtype); }
+  int64_t panels() const { return ceil_div(outputs, panel_width); }
+  int64_t panel_bytes() const { return depth() * panel_width * size_of(dtype); }
   int64_t bytes() const { return panels() * panel_bytes(); }
   char* panel(int64_t index) const { return data + index * panel_bytes(); }
 };
@@ -75,7 +75,7 @@ struct Placement {
 };
 
 // matmul.cpp
-void pack(Context& context, const void* weights, const Matrix& matrix);
+void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix);
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
 void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate);
 

@@ -12,15 +12,15 @@ constexpr int64_t kBlockTiles = 8;
 
 }  // namespace
 
-// `matrix.data` must start out as zeros, which are the padding.
-void pack(Context& context, const void* weights, const Matrix& matrix) {
+// `outputs` points at the weights of each output. `matrix.data` must start out as zeros, which are the padding.
+void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix) {
+  const int64_t width = matrix.panel_width;
   dispatch(matrix.dtype, [&]<class T>() {
-    context.pool.for_each(matrix.panels(), 4, [&](int64_t index, int) {
-      const T* from = static_cast<const T*>(weights) + index * kPanel * matrix.inputs;
+    context.pool.for_each_in_streams(matrix.panels(), [&](int64_t index) {
       T* panel = reinterpret_cast<T*>(matrix.panel(index));
-      const int64_t columns = std::min<int64_t>(kPanel, matrix.outputs - index * kPanel);
-      for (int64_t k = 0; k < matrix.inputs; ++k) {
-        for (int64_t c = 0; c < columns; ++c) panel[panel_index<T>(k, c)] = from[c * matrix.inputs + k];
+      for (int64_t column = 0; column < std::min(width, matrix.outputs - index * width); ++column) {
+        const T* weights = static_cast<const T*>(outputs[index * width + column]);
+        for (int64_t k = 0; k < matrix.inputs; ++k) panel[panel_index<T>(width, k, column)] = weights[k];
       }
     });
   });
@@ -32,8 +32,9 @@ void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows ou
   }
   dispatch(table.dtype, [&]<class T>() {
     context.pool.for_each(out.count, 1, [&](int64_t row, int) {
-      const T* panel = reinterpret_cast<const T*>(table.panel(tokens[row] / kPanel));
-      for (int64_t k = 0; k < table.inputs; ++k) out[row][k] = widen(panel[panel_index<T>(k, tokens[row] % kPanel)]);
+      const int64_t width = table.panel_width, column = tokens[row] % width;
+      const T* panel = reinterpret_cast<const T*>(table.panel(tokens[row] / width));
+      for (int64_t k = 0; k < table.inputs; ++k) out[row][k] = widen(panel[panel_index<T>(width, k, column)]);
     });
   });
 }
@@ -51,31 +52,27 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
     isa.stage(matrix.dtype, x[first_row(tile)], rows_in(tile), x.width, staged + first_row(tile) * depth);
   });
 
-  // A task is one block of tiles times one panel. Each thread holds its next task too, and prefetches
-  // that panel while it multiplies this one: memory then stays busy, and a few more rows come almost free.
-  std::atomic<int64_t> counter = 0;
-  const int64_t tasks = blocks * panels;
-  context.pool.share([&](int) {
-    for (int64_t task = counter++, next; task < tasks; task = next) {
-      next = counter++;
-      const int64_t block = task / panels, panel = task % panels;
-      const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
-      const int64_t share = next < tasks ? matrix.panel_bytes() / (end - first) : 0;
-      for (int64_t tile = first; tile < end; ++tile) {
-        isa.multiply({
-            .dtype = matrix.dtype,
-            .rows = rows_in(tile),
-            .columns = static_cast<int>(std::min<int64_t>(kPanel, matrix.outputs - panel * kPanel)),
-            .depth = depth,
-            .staged = staged + first_row(tile) * depth,
-            .panel = matrix.panel(panel),
-            .out = out[first_row(tile)] + panel * kPanel,
-            .out_stride = out.width,
-            .accumulate = accumulate,
-            .upcoming = matrix.panel(next % panels) + (tile - first) * share,
-            .upcoming_bytes = share,
-        });
-      }
+  // A task is one block of tiles times one panel. Its tiles share out the prefetching of the next panel, so that
+  // memory stays busy while they work from the cache. A lone tile need not look so far.
+  const int64_t lead = tiles == 1 ? 8192 : matrix.panel_bytes();
+  context.pool.for_each_in_streams(blocks * panels, [&](int64_t task) {
+    const int64_t block = task / panels, panel = task % panels;
+    const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
+    const int64_t share = matrix.panel_bytes() / (end - first);
+    for (int64_t tile = first; tile < end; ++tile) {
+      isa.multiply({
+          .dtype = matrix.dtype,
+          .rows = rows_in(tile),
+          .columns = static_cast<int>(std::min(matrix.panel_width, matrix.outputs - panel * matrix.panel_width)),
+          .depth = depth,
+          .staged = staged + first_row(tile) * depth,
+          .panel = matrix.panel(panel),
+          .out = out[first_row(tile)] + panel * matrix.panel_width,
+          .out_stride = out.width,
+          .accumulate = accumulate,
+          .upcoming = matrix.panel(panel) + lead + (tile - first) * share,
+          .upcoming_bytes = share,
+      });
     }
   });
 }

@@ -7,32 +7,33 @@
 namespace freetoken {
 namespace {
 
-// Three quarters of the registers accumulate: kTileRows rows of one strip of a panel's columns.
-constexpr int kStripVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
-constexpr int kStrip = kStripVectors * kLanes;
-constexpr int kTileRows = kRegisters * 3 / 4 / kStripVectors;
+// Three quarters of the registers accumulate: kTileRows rows of a panel's columns.
+constexpr int kPanelVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
+constexpr int kPanel = kPanelVectors * kLanes;
+constexpr int kTileRows = kRegisters * 3 / 4 / kPanelVectors;
 
 // A Format says how activations are staged for one type of weight, and adds two inputs to a tile.
 template <class T>
 struct Format {
   using Staged = float;
+  static constexpr int kOpsPerPair = 2;
 
   static void stage(Vec x, Staged* to) { write(to, x); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const T* weights) {
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const T* weights) {
     UNROLL for (int k = 0; k < 2; ++k) {
-      Vec w[kStripVectors];
-      UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = load(weights + k * kPanel + v * kLanes);
+      Vec w[kPanelVectors];
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = load(weights + k * kPanel + v * kLanes);
       add_input(sums, x + k, w);
     }
   }
 
   template <int Rows>
-  static void add_input(Vec (&sums)[Rows][kStripVectors], const Staged* x, const Vec (&w)[kStripVectors]) {
+  static void add_input(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const Vec (&w)[kPanelVectors]) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec input = splat(x[r * kDepthBlock]);
-      UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
     }
   }
 };
@@ -48,16 +49,17 @@ inline Words round_to_bfloat16(Vec x) {
 template <>
 struct Format<BFloat16> {
   using Staged = BFloat16;
+  static constexpr int kOpsPerPair = 1;
 
   static void stage(Vec x, Staged* to) { write(to, __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves)); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const BFloat16* weights) {
-    __m512bh w[kStripVectors];
-    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = read<__m512bh>(weights + 2 * v * kLanes);
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const BFloat16* weights) {
+    __m512bh w[kPanelVectors];
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = read<__m512bh>(weights + 2 * v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(x + r * kDepthBlock)));
-      UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, w[v]);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, w[v]);
     }
   }
 };
@@ -65,16 +67,17 @@ struct Format<BFloat16> {
 template <>
 struct Format<BFloat16> {
   using Staged = float;
+  static constexpr int kOpsPerPair = 2;
 
   static void stage(Vec x, Staged* to) { write(to, round_to_bfloat16(x)); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kStripVectors], const Staged* x, const BFloat16* weights) {
-    Vec w[kStripVectors];
-    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) & 0xffff0000);
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const BFloat16* weights) {
+    Vec w[kPanelVectors];
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) & 0xffff0000);
     Format<float>::add_input(sums, x + 1, w);
     asm("" : "+r"(weights));  // load the words again: keeping them would spill an accumulator
-    UNROLL for (int v = 0; v < kStripVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) << 16);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) << 16);
     Format<float>::add_input(sums, x, w);
   }
 };
@@ -95,30 +98,35 @@ void stage(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged) 
 }
 
 template <class T, int Rows>
-[[gnu::noinline]] void multiply_strip(const MatmulTile& tile, int column) {
-  constexpr int kLines = ceil_div(2 * kStrip * sizeof(T), kCacheLine);  // read by one add_pair
-  const int64_t share = tile.upcoming_bytes * kStrip / kPanel;
-  const int64_t pace = ceil_div(share, tile.depth / 2 * kLines);
-  const char* upcoming = tile.upcoming + column / kStrip * share;
+[[gnu::noinline]] void multiply_tile(const MatmulTile& tile) {
+  // A tile with little to do for each cache line is fastest when the hardware prefetches, and it only needs help
+  // over page boundaries. Prefetching every line costs it a fifth of its rate, and gains the others as much.
+  constexpr bool kLight = kLanes == 16 && Rows * Format<T>::kOpsPerPair <= 2 * sizeof(T);
+  constexpr int kLines = ceil_div(2 * kPanel * sizeof(T), kCacheLine);  // read by one add_pair
+  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 2 * kLines);
+  const char* upcoming = tile.upcoming;
 
   const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
-  const T* weights = static_cast<const T*>(tile.panel) + panel_index<T>(0, column);
-  Vec sums[Rows][kStripVectors] = {};
+  const T* weights = static_cast<const T*>(tile.panel);
+  Vec sums[Rows][kPanelVectors] = {};
   for (int64_t block = 0; block < tile.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
-    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 2, weights += 2 * kPanel) {
-      UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) __builtin_prefetch(upcoming, 0, 2);
+    if constexpr (kLight) __builtin_prefetch(weights + 32768 / sizeof(T), 0, 2);
+    _Pragma("GCC unroll 2") for (int k = 0; k < kDepthBlock; k += 2, weights += 2 * kPanel) {
+      if constexpr (!kLight) {
+        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) __builtin_prefetch(upcoming, 0, 2);
+      }
       Format<T>::add_pair(sums, x + k, weights);
     }
   }
 
-  Vec results[Rows][kStripVectors];  // a copy, because indexing `sums` by a variable would put it in memory
+  Vec results[Rows][kPanelVectors];  // a copy, because indexing `sums` by a variable would put it in memory
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < kStripVectors; ++v) results[r][v] = sums[r][v];
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
   }
   for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < kStripVectors; ++v) {
-      const int first = column + v * kLanes, room = tile.columns - first;
-      float* out = tile.out + r * tile.out_stride + first;
+    for (int v = 0; v < kPanelVectors; ++v) {
+      float* out = tile.out + r * tile.out_stride + v * kLanes;
+      const int room = tile.columns - v * kLanes;
       store_some(out, tile.accumulate ? load_some(out, room) + results[r][v] : results[r][v], room);
     }
   }
@@ -127,7 +135,7 @@ template <class T, int Rows>
 void multiply(const MatmulTile& tile) {
   dispatch(tile.dtype, [&]<class T>() {
     with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
-      for (int column = 0; column < tile.columns; column += kStrip) multiply_strip<T, Rows>(tile, column);
+      multiply_tile<T, Rows>(tile);
     });
   });
 }

@@ -8,6 +8,6 @@
 
 namespace freetoken {
 
-extern const Isa ISA = {NAME_OF(ISA), kTileRows, stage, multiply, attend, rms_norm, silu_mul, row_max, exp_sum};
+extern const Isa ISA = {NAME_OF(ISA), kTileRows, kPanel, stage, multiply, attend, rms_norm, silu_mul, row_max, exp_sum};
 
 }  // namespace freetoken

@@ -1,0 +1,93 @@
+"""The cost of a model step by its number of rows, and decoding against the rate at which memory can be read."""
+
+import argparse
+import contextlib
+import ctypes
+import mmap
+import os
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from rich.progress import track
+
+from benchmark.common import ratios, report
+from freetoken.cli.serve import DEFAULT_MODEL
+from freetoken.hub import find_model
+from freetoken.kernels.cpu import CpuKernels
+from freetoken.models.checkpoint import Checkpoint
+from freetoken.models.config import load_config
+from freetoken.models.decoder import Decoder
+from freetoken.models.runner import Runner, Span
+from freetoken.scheduler.build import default_threads
+from freetoken.scheduler.pages import pages_for
+
+ROWS = (1, 2, 4, 8, 16)
+
+
+def memory_readers(size: int, threads: int) -> list[Callable[[], object]]:
+    """Each reads `size` bytes on huge pages once, in a way of its own, compiled for this machine."""
+    with tempfile.TemporaryDirectory() as scratch:
+        built, source = f"{scratch}/read_rate.so", Path(__file__).with_name("read_rate.cpp")
+        flags = ["-std=c++17", "-O3", "-march=native", "-pthread", "-shared", "-fPIC"]
+        subprocess.run([os.getenv("CXX", "c++"), *flags, source, "-o", built], check=True)
+        library = ctypes.CDLL(built)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    buffer = (ctypes.c_char * size).from_buffer(memory)
+    ctypes.memset(buffer, 1, size)
+    return [partial(library.read_all, way, threads, buffer, ctypes.c_size_t(size)) for way in range(library.ways())]
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return (time.perf_counter() - start) * 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--isa", help="avx512_bf16, avx512, avx2 or portable; by default the fastest")
+    parser.add_argument("--context", type=int, default=128, help="tokens before the step")
+    parser.add_argument("--rounds", type=int, default=41)
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    folder, threads, length = find_model(args.model), default_threads(), args.context + max(ROWS)
+    kernels, checkpoint = CpuKernels(threads, args.isa), Checkpoint(folder)
+    config, pages = load_config(folder), list(range(pages_for(length)))
+    runner = Runner(Decoder(config, checkpoint, kernels, torch.bfloat16, length), len(pages), length, length)
+    runner([Span(list(range(length)), 0, pages, 1)])
+    # An embedding table that is not also the head is looked up, not read.
+    weight_bytes = 2 * (checkpoint.parameters - (0 if config.tied_head else config.vocab_size * config.hidden_size))
+
+    readers = memory_readers(weight_bytes, threads)
+    samples, read_ms = defaultdict(list), defaultdict(list)
+    for _ in track(range(args.rounds), "Timing", auto_refresh=False):
+        time.sleep(0.005)  # our threads spin for a moment after a step
+        for way, reader in enumerate(readers):
+            read_ms[way].append(milliseconds(reader))
+        for rows in ROWS:
+            step = partial(runner, [Span(list(range(rows)), args.context, pages, rows)])
+            samples[f"{rows}-row step, ms"].append(milliseconds(step))
+
+    samples["memory read rate, GB/s"] = [weight_bytes / ms / 1e6 for ms in min(read_ms.values(), key=median)]
+    one = samples["1-row step, ms"]
+    samples["1 row reads weights at, GB/s"] = reads = [weight_bytes / ms / 1e6 for ms in one]
+    samples["  as a share of the read rate"] = ratios(reads, samples["memory read rate, GB/s"])
+    for rows in ROWS[1:]:
+        samples[f"cost of {rows} rows against 1"] = ratios(samples[f"{rows}-row step, ms"], one)
+    print(f"{args.model}, bfloat16, {kernels.name}, {threads} threads")
+    report(samples)
+
+
+if __name__ == "__main__":
+    main()
