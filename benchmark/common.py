@@ -64,7 +64,8 @@ def time_reply(url: str, prompt: str, tokens: int, **fields: Any) -> Rates:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    times, usage = [], {}
+    times: list[float] = []
+    usage: dict[str, int] = {}
     with httpx.Client(timeout=600) as client:
         start = time.perf_counter()
         with client.stream("POST", f"{url}/v1/completions", json=body | fields) as response:

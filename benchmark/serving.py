@@ -20,7 +20,7 @@ from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
 
-SHORT_PROMPT, LONG_PROMPT, REPLY = 32, 512, 64
+SHORT_PROMPT, LONG_PROMPT, REPLY = 32, 512, 32
 
 
 def decode_in_process(scheduler: Scheduler, prompt_ids: list[int]) -> float:
@@ -32,11 +32,24 @@ def decode_in_process(scheduler: Scheduler, prompt_ids: list[int]) -> float:
     return (REPLY - 1) / (time.perf_counter() - start)
 
 
+def relay_share(url: str, processes: list[psutil.Process]) -> float:
+    """The front end's and tokenizer's CPU time over the time of a reply. Noise hardly moves this, and since a step
+    waits for whichever thread they displace, it is about what they cost."""
+    relays = [process for process in processes if "freetoken.scheduler" not in process.cmdline()]
+
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in relays)
+
+    before, tokens = cpu_seconds(), 8 * REPLY
+    seconds = tokens / time_reply(url, fresh_prompt(SHORT_PROMPT), tokens).decode
+    return (cpu_seconds() - before) / seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", metavar="NAME=URL")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     peers = dict(peer.split("=", 1) for peer in args.peers)
     folder, samples = find_model(args.model), defaultdict(list)
@@ -61,6 +74,7 @@ def main() -> None:
             for name, each in servers.items():
                 samples[f"prefill, {name}, tok/s"].append(time_reply(each, long, 1).prefill)
         processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        samples["CPU time outside the scheduler, % of decoding"] = [100 * relay_share(url, processes) for _ in range(3)]
         resident = sum(process.memory_info().rss for process in processes)
 
     served = ratios(samples["decode, freetoken, tok/s"], samples["decode without sockets, tok/s"])

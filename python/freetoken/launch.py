@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ import uvloop
 
 from freetoken.child import EXPLAINED_EXIT
 from freetoken.errors import StartupError
+from freetoken.server.engine import Engine
 from freetoken.settings import EngineSettings
 from freetoken.transport import Inbox, Outbox, Role
 
@@ -35,10 +36,23 @@ def bind(host: str, port: int) -> socket.socket:
 
 def launch(settings: EngineSettings, listener: socket.socket, model: str, any_model_name: bool) -> int:
     """Serve until a signal comes or a child dies. Returns the exit status."""
-    with tempfile.TemporaryDirectory(prefix="freetoken-") as folder, contextlib.ExitStack() as stack:
-        roles: list[Role] = ["scheduler", "tokenizer"]
-        children = {role: stack.enter_context(_child(role, settings, folder)) for role in roles}
-        return uvloop.run(_serve(children, Path(folder), listener, model, any_model_name))
+
+    async def run() -> int:
+        signalled = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        with tempfile.TemporaryDirectory(prefix="freetoken-") as folder, contextlib.ExitStack() as stack:
+            roles: list[Role] = ["scheduler", "tokenizer"]
+            children = {role: stack.enter_context(_child(role, settings, folder)) for role in roles}
+            engine, http = _front_end(Path(folder), _url(listener), model, any_model_name)
+            serving = asyncio.create_task(http.serve([listener]))
+            dead = await _watch(children, lambda: signalled.is_set() or serving.done())
+            engine.close(f"the server's {dead} process has died" if dead else "the server is shutting down")
+            http.should_exit = True
+            await serving
+        return 1 if dead else 0
+
+    return uvloop.run(run())
 
 
 @contextlib.contextmanager
@@ -58,37 +72,28 @@ class _HttpServer(uvicorn.Server):
         yield  # ours, because uvicorn's would wait for open streams before anything could end them
 
 
-async def _serve(children: _Children, sockets: Path, listener: socket.socket, model: str, any_model_name: bool) -> int:
-    from freetoken.server.app import create_app  # imported while the children load
-    from freetoken.server.engine import Engine
+def _front_end(sockets: Path, url: str, model: str, any_model_name: bool) -> tuple[Engine, uvicorn.Server]:
+    from freetoken.server.app import create_app  # FastAPI is imported while the children load
 
     inbox, engine = Inbox(sockets, "server"), Engine(Outbox(sockets, "tokenizer").send)
-    app = create_app(engine, model, any_model_name)
-    http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=2))
-    url = _url(listener)
     engine.ready.add_done_callback(lambda ready: log.info("Serving %s at %s (%s)", model, url, ready.result().summary))
-
-    def stop(reason: str) -> None:
-        engine.close(reason)
-        http.should_exit = True
-
-    loop = asyncio.get_running_loop()
-    loop.add_reader(inbox.fileno(), lambda: engine.deliver(inbox.receive()))
+    asyncio.get_running_loop().add_reader(inbox.fileno(), lambda: engine.deliver(inbox.receive()))
     engine.deliver(inbox.receive())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop, "the server is shutting down")
+    app = create_app(engine, model, any_model_name)
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=2)
+    return engine, _HttpServer(config)
 
-    serving, status = asyncio.create_task(http.serve([listener])), 0
-    while not serving.done():
-        await asyncio.wait([serving], timeout=0.2)
+
+async def _watch(children: _Children, done: Callable[[], bool]) -> Role | None:
+    """Wait until `done`, or return the role of a child that dies first."""
+    while not done():
         for role, process in children.items():
-            if process.poll() is not None and not http.should_exit:
+            if process.poll() is not None:
                 if process.returncode != EXPLAINED_EXIT:
                     log.error("The %s process ended with status %d.", role, process.returncode)
-                stop(f"the server's {role} process has died")
-                status = 1
-    await serving
-    return status
+                return role
+        await asyncio.sleep(0.1)
+    return None
 
 
 def _url(listener: socket.socket) -> str:

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from freetoken.hub import find_model
+from freetoken.kernels import _native
+from freetoken.kernels.cpu import CpuKernels
+from freetoken.kernels.reference import ReferenceKernels
+from tests.support.models import SMOL, save_tiny_llama
+from tests.support.server import Server
+
+settings.register_profile("default", deadline=None, derandomize=True)
+settings.load_profile("default")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", params=_native.supported_isas())
+def native(request):
+    """The C++ kernels, once for each instruction set that this processor has."""
+    kernels = CpuKernels(2, request.param)
+    assert kernels.name == f"cpu-{request.param}"
+    return kernels
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return CpuKernels(2)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return ReferenceKernels(torch.device("cpu"))
+
+
+@pytest.fixture(scope="session", params=["cpu", "reference"])
+def kernels(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return find_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server"), SMOL) as running:
+        yield running.wait_until_ready()

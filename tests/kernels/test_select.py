@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+import torch
+
+from freetoken.errors import StartupError
+from freetoken.kernels import _native
+from freetoken.kernels.select import select_kernels
+from freetoken.scheduler.build import build_scheduler
+from freetoken.settings import EngineSettings
+from tests.support.engine import request, run
+
+
+def test_the_cpu_gets_its_fastest_cpp_kernels():
+    assert select_kernels("cpu", 2).name == f"cpu-{_native.supported_isas()[0]}"
+
+
+@pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])
+def test_without_the_extension_torch_serves_and_says_so(tiny, monkeypatch, caplog, drafter, drafts):
+    monkeypatch.setitem(sys.modules, "freetoken.kernels.cpu", None)
+    scheduler, ready = build_scheduler(EngineSettings(folder=str(tiny), device="cpu", threads=1, drafter=drafter))
+    (result,) = run(scheduler, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
+    assert "torch kernels" in ready.summary
+    assert "C++ KERNELS ARE MISSING" in caplog.text
+    assert f"Drafts are {'on' if drafts else 'off'}" in caplog.text
+    assert result.tokens == [5] * 9
+    assert bool(result.accepted) == drafts
+
+
+@pytest.mark.parametrize("name", ["abacus", f"cuda:{torch.cuda.device_count()}"])
+def test_an_absent_device_is_named(name):
+    with pytest.raises(StartupError, match=f"--device {name}"):
+        select_kernels(name, 1)

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.engine import real_scheduler, request, run
+from tests.support.models import save_tiny_llama
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def assert_generates_as_transformers(model, prompt, result, tokens, tolerance):
+    expected = model.generate(
+        torch.tensor([prompt]), max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    assert result.tokens == expected.sequences[0, len(prompt) :].tolist()
+    for token, ours, logits in zip(result.tokens, result.logprobs, expected.logits, strict=True):
+        theirs = logits[0].log_softmax(-1)
+        assert ours.chosen == pytest.approx(theirs[token].item(), abs=tolerance)
+        assert [value for _, value in ours.top] == pytest.approx(theirs.topk(5).values.tolist(), abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"tie_word_embeddings": True},
+        {"shard_size": "40KB"},
+        {"head_dim": 20, "num_key_value_heads": 6},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5000.0}},
+    ],
+    ids=lambda variant: "-".join(variant) or "plain",
+)
+def test_tiny_llamas_match_transformers(tmp_path, kernels, variant):
+    folder, prompt = save_tiny_llama(tmp_path, **variant), list(range(3, 60))
+    scheduler = real_scheduler(folder, kernels, dtype="float32", max_num_batched_tokens=25)
+    (result,) = run(scheduler, request(0, prompt, max_tokens=20, logprobs=5))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_generates_as_transformers(model, prompt, result, 20, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
+def test_16_bit_types_stay_near_float32(tiny, kernels, dtype, tolerance):
+    def top_logprobs(dtype):
+        (result,) = run(real_scheduler(tiny, kernels, dtype=dtype), request(0, range(50), max_tokens=1, logprobs=20))
+        return torch.tensor([value for _, value in result.logprobs[0].top])
+
+    assert_close(top_logprobs(dtype), top_logprobs("float32"), atol=tolerance, rtol=0)
+    assert not torch.equal(top_logprobs(dtype), top_logprobs("float32"))
+
+
+def test_smollm2_matches_transformers_in_float32_with_drafts_on(smol):
+    tokenizer = AutoTokenizer.from_pretrained(smol)
+    chats = ["What is the capital of France?", "Write a Python function that reverses a list, then one that sorts it."]
+    prompts = [
+        tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
+        for text in chats
+    ] + [tokenizer.encode("The tide came in, and the tide went out. " * 30 + "Then")]
+    scheduler = real_scheduler(smol, dtype="float32", drafter="lookup", draft_tokens=4)
+    results = run(scheduler, *(request(uid, prompt, max_tokens=40, logprobs=5) for uid, prompt in enumerate(prompts)))
+
+    model = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_generates_as_transformers(model, prompt, result, 40, 1e-3)
+    assert results[0].finish_reason == "stop"
+    assert 0 < scheduler.totals.accepted < scheduler.totals.drafted

@@ -1,0 +1,91 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from freetoken.errors import StartupError
+from freetoken.models.config import load_config
+from freetoken.models.rope import rope_frequencies, rope_table
+from tests.support.engine import real_scheduler
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_every_eos_id_of_the_checkpoint_counts(folder):
+    edit(folder / "config.json", eos_token_id=0)
+    edit(folder / "generation_config.json", eos_token_id=[7, 9])
+    assert load_config(folder).eos_token_ids == {0, 7, 9}
+
+
+def test_older_spellings_are_read(folder):
+    older = {"rope_theta": 77.0, "rope_scaling": {"type": "linear", "factor": 2}, "torch_dtype": "float16"}
+    edit(folder / "config.json", rope_parameters=None, dtype=None, head_dim=None, **older)
+    config = load_config(folder)
+    assert (config.dtype, config.head_dim) == ("float16", 12)
+    assert torch.equal(rope_frequencies(config.rope, 4), 1 / 77 ** torch.tensor([0, 0.5]) / 2)
+
+
+def test_a_config_saved_on_windows_is_read(folder, tiny):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert load_config(folder) == load_config(tiny)
+
+
+def test_rotations_do_not_depend_on_the_context_length():
+    frequencies = rope_frequencies({"rope_type": "default", "rope_theta": 1e4}, 10)
+    assert torch.equal(rope_table(frequencies, 301)[:301], rope_table(frequencies, 5000)[:301])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"vocab_size": "many"}, "vocab_size"),
+        ({"intermediate_size": 99}, "gate_proj.weight has shape"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=cause):
+        real_scheduler(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_truncated_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-50])
+    with pytest.raises(StartupError, match=name):
+        real_scheduler(folder)
+    (folder / name).unlink()
+    with pytest.raises(StartupError, match=name):
+        real_scheduler(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_model_len": 257}, "more than the model's 256"),
+        ({"max_model_len": 200, "kv_cache_tokens": 100}, "raise --kv-cache-tokens"),
+        ({"kv_cache_tokens": 10**13}, "not enough memory"),
+    ],
+)
+def test_limits_that_cannot_be_met_are_refused(tiny, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        real_scheduler(tiny, **settings)
+
+
+def test_a_small_cache_shortens_the_context_and_says_so(tiny, caplog):
+    assert real_scheduler(tiny, kv_cache_tokens=100).limits.context == 100
+    assert "context is cut from 256" in caplog.text

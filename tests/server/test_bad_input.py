@@ -1,0 +1,88 @@
+import openai
+import pytest
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
+
+
+@pytest.fixture(autouse=True)
+def the_server_carries_on(server):
+    yield
+    assert server.whole(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "param", "cause"),
+    [
+        (TEXT, {"prompt": None}, "prompt", "required"),
+        (TEXT, {"prompt": ""}, "prompt", "empty"),
+        (TEXT, {"prompt": []}, "prompt", "empty"),
+        (TEXT, {"prompt": 5}, "prompt", "string"),
+        (TEXT, {"prompt": [1, -1]}, "prompt", "token ids"),
+        (TEXT, {"prompt": [2**70]}, "prompt", "token ids"),
+        (TEXT, {"prompt": [49152]}, "prompt", "49152 is not between 0 and 49151"),
+        (TEXT, {"temperature": "hot"}, "temperature", "number"),
+        (TEXT, {"temperature": -1}, "temperature", "greater than or equal to 0"),
+        (TEXT, {"top_p": 1.5}, "top_p", "less than or equal to 1"),
+        (TEXT, {"top_k": 2.5}, "top_k", "integer"),
+        (TEXT, {"min_p": 2}, "min_p", "less than or equal to 1"),
+        (TEXT, {"max_tokens": -5}, "max_tokens", "greater than"),
+        (TEXT, {"seed": 2**64}, "seed", "less than"),
+        (TEXT, {"logprobs": 21}, "logprobs", "20"),
+        (TEXT, {"stop": [1]}, "stop[0]", "string"),
+        (TEXT, {"stop_token_ids": [None]}, "stop_token_ids[0]", "integer"),
+        (TEXT, {"stop_token_ids": [50000]}, "stop_token_ids", "not between"),
+        (TEXT, {"logit_bias": {"the": 1}}, "logit_bias.the", "integer"),
+        (TEXT, {"logit_bias": {"1": 101}}, "logit_bias.1", "100"),
+        (TEXT, {"logit_bias": {"50000": 1}}, "logit_bias", "not between"),
+        (TEXT, {"speculation": 99}, "speculation", "draft length"),
+        (TEXT, {"suffix": "end"}, "suffix", "not support"),
+        (CHAT, {"messages": "Hi"}, "messages", "list"),
+        (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]", "object"),
+        (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role", "'user'"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "text"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs to be true"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools", "not support"),
+    ],
+)
+def test_a_bad_field_is_named_before_any_stream_starts(server, path, change, param, cause):
+    response = server.post(path, **VALID[path] | change, stream=True)
+    error = response.json()["error"]
+    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert error["message"].startswith(f"{param}: ")
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "Hi"', "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "temperature: input should be a finite number"),
+    ],
+)
+def test_a_malformed_body_is_refused(server, content, cause):
+    response = server.http.post(TEXT, content=content)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
+def test_an_over_long_prompt_is_refused_in_the_words_that_clients_recognise(server):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.openai.post("/completions", cast_to=object, body={"prompt": " the" * 8192, "stream": True})
+    assert refusal.value.code == "context_length_exceeded"
+    assert refusal.value.body["message"] == "prompt is too long: 8192 tokens > 8191 maximum"
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/nothing", 404), (TEXT, 405)])
+def test_unknown_routes_answer_in_the_same_shape(server, path, status):
+    response = server.http.get(path)
+    assert response.status_code == status
+    assert path in response.json()["error"]["message"]

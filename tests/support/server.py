@@ -1,0 +1,71 @@
+"""A real `freetoken serve`, on a free loopback port."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+
+import httpx
+import openai
+import psutil
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    def __init__(self, folder, *args, **env):
+        self._log = folder / "server.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "freetoken", "serve", "--port", "0", "--device", "cpu", *map(str, args)],
+                stdout=log,
+                stderr=log,
+                env=os.environ | env,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.terminate()
+        self.process.wait(30)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_until_ready(self):
+        eventually(lambda: "Serving" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"Serving .* at (\S+)", self.log)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return self
+
+    def post(self, path="/v1/completions", **body):
+        """Greedy, with four drafts a step and nothing cached, unless the body says otherwise."""
+        return self.http.post(path, json={"temperature": 0, "speculation": 4, "cache_salt": uuid.uuid4().hex} | body)
+
+    def whole(self, path="/v1/completions", **body):
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chunks(self, path="/v1/completions", **body):
+        *events, done, rest = self.post(path, stream=True, **body).text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]

@@ -1,0 +1,81 @@
+import asyncio
+import copy
+import threading
+
+import pytest
+
+from freetoken.errors import RequestError
+from freetoken.message import (
+    AbortMsg,
+    AcceptedMsg,
+    Chat,
+    DetokenizeMsg,
+    GenerateMsg,
+    ReadyMsg,
+    SamplingParams,
+    TokenizeMsg,
+)
+from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.worker import TokenizerWorker
+
+PARAMS = SamplingParams()
+
+
+def start(tokenizer):
+    to_server, to_scheduler = [], []
+    worker = TokenizerWorker(tokenizer, to_server.extend, to_scheduler.extend)
+    worker.handle([ReadyMsg(100, len(tokenizer), "")])
+    to_server.clear()
+    return worker, to_server, to_scheduler
+
+
+async def settle():
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+def test_a_stop_string_ends_the_reply_and_tells_the_scheduler(byte_level):
+    async def scenario():
+        worker, to_server, to_scheduler = start(byte_level)
+        worker.handle([TokenizeMsg(0, [7], PARAMS, stop=[" b"])])
+        await settle()
+        step = DetokenizeMsg(0, byte_level.encode(" a b c"), False)
+        worker.handle([step, step, DetokenizeMsg(0, [], True, "abort")])
+        return to_server, to_scheduler
+
+    (accepted, text), to_scheduler = asyncio.run(scenario())
+    assert (accepted, text.text, text.finish_reason) == (AcceptedMsg(0), " a", "stop")
+    assert to_scheduler == [GenerateMsg(0, [7], PARAMS), AbortMsg(0)]
+
+
+def test_a_slow_prompt_stalls_no_stream_and_its_abort_does_not_overtake_it(byte_level, monkeypatch):
+    entered, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(byte_level, "encode", lambda *args, **kwargs: entered.set() or (release.wait(30) and [7]))
+
+    async def scenario():
+        worker, to_server, to_scheduler = start(byte_level)
+        worker.handle([TokenizeMsg(0, "slow", PARAMS)])
+        await asyncio.to_thread(entered.wait)
+        worker.handle([DetokenizeMsg(1, [260], False), AbortMsg(0)])
+        assert [msg.text for msg in to_server] == [" the"]
+        release.set()
+        await settle()
+        return to_scheduler
+
+    assert asyncio.run(scenario()) == []
+
+
+@pytest.mark.parametrize(("template", "cause"), [(None, "no chat template"), ("{{ raise_exception('odd') }}", "odd")])
+def test_a_missing_or_unwilling_template_refuses_the_request(byte_fallback, template, cause):
+    tokenizer = copy.deepcopy(byte_fallback)
+    tokenizer.chat_template = template
+    with pytest.raises(RequestError, match=cause):
+        Encoder(tokenizer, 100, 300)(TokenizeMsg(0, Chat([{"role": "user", "content": "a"}]), PARAMS))
+
+
+def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
+    tokenizer = copy.deepcopy(byte_fallback)
+    tokenizer.add_bos_token, tokenizer.chat_template = True, "{{ bos_token + messages[0].content }}"
+    for prompt in ("a", Chat([{"role": "user", "content": "a"}])):
+        assert (
+            Encoder(tokenizer, 100, 300)(TokenizeMsg(0, prompt, PARAMS)).prompt_ids.count(tokenizer.bos_token_id) == 1
+        )
