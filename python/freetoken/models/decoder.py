@@ -106,7 +106,7 @@ class Decoder:
         k.rms_norm(x.hidden, self._norm, eps, out=x.normed)
 
     def logits(self, states: Tensor) -> Tensor:
-        out = self._buffer(len(states), self.config.vocab_size)
+        out = self._buffer(states.shape[0], self.config.vocab_size)
         self.kernels.matmul(states, self._head, out)
         return out
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -22,37 +21,57 @@ class Span(NamedTuple):
     logits: int  # how many of the last tokens need logits
 
 
+class _Indices:
+    """A fixed int32 buffer on the device, filled through NumPy.
+
+    A step evicts everything from the processor's caches, and after that a torch call costs several NumPy ones.
+    """
+
+    def __init__(self, device: torch.device, *shape: int) -> None:
+        self._host = torch.zeros(shape, dtype=torch.int32)
+        self.array = self._host.numpy()
+        self.tensor = self._host.to(device)
+
+    def upload(self) -> None:
+        if self.tensor is not self._host:
+            self.tensor.copy_(self._host)
+
+
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, context: int, max_rows: int) -> None:
         self._decoder = decoder
         self._cache = decoder.new_cache(pages)
         self._activations = decoder.new_activations(max_rows)
-        indices = partial(torch.zeros, dtype=torch.int32, device=decoder.kernels.device)
-        self._rows = indices(3, max_rows)  # tokens, positions, sequences
-        self._page_table = indices(max_rows, math.ceil(context / PAGE_SIZE))
-        self._steps: dict[int, Callable[[], None]] = {}  # by number of rows
+        self._rows = _Indices(decoder.kernels.device, 3, max_rows)  # tokens, positions, sequences
+        self._page_table = _Indices(decoder.kernels.device, max_rows, math.ceil(context / PAGE_SIZE))
+        self._steps: dict[int, tuple[Callable[[], None], Tensor]] = {}  # by number of rows
 
     def __call__(self, spans: list[Span]) -> list[Tensor]:
         """One forward pass. Returns `[span.logits, vocabulary]` for each span."""
-        rows = [
-            (token, position, sequence)
-            for sequence, span in enumerate(spans)
-            for position, token in enumerate(span.tokens, span.start)
-        ]
-        self._rows[:, : len(rows)] = torch.tensor(rows).T
+        (tokens, positions, sequences), rows = self._rows.array, 0
+        wanted: list[int] = []
         for sequence, span in enumerate(spans):
-            self._page_table[sequence, : len(span.pages)] = torch.tensor(span.pages)
-        self._step(len(rows))()
+            first, rows = rows, rows + len(span.tokens)
+            tokens[first:rows] = span.tokens
+            positions[first:rows] = range(span.start, span.start + len(span.tokens))
+            sequences[first:rows] = sequence
+            self._page_table.array[sequence, : len(span.pages)] = span.pages
+            wanted += range(rows - span.logits, rows)
+        self._rows.upload()
+        self._page_table.upload()
 
-        ends = accumulate(len(span.tokens) for span in spans)
-        wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.logits, end)]
-        logits = self._decoder.logits(self._activations.normed[wanted])
-        return list(logits.split([span.logits for span in spans]))
+        forward, states = self._step(rows)
+        forward()
+        logits = self._decoder.logits(states if len(wanted) == rows else states[wanted])
+        return [logits] if len(spans) == 1 else list(logits.split([span.logits for span in spans]))
 
-    def _step(self, rows: int) -> Callable[[], None]:
+    def _step(self, rows: int) -> tuple[Callable[[], None], Tensor]:
+        """The forward pass over so many rows, and where it leaves their states."""
         if rows not in self._steps:
-            tokens, positions, sequences = self._rows[:, :rows]
-            batch = Batch(tokens, positions, sequences, self._page_table)
-            forward = partial(self._decoder.forward, batch, self._cache, self._activations.first(rows))
-            self._steps[rows] = self._decoder.kernels.capture(forward)
+            tokens, positions, sequences = self._rows.tensor[:, :rows]
+            batch, x = Batch(tokens, positions, sequences, self._page_table.tensor), self._activations.first(rows)
+            self._steps[rows] = (
+                self._decoder.kernels.capture(partial(self._decoder.forward, batch, self._cache, x)),
+                x.normed,
+            )
         return self._steps[rows]
