@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 import httpx
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -26,8 +27,8 @@ def fresh_prompt(words: int) -> str:
 
 
 @contextlib.contextmanager
-def serving(*flags: str) -> Iterator[tuple[str, int]]:
-    """The URL and process id of a new `freetoken serve`, once it is healthy."""
+def serving(*flags: str) -> Iterator[tuple[str, list[psutil.Process]]]:
+    """The URL and processes of a new `freetoken serve`, once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, command = f"http://127.0.0.1:{port}", [sys.executable, "-m", "freetoken", "serve", "--port", str(port)]
@@ -40,7 +41,8 @@ def serving(*flags: str) -> Iterator[tuple[str, int]]:
                 time.sleep(0.05)
             else:
                 raise SystemExit(f"freetoken serve {' '.join(flags)} did not start; run it to see why")
-            yield url, process.pid
+            parent = psutil.Process(process.pid)
+            yield url, [parent, *parent.children(recursive=True)]
         finally:
             process.terminate()
 
