@@ -18,6 +18,9 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from freetoken.message import DetokenizeMsg, GenerateMsg
+from freetoken.scheduler.scheduler import Scheduler
+
 _WORDS = "the a river stone city open light over small bring water long under story green north keep early"
 
 
@@ -79,6 +82,15 @@ def time_reply(url: str, prompt: str, tokens: int, **fields: Any) -> Rates:
                         times.append(time.perf_counter())
     decode = (usage["completion_tokens"] - 1) / (times[-1] - times[0]) if tokens > 1 else 0.0
     return Rates(usage["prompt_tokens"] / (times[0] - start), decode)
+
+
+def seconds_per_token(scheduler: Scheduler, request: GenerateMsg) -> float:
+    """After the first, with no sockets in the way. Drafts must be off."""
+    scheduler.add(request)
+    times = []
+    while scheduler.busy:
+        times += [msg.at for msg in scheduler.step() if isinstance(msg, DetokenizeMsg)]
+    return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def ratios(ours: list[float], theirs: list[float]) -> list[float]:

@@ -11,21 +11,14 @@ import httpx
 import psutil
 from rich.progress import track
 
-from benchmark.common import ratios, report, serving
+from benchmark.common import ratios, report, seconds_per_token, serving
 from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.hub import find_model
-from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
+from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.scheduler.build import build_scheduler
-from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
 
 PROMPT, TOKENS = [504], 9
-
-
-def seconds_in_process(scheduler: Scheduler) -> float:
-    scheduler.add(GenerateMsg(0, PROMPT, SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)))
-    times = [msg.elapsed_s for _ in range(TOKENS) for msg in scheduler.step() if isinstance(msg, DetokenizeMsg)]
-    return times[-1] - times[0]
 
 
 def seconds_served(client: httpx.Client, tokens: int = TOKENS) -> float:
@@ -41,12 +34,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     args = parser.parse_args()
 
-    scheduler, _ = build_scheduler(EngineSettings(folder=str(find_model(args.model)), device="cpu", drafter="none"))
+    scheduler, _ = build_scheduler(EngineSettings(model=str(find_model(args.model)), device="cpu", drafter="none"))
+    request = GenerateMsg(0, PROMPT, SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True))
     samples, direct, served = defaultdict(list), [], []
     with serving(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
         client = httpx.Client(base_url=url, timeout=600)
         for _ in track(range(args.rounds), "Timing", auto_refresh=False):
-            direct.append(seconds_in_process(scheduler))
+            direct.append(seconds_per_token(scheduler, request) * (TOKENS - 1))
             served.append(seconds_served(client))
         samples["decode speed lost, %"] = [100 * (1 - share) for share in ratios(direct, served)]
 

@@ -6,7 +6,7 @@ from freetoken.hub import find_model
 from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.reference import ReferenceKernels
-from tests.support.models import SMOL, save_tiny_llama
+from tests.support.models import SMOL, save_tiny_byte_llama, save_tiny_llama
 from tests.support.server import Server
 
 settings.register_profile("default", deadline=None, derandomize=True)
@@ -51,3 +51,8 @@ def smol():
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server"), SMOL) as running:
         yield running.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def tiny_bytes(tmp_path_factory):
+    return save_tiny_byte_llama(tmp_path_factory.mktemp("tiny_bytes"))

@@ -69,6 +69,20 @@ def test_a_signal_while_loading_leaves_no_process(tmp_path, folder, number):
     assert "Traceback" not in server.log
 
 
+def test_a_download_can_be_interrupted_and_health_answers_meanwhile(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub, socket.create_server(("127.0.0.1", 0)) as spare:
+        port, endpoint = spare.getsockname()[1], f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        spare.close()
+        silent_hub.settimeout(60)
+        with Server(tmp_path, "some/model", "--port", port, HF_ENDPOINT=endpoint) as server, silent_hub.accept()[0]:
+            assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503
+            children = server.children
+            os.killpg(server.process.pid, signal.SIGINT)
+            assert server.process.wait(30) == 0
+    assert children
+    assert gone(children)
+
+
 def test_a_dead_scheduler_ends_streams_and_the_server(tmp_path, folder):
     with Server(tmp_path, folder) as server:
         children = server.wait_until_ready().children
@@ -114,7 +128,7 @@ def test_start_up_failures_are_one_line(tmp_path, folder, tiny):
 
 
 def test_the_front_end_imports_no_torch():
-    code = "import sys, freetoken.cli, freetoken.hub, freetoken.launch, freetoken.server.app; print(*sys.modules)"
+    code = "import sys, freetoken.cli, freetoken.launch, freetoken.server.app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fastapi" in modules
     assert "torch" not in modules

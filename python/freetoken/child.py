@@ -1,4 +1,4 @@
-"""What the tokenizer and scheduler processes do first and last."""
+"""What the launcher's child processes do first and last."""
 
 import logging
 import os

@@ -2,7 +2,7 @@
 
 
 class StartupError(Exception):
-    """The server cannot start. The message is one line that names the cause."""
+    """A command cannot start. The message is one line that names the cause."""
 
 
 class RequestError(Exception):

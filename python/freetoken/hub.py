@@ -6,21 +6,23 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
+from freetoken.child import run_child
 from freetoken.errors import StartupError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("freetoken.hub")
 
-_WANTED = ["*.json", "model*.safetensors", "*.jinja", "*.model", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
-def find_model(model: str, revision: str | None = None) -> Path:
+def find_model(model: str, revision: str | None = None, weights: bool = True) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder that holds config.json and the safetensors weights")
     log.info("Fetching %s", model)
+    wanted = _SMALL_FILES + ["model*.safetensors"] * weights
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except GatedRepoError as error:
         raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (HFValidationError, RepositoryNotFoundError) as error:
@@ -33,3 +35,7 @@ def find_model(model: str, revision: str | None = None) -> Path:
         raise StartupError(
             f"{model} is not a folder, and downloading it failed: {' '.join(str(error).split())}"
         ) from error
+
+
+if __name__ == "__main__":  # a process of its own, because nothing else can stop a download part way
+    run_child(lambda settings, sockets: print(find_model(settings.model, settings.revision)))

@@ -7,7 +7,7 @@ AbortMsg follows a request; ReadyMsg and ErrorMsg travel back. The scheduler end
 sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
@@ -16,14 +16,31 @@ from freetoken.errors import RequestError
 FinishReason = Literal["stop", "length", "abort"]
 
 
+class SamplingDefaults(msgspec.Struct, frozen=True):
+    """What a checkpoint's generation_config.json asks for when a request does not say."""
+
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_k: int = 0
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None  # None: the context that is left
     temperature: float = 1.0
-    top_k: int = 0  # 0: off
+    top_k: int = 0  # 0 or less: off
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    guidance_scale: float = 1.0
+    grammar: str | None = None  # llguidance's, made by the tokenizer from a Constraint
+    min_tokens: int = 0
+    prompt_logprobs: bool = False
     logprobs: int | None = None  # alternatives to report for each token; None: no logprobs at all
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
@@ -42,7 +59,7 @@ class TokenLogprob(msgspec.Struct, array_like=True):
     """A token as the client sees it."""
 
     raw: bytes
-    logprob: float
+    logprob: float | None
     offset: int = 0  # where it starts in the reply's text
     top: "list[TokenLogprob]" = []
 
@@ -53,25 +70,46 @@ class Usage(msgspec.Struct):
     completion_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    first_token_s: float = 0.0  # both since the request left the queue
-    last_token_s: float = 0.0
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
 
 
 class Chat(msgspec.Struct):
     messages: list[dict[str, Any]]
 
 
+Prompt: TypeAlias = str | list[int] | Chat
+
+
+class Constraint(msgspec.Struct):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str  # JSON, for a schema or a list of choices
+    field: str  # where the request had it
+
+
 class TokenizeMsg(msgspec.Struct, tag=True):
+    """Accepted or refused as a whole. Choice c of prompt p then goes on alone, as `uid + p * n + c`."""
+
     uid: int
-    prompt: str | list[int] | Chat
+    prompts: list[Prompt]
     params: SamplingParams
+    n: int = 1
     stop: list[str] = []
+    echo: bool = False
+    negative_prompt: str | None = None
+    constraint: Constraint | None = None
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
 
 
 class GenerateMsg(msgspec.Struct, tag=True):
     uid: int
     prompt_ids: list[int]
     params: SamplingParams
+    negative_ids: list[int] = []  # given exactly when there is guidance
 
 
 class AbortMsg(msgspec.Struct, tag=True):
@@ -86,9 +124,11 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
     finished: bool
     finish_reason: FinishReason | None = None  # "stop": the last id is a stop token
     logprobs: list[Logprobs] = []  # one for each id, if asked for
+    prompt_logprobs: list[Logprobs] = []  # in the first message, from the prompt's second token on
     drafted: int = 0
     cached_tokens: int = 0
-    elapsed_s: float = 0.0  # since the request left the queue
+    started_at: float = 0.0  # when the request left the queue, in seconds on the scheduler's clock
+    at: float = 0.0  # when this step ended
 
 
 class AcceptedMsg(msgspec.Struct, tag=True):
@@ -118,9 +158,14 @@ class ErrorMsg(msgspec.Struct, tag=True):
 
 
 class ReadyMsg(msgspec.Struct, tag=True):
+    """What the scheduler can take. It trusts the tokenizer to send nothing else."""
+
     max_model_len: int
     vocab_size: int
     summary: str  # the settings chosen, for the log
+    max_guided_len: int = 0  # both prompts and twice the reply; 0 if guidance cannot run at all
+    grammars: bool = False
+    defaults: SamplingDefaults = SamplingDefaults()
 
 
 Message: TypeAlias = TokenizeMsg | GenerateMsg | AbortMsg | DetokenizeMsg | AcceptedMsg | TextMsg | ErrorMsg | ReadyMsg

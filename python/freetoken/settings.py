@@ -11,7 +11,8 @@ MAX_DRAFT_TOKENS = 32
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
-    folder: str
+    model: str  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
+    revision: str | None = None
     device: str = "auto"
     dtype: DtypeName = "auto"
     threads: int | None = None
@@ -21,3 +22,4 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int | None = None
     drafter: DrafterName = "auto"
     draft_tokens: int | None = None
+    watermark: str | None = None  # a path: the keys themselves must not reach a command line

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 import zmq
 
+from freetoken.errors import StartupError
 from freetoken.message import Message
 
 Role = Literal["server", "tokenizer", "scheduler"]
@@ -19,6 +20,11 @@ def _socket(kind: int) -> "zmq.Socket[bytes]":
     socket.set_hwm(0)  # no limit: the processes form cycles, so a send that blocked could block for ever
     socket.linger = 0
     return socket
+
+
+def check_folder(folder: Path) -> None:
+    if len(bytes(folder / "tokenizer")) > zmq.IPC_PATH_MAX_LEN:
+        raise StartupError(f"{folder.parent} is too long a path for a socket: set TMPDIR to a shorter one")
 
 
 class Outbox:

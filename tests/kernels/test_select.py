@@ -18,7 +18,7 @@ def test_the_cpu_gets_its_fastest_cpp_kernels():
 @pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])
 def test_without_the_extension_torch_serves_and_says_so(tiny, monkeypatch, caplog, drafter, drafts):
     monkeypatch.setitem(sys.modules, "freetoken.kernels.cpu", None)
-    scheduler, ready = build_scheduler(EngineSettings(folder=str(tiny), device="cpu", threads=1, drafter=drafter))
+    scheduler, ready = build_scheduler(EngineSettings(model=str(tiny), device="cpu", threads=1, drafter=drafter))
     (result,) = run(scheduler, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
     assert "torch kernels" in ready.summary
     assert "C++ KERNELS ARE MISSING" in caplog.text

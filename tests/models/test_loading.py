@@ -54,6 +54,8 @@ def test_rotations_do_not_depend_on_the_context_length():
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"intermediate_size": 99}, "gate_proj.weight has shape"),
+        ({"rope_scaling": "linear"}, "bad value"),
+        ({"num_hidden_layers": 1}, "more layers"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ],
 )

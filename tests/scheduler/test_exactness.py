@@ -70,7 +70,7 @@ def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
 @pytest.mark.parametrize("draft_tokens", [None, 3])
 def test_lookup(tiny, requests, expected, draft_tokens):
     scheduler = real_scheduler(tiny, drafter="auto", draft_tokens=draft_tokens)
-    object.__setattr__(scheduler.speculator, "cost", lambda rows: 20 + rows)  # measured costs would vary by run
+    scheduler.speculator.cost = lambda rows: 20 + rows  # measured costs would vary by run
     results = [run(scheduler, msg)[0] for msg in requests]
     assert results == expected
     assert_accepted_and_rejected(results)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from freetoken.message import GenerateMsg, SamplingParams
+from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
@@ -20,6 +21,7 @@ class Result:
 
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
     steps: list = field(default_factory=list, compare=False)
 
@@ -32,8 +34,8 @@ class Result:
         return sum(step.drafted for step in self.steps) - self.accepted
 
 
-def request(uid, prompt, **params):
-    return GenerateMsg(uid, list(prompt), SamplingParams(**{"temperature": 0.0} | params))
+def request(uid, prompt, negative=(), **params):
+    return GenerateMsg(uid, list(prompt), SamplingParams(**{"temperature": 0.0} | params), list(negative))
 
 
 def run(scheduler, *requests):
@@ -47,6 +49,7 @@ def run(scheduler, *requests):
             assert result.finish_reason is None, "a message came after the terminal one"
             result.tokens += msg.token_ids
             result.logprobs += msg.logprobs
+            result.prompt_logprobs += msg.prompt_logprobs
             result.finish_reason = msg.finish_reason
             result.steps.append(msg)
     scheduler.pool.check_empty()
@@ -55,7 +58,7 @@ def run(scheduler, *requests):
 
 def real_scheduler(folder, kernels=None, speculator=None, **settings):
     settings = {"device": "cpu", "drafter": "none", "kv_cache_tokens": 4096} | settings
-    scheduler, ready = build_scheduler(EngineSettings(folder=str(folder), **settings), kernels)
+    scheduler, ready = build_scheduler(EngineSettings(model=str(folder), **settings), kernels)
     assert (kernels.name if kernels else "cpu-") in ready.summary
     scheduler.speculator = speculator or scheduler.speculator
     return scheduler
@@ -78,7 +81,7 @@ class ScriptedModel:
 def scripted_scheduler(kernels, script, speculator=None, eos=(), **limits):
     model = ScriptedModel(script + [0] * 200)
     limits = Limits(**{"context": 128, "pages": 32, "requests": 8, "rows": 64} | limits)
-    return Scheduler(model, kernels, limits, frozenset(eos), speculator), model
+    return Scheduler(model, SamplingSetup(kernels, frozenset(eos)), limits, speculator), model
 
 
 class FunctionDrafter:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from freetoken.message import DetokenizeMsg, Logprobs
-from freetoken.tokenizer.detokenize import DetokenizeManager
+from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 
 FRAGMENTS = [
     "a",
@@ -111,8 +111,8 @@ def test_invalid_bytes_come_out_as_python_replaces_them(request, name, data, par
 
 
 @settings(max_examples=300)
-@given(data=st.data(), source=texts)
-def test_stop_strings_act_as_if_tokens_came_one_at_a_time(tokenizer, data, source):
+@given(data=st.data(), source=texts, min_tokens=st.just(0) | st.integers(1, 6))
+def test_stop_strings_act_as_if_tokens_came_one_at_a_time(tokenizer, data, source, min_tokens):
     ids, manager = encode(tokenizer, source), shared_manager(tokenizer)
     pieces = manager.detokenize([*(DetokenizeMsg(0, [token], False) for token in ids), DetokenizeMsg(0, [], True)])
     whole = decode(tokenizer, ids)
@@ -121,19 +121,20 @@ def test_stop_strings_act_as_if_tokens_came_one_at_a_time(tokenizer, data, sourc
     stops = [whole[at : at + size] + tail or "Y" for at, size, tail in data.draw(st.lists(slices, max_size=3))]
 
     expected = (whole, "length", len(ids))
-    for count in range(1, len(ids) + 1):
-        text = "".join(pieces[:count])
-        if found := [text.index(stop) for stop in stops if stop in text]:
+    for count in range(min_tokens + 1, len(ids) + 1):
+        text, passed = "".join(pieces[:count]), len("".join(pieces[:min_tokens]))
+        matches = [(at, stop) for at in range(len(text)) for stop in stops if text.startswith(stop, at)]
+        if found := [at for at, stop in matches if at + len(stop) > passed]:
             expected = (text[: min(found)], "stop", count)
             break
     msgs = messages(data, 0, ids)
-    manager.open(0, stop=stops)
+    manager.open(0, Reply(manager.vocabulary, stop=stops, min_tokens=min_tokens))
     assert finish(manager, msgs) == expected
 
 
 def test_text_is_held_only_while_it_could_be_a_stop_or_part_of_a_character(byte_level):
     manager = DetokenizeManager(byte_level)
-    manager.open(0, stop=["b cX"])
+    manager.open(0, Reply(manager.vocabulary, stop=["b cX"]))
     assert manager.detokenize([DetokenizeMsg(0, [t], False) for t in encode(byte_level, " a b c d")]) == [
         " a",
         " ",
@@ -157,13 +158,13 @@ def test_special_tokens_and_padding_ids_are_counted_but_silent(tokenizer):
 
 def test_a_completion_keeps_its_leading_space(tokenizer):
     prompt, manager = encode(tokenizer, "ab"), DetokenizeManager(tokenizer)
-    manager.open(0, prompt, continues=True)
+    manager.open(0, Reply(manager.vocabulary, prompt, continues=True))
     assert manager.detokenize([DetokenizeMsg(0, encode(tokenizer, "ab a b")[len(prompt) :], True)]) == [" a b"]
 
 
 def test_nothing_past_a_stop_string_is_counted(byte_level):
     manager, ids = DetokenizeManager(byte_level), encode(byte_level, " a b c d")
-    manager.open(0, stop=[" b"])
+    manager.open(0, Reply(manager.vocabulary, stop=[" b"]))
     out = manager.advance(DetokenizeMsg(0, ids, False, logprobs=[Logprobs(-1.0, [])] * 4, drafted=3))
     assert [(entry.raw, entry.offset) for entry in out.logprobs] == [(b" a", 0), (b" b", 2)]
     assert (out.usage.completion_tokens, out.usage.drafted, out.usage.accepted) == (2, 3, 1)
@@ -175,7 +176,7 @@ def test_nothing_past_a_stop_string_is_counted(byte_level):
 def test_work_per_token_does_not_grow_with_the_reply(tokenizer, text):
     """Counted in calls and in bytes allocated, which a copy or a decode of the whole reply would show in."""
     manager, msgs = DetokenizeManager(tokenizer), [DetokenizeMsg(0, [t], False) for t in encode(tokenizer, text)]
-    manager.open(0, stop=[text * 3 + "X"])
+    manager.open(0, Reply(manager.vocabulary, stop=[text * 3 + "X"]))
 
     def work_after(repeats):
         manager.detokenize(msgs * repeats)

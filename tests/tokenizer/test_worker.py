@@ -18,7 +18,7 @@ from freetoken.message import (
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.worker import TokenizerWorker
 
-PARAMS = SamplingParams()
+PARAMS = SamplingParams(ignore_eos=True)
 
 
 def start(tokenizer):
@@ -36,7 +36,7 @@ async def settle():
 def test_a_stop_string_ends_the_reply_and_tells_the_scheduler(byte_level):
     async def scenario():
         worker, to_server, to_scheduler = start(byte_level)
-        worker.handle([TokenizeMsg(0, [7], PARAMS, stop=[" b"])])
+        worker.handle([TokenizeMsg(0, [[7]], PARAMS, stop=[" b"])])
         await settle()
         step = DetokenizeMsg(0, byte_level.encode(" a b c"), False)
         worker.handle([step, step, DetokenizeMsg(0, [], True, "abort")])
@@ -53,7 +53,7 @@ def test_a_slow_prompt_stalls_no_stream_and_its_abort_does_not_overtake_it(byte_
 
     async def scenario():
         worker, to_server, to_scheduler = start(byte_level)
-        worker.handle([TokenizeMsg(0, "slow", PARAMS)])
+        worker.handle([TokenizeMsg(0, ["slow"], PARAMS)])
         await asyncio.to_thread(entered.wait)
         worker.handle([DetokenizeMsg(1, [260], False), AbortMsg(0)])
         assert [msg.text for msg in to_server] == [" the"]
@@ -69,7 +69,7 @@ def test_a_missing_or_unwilling_template_refuses_the_request(byte_fallback, temp
     tokenizer = copy.deepcopy(byte_fallback)
     tokenizer.chat_template = template
     with pytest.raises(RequestError, match=cause):
-        Encoder(tokenizer, 100, 300)(TokenizeMsg(0, Chat([{"role": "user", "content": "a"}]), PARAMS))
+        Encoder(tokenizer, ReadyMsg(100, 300, ""))(TokenizeMsg(0, [Chat([{"role": "user", "content": "a"}])], PARAMS))
 
 
 def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
@@ -77,5 +77,13 @@ def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
     tokenizer.add_bos_token, tokenizer.chat_template = True, "{{ bos_token + messages[0].content }}"
     for prompt in ("a", Chat([{"role": "user", "content": "a"}])):
         assert (
-            Encoder(tokenizer, 100, 300)(TokenizeMsg(0, prompt, PARAMS)).prompt_ids.count(tokenizer.bos_token_id) == 1
+            Encoder(tokenizer, ReadyMsg(100, 300, ""))(TokenizeMsg(0, [prompt], PARAMS))[0].prompt_ids.count(
+                tokenizer.bos_token_id
+            )
+            == 1
         )
+
+
+def test_the_tokenizers_own_eos_ends_a_reply(byte_fallback):
+    (request,) = Encoder(byte_fallback, ReadyMsg(100, 300, ""))(TokenizeMsg(0, ["a"], SamplingParams()))
+    assert request.params.stop_token_ids == [byte_fallback.eos_token_id]

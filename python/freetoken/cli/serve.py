@@ -1,21 +1,21 @@
 """`freetoken serve`."""
 
-import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from freetoken.errors import StartupError
+from freetoken.cli.failure import one_line_failures
 from freetoken.settings import MAX_DRAFT_TOKENS, DrafterName, DtypeName, EngineSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DEFAULTS = EngineSettings(folder="")
+_DEFAULTS = EngineSettings(model=DEFAULT_MODEL)
 
 
 def serve(
     model_argument: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A hub id or a local folder.", show_default=DEFAULT_MODEL)
+        str | None, Argument(metavar="MODEL", help="A hub id or a local folder.", show_default=DEFAULT_MODEL)
     ] = None,
     model: Annotated[str, Option(help="The same as MODEL, which wins.", show_default=False)] = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
@@ -39,30 +39,26 @@ def serve(
     draft_tokens: Annotated[
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")
     ] = None,
+    watermark: Annotated[Path | None, Option(metavar="FILE", help="Mark every reply with SynthID.")] = None,
 ) -> None:
     """Serve a model to OpenAI clients."""
-    from freetoken.hub import find_model
-    from freetoken.launch import bind, launch
-    from freetoken.logs import configure_logging
+    from freetoken.launch import launch
 
-    configure_logging()
-    model = model_argument or model
-    try:
-        with bind(host, port) as listener:  # first, so that a port in use is known before a long download
-            settings = EngineSettings(
-                folder=str(find_model(model, revision)),
-                device=device,
-                dtype=dtype,
-                threads=threads,
-                max_model_len=max_model_len,
-                max_num_seqs=max_num_seqs,
-                max_num_batched_tokens=max_num_batched_tokens,
-                kv_cache_tokens=kv_cache_tokens,
-                drafter=drafter,
-                draft_tokens=draft_tokens,
-            )
-            status = launch(settings, listener, served_model_name or model, any_model_name=not served_model_name)
-    except StartupError as error:
-        logging.getLogger(__name__).error("%s", error)
-        status = 1
-    raise typer.Exit(status)
+    if draft_tokens and drafter == "none":
+        raise typer.BadParameter("it needs a drafter, but --drafter is none", param_hint="--draft-tokens")
+    settings = EngineSettings(
+        model=model_argument or model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        threads=threads,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        kv_cache_tokens=kv_cache_tokens,
+        drafter=drafter,
+        draft_tokens=draft_tokens,
+        watermark=str(watermark) if watermark else None,
+    )
+    with one_line_failures(status=1):
+        raise typer.Exit(launch(settings, host, port, served_model_name))

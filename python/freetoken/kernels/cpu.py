@@ -106,6 +106,11 @@ class CpuKernels:
         self._backend.truncate(logits.numpy(), top_k, top_p, min_p, out.numpy())
         return out
 
+    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._backend.tournament(logits.numpy(), bits.contiguous().numpy(), out.numpy())
+        return out
+
     def argmax(self, logits: Tensor) -> int:
         return self._backend.argmax(logits.numpy())
 

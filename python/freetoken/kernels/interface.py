@@ -73,6 +73,9 @@ class Kernels(Protocol):
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
         """Set to -inf what the three filters drop, in that order. Ties with the last token kept are kept."""
 
+    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
+        """Log-probabilities of winning a knock-out between samples, in whose round r a token scores `bits[r]`."""
+
     def argmax(self, logits: Tensor) -> int:
         """The likeliest token, or -1 if no logit is finite."""
 

@@ -96,6 +96,12 @@ class ReferenceKernels:
         floor = torch.maximum(ranked[-1], ranked[0] + math.log(min_p)) if min_p > 0 else ranked[-1]
         return logits.masked_fill(logits < floor, -math.inf)
 
+    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
+        chances = logits.softmax(-1)
+        for scores in bits:
+            chances = chances * (1 + scores - (scores * chances).sum())
+        return chances.clamp(min=0).log()
+
     def argmax(self, logits: Tensor) -> int:
         token = int(logits.argmax())
         return token if logits[token].isfinite() else -1

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from freetoken.errors import StartupError
+from freetoken.files import read_json
 from freetoken.logs import Progress
-from freetoken.models.config import read_json
 
 
 class _Index(msgspec.Struct):
@@ -43,6 +43,9 @@ class Checkpoint:
 
     def __exit__(self, *exception: object) -> None:
         self._progress.stop()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:

@@ -4,13 +4,13 @@ These are read directly because importing transformers' config classes beside to
 """
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from freetoken.errors import StartupError
-
-T = TypeVar("T")
+from freetoken.files import read_json
+from freetoken.message import SamplingDefaults
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,13 +27,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     tied_head: bool
     dtype: str | None
     eos_token_ids: frozenset[int]
-
-
-def read_json(path: Path, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=shape)
-    except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    sampling: SamplingDefaults
 
 
 def load_config(folder: Path) -> ModelConfig:
@@ -58,12 +52,14 @@ def load_config(folder: Path) -> ModelConfig:
             "tied_head": raw.get("tie_word_embeddings", False),
             "dtype": raw.get("dtype") or raw.get("torch_dtype"),
             "eos_token_ids": _as_list(raw.get("eos_token_id")) + _as_list(generation.get("eos_token_id")),
+            "sampling": {name: value for name, value in generation.items() if value is not None}
+            | ({"temperature": 0} if generation.get("do_sample") is False else {}),
         }
         return msgspec.convert(fields, ModelConfig)
     except KeyError as error:
         raise StartupError(f"{path} has no {error}") from error
-    except (TypeError, msgspec.ValidationError) as error:
-        raise StartupError(f"{path} has a value of the wrong type: {error}") from error
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path} or {generation_path.name} has a bad value: {error}") from error
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from freetoken.errors import StartupError
 from freetoken.kernels.interface import Batch, Kernels, KvLayer, Matrix
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
@@ -45,6 +46,8 @@ class Decoder:
         self.dtype = dtype
         self._rotations = rope_table(rope_frequencies(config.rope, config.head_dim), context).to(kernels.device)
 
+        if f"model.layers.{config.layers}.input_layernorm.weight" in checkpoint:
+            raise StartupError(f"the checkpoint has more layers than the {config.layers} in config.json")
         hidden, inner = config.hidden_size, config.intermediate_size
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
 

@@ -2,28 +2,50 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from freetoken.kernels.interface import Kernels
 from freetoken.message import SamplingParams
 from freetoken.sampling.bias import bias
+from freetoken.sampling.grammar import Grammars
+from freetoken.sampling.guidance import guide
+from freetoken.sampling.min_tokens import min_tokens
 from freetoken.sampling.noise import noise_key
+from freetoken.sampling.penalties import occurrence, repetition
 from freetoken.sampling.processor import Processor
 from freetoken.sampling.shaping import temperature, truncation
 
 _GREEDY_BELOW = 1e-5  # dividing by less could overflow
 
 
+@dataclass(frozen=True)
+class SamplingSetup:
+    """What every request to one model shares."""
+
+    kernels: Kernels
+    eos_token_ids: frozenset[int] = frozenset()
+    grammars: Grammars | None = None
+    watermark: Processor | None = None
+
+
 class Sampler:
-    def __init__(self, params: SamplingParams, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, params: SamplingParams, setup: SamplingSetup, prompt: Sequence[int] = ()) -> None:
+        self.grammar = setup.grammars.start(params.grammar) if params.grammar and setup.grammars else None
+        # A grammar that is complete allows nothing but EOS, so that cannot be ignored.
+        eos = () if params.ignore_eos and not self.grammar else setup.eos_token_ids
+        self.stop_ids = frozenset([*params.stop_token_ids, *eos])
+        self._kernels = setup.kernels
+        self._guidance_scale = params.guidance_scale
         self._greedy = params.temperature < _GREEDY_BELOW
         self._seed = secrets.randbits(63) if params.seed is None else params.seed
-        self._processors = list(self._choose_processors(params))
+        self._processors = list(self._choose_processors(params, setup, prompt))
 
-    def __call__(self, logits: Tensor, reply: Sequence[int]) -> int:
+    def __call__(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> int:
         """The token that follows `reply`. The same arguments always give the same one."""
+        if unconditional is not None:
+            logits = guide(logits, unconditional, self._guidance_scale, self._kernels)
         for process in self._processors:
             logits = process(logits, reply)
         if self._greedy:
@@ -34,12 +56,25 @@ class Sampler:
             raise FloatingPointError("the model's logits are not finite")
         return token
 
-    def _choose_processors(self, params: SamplingParams) -> Iterator[Processor]:
+    def _choose_processors(
+        self, params: SamplingParams, setup: SamplingSetup, prompt: Sequence[int]
+    ) -> Iterator[Processor]:
         """In transformers' order."""
+        device = setup.kernels.device
         if params.logit_bias:
-            yield bias(params.logit_bias, self._kernels.device)
+            yield bias(params.logit_bias, device)
+        if params.repetition_penalty != 1:
+            yield repetition(params.repetition_penalty, prompt, device)
+        if params.presence_penalty or params.frequency_penalty:
+            yield occurrence(params.presence_penalty, params.frequency_penalty, device)
+        if params.min_tokens:
+            yield min_tokens(params.min_tokens, self.stop_ids, device)
+        if self.grammar:
+            yield self.grammar
         if not self._greedy:
             if params.temperature != 1:
                 yield temperature(params.temperature)
             if params.top_k > 0 or params.top_p < 1 or params.min_p > 0:
-                yield truncation(params.top_k, params.top_p, params.min_p, self._kernels)
+                yield truncation(params.top_k, params.top_p, params.min_p, setup.kernels)
+        if setup.watermark:
+            yield setup.watermark

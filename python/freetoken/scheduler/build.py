@@ -16,6 +16,9 @@ from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig, load_config
 from freetoken.models.decoder import Decoder
 from freetoken.models.runner import Runner, Span
+from freetoken.sampling.grammar import Grammars
+from freetoken.sampling.sampler import SamplingSetup
+from freetoken.sampling.synthid import Watermark
 from freetoken.scheduler.pages import pages_for
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
@@ -30,8 +33,9 @@ _DEFAULT_KV_TOKENS = 32768
 
 
 def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) -> tuple[Scheduler, ReadyMsg]:
-    folder = Path(settings.folder)
+    folder = Path(settings.model)
     config = load_config(folder)
+    watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
     threads = settings.threads or default_threads()
     kernels = kernels or select_kernels(settings.device, threads)
     dtype_name = settings.dtype if settings.dtype != "auto" else config.dtype if config.dtype in _DTYPES else "float32"
@@ -50,10 +54,14 @@ def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) ->
     summary = (
         f"{dtype_name}, {kernels.name} kernels on {kernels.device}, {threads} threads, drafter {drafts}, "
         f"context {limits.context}, KV cache {limits.pages * PAGE_SIZE} tokens, "
-        f"{limits.requests} requests and {limits.rows} tokens a step"
+        f"{limits.requests} requests and {limits.rows} tokens a step{', watermarked' if watermark else ''}"
     )
-    scheduler = Scheduler(runner, kernels, limits, config.eos_token_ids, speculator)
-    return scheduler, ReadyMsg(limits.context, config.vocab_size, summary)
+    grammars = Grammars(folder, config.vocab_size, config.eos_token_ids, kernels.device)
+    marker = watermark.processor(config.vocab_size, kernels) if watermark else None
+    scheduler = Scheduler(runner, SamplingSetup(kernels, config.eos_token_ids, grammars, marker), limits, speculator)
+    return scheduler, ReadyMsg(
+        limits.context, config.vocab_size, summary, limits.guided, grammars.available, config.sampling
+    )
 
 
 def default_threads() -> int:

@@ -27,6 +27,11 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    def is_filling_a_page_of(self, other: "Sequence") -> bool:
+        page = self.computed // PAGE_SIZE
+        shareable = page < (min(len(self.tokens), len(other.tokens)) - 1) // PAGE_SIZE
+        return shareable and self.digest(page) == other.digest(page)
+
     def digest(self, page: int) -> bytes:
         """Names the salt and every token up to the end of a full page. It is too long for a client to collide."""
         while (index := len(self._digests)) <= page:
@@ -59,10 +64,13 @@ class PagePool:
     def available(self) -> int:
         return self.size - self.held
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Give a sequence pages for all its tokens, starting from the longest cached prefix, or else do nothing."""
+    def admit(self, sequence: Sequence, skippable: int | None = None) -> bool:
+        """Give a sequence pages for all its tokens, starting from the longest cached prefix, or else do nothing.
+
+        At most `skippable` tokens are taken from the cache; by default all but the last, whose logits are needed.
+        """
         hits = []
-        for index in range((len(sequence.tokens) - 1) // PAGE_SIZE):  # the last token must run, for its logits
+        for index in range((len(sequence.tokens) - 1 if skippable is None else skippable) // PAGE_SIZE):
             if (page := self._by_digest.get(sequence.digest(index))) is None:
                 break
             hits.append(page)

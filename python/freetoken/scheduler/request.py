@@ -1,59 +1,92 @@
-"""A request as the scheduler holds it."""
+"""A request as the scheduler holds it: one choice of one prompt."""
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Kernels
-from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg
+from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
 from freetoken.sampling.logprobs import logprobs_of
-from freetoken.sampling.sampler import Sampler
+from freetoken.sampling.sampler import Sampler, SamplingSetup
 from freetoken.scheduler.pages import Sequence
 from freetoken.speculative.verify import walk
 
 
 class Request:
-    def __init__(self, msg: GenerateMsg, kernels: Kernels, context: int, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, msg: GenerateMsg, setup: SamplingSetup, room: int) -> None:
         self.uid = msg.uid
         self.params = params = msg.params
         self.sequence = Sequence(list(msg.prompt_ids), params.cache_salt)
+        # Under guidance a twin has another prompt, and after that the same tokens and drafts.
+        self.sequences = [
+            self.sequence,
+            *([Sequence(list(msg.negative_ids), params.cache_salt)] if msg.negative_ids else []),
+        ]
         self.reply: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.admitted_at: float | None = None  # this and the next describe the first admission
         self.cached_tokens = 0
-        self._kernels = kernels
-        self._sampler = Sampler(params, kernels)
-        self._max_tokens = min(params.max_tokens or context, context - len(msg.prompt_ids))
-        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)}
+        self._prompt = msg.prompt_ids
+        self._prompt_logprobs: list[Logprobs] = []  # from the second token on
+        self._kernels = setup.kernels
+        self._sampler = Sampler(params, setup, msg.prompt_ids)
+        self._max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
 
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - len(self.reply)
 
-    def verify(self, draft: list[int], logits: Tensor, now: float) -> DetokenizeMsg:
-        """Extend the reply from a step's logits: one row for its last token, and one for each draft."""
+    @property
+    def unscored(self) -> range:
+        """Positions whose logits are still needed for the prompt's logprobs, so that no cache hit may skip them."""
+        return range(len(self._prompt_logprobs), len(self._prompt) - 1 if self.params.prompt_logprobs else 0)
+
+    def can_sample(self) -> bool:
+        return not self._sampler.grammar or self._sampler.grammar.ready()
+
+    def forced_tokens(self) -> list[int]:
+        return self._sampler.grammar.forced() if self._sampler.grammar else []
+
+    def score_prompt(self, logits: Tensor) -> None:
+        """Take the rows of the next positions in `unscored`."""
+        tokens = self._prompt[len(self._prompt_logprobs) + 1 :][: len(logits)]
+        self._prompt_logprobs += self._logprobs(logits, tokens)
+
+    def verify(self, draft: list[int], logits: list[Tensor], now: float) -> DetokenizeMsg:
+        """Extend the reply from each sequence's logits: one row for its last token, and one for each draft."""
         assert self.admitted_at is not None
-        tokens = walk(draft, lambda row: self._commit(logits[row]), lambda: self.finish_reason is not None)
-        logprobs = []
-        if (alternatives := self.params.logprobs) is not None:
-            logprobs = [
-                logprobs_of(logits[row], token, alternatives, self._kernels) for row, token in enumerate(tokens)
-            ]
+        prompt_logprobs = [] if self.reply else self._prompt_logprobs
+        if self.tokens_left:
+            tokens = walk(draft, lambda row: self._commit(*(each[row] for each in logits)), self._must_pause)
+        else:
+            tokens, self.finish_reason = [], "length"
         return DetokenizeMsg(
             self.uid,
             tokens,
             finished=self.finish_reason is not None,
             finish_reason=self.finish_reason,
-            logprobs=logprobs,
+            logprobs=self._logprobs(logits[0], tokens),
+            prompt_logprobs=prompt_logprobs,
             drafted=len(draft),
             cached_tokens=self.cached_tokens,
-            elapsed_s=now - self.admitted_at,
+            started_at=self.admitted_at,
+            at=now,
         )
 
-    def _commit(self, logits: Tensor) -> int:
-        token = self._sampler(logits, self.reply)
+    def _must_pause(self) -> bool:
+        return self.finish_reason is not None or not self.can_sample()
+
+    def _commit(self, logits: Tensor, unconditional: Tensor | None = None) -> int:
+        token = self._sampler(logits, self.reply, unconditional)
         self.reply.append(token)
-        self.sequence.tokens.append(token)
-        if token in self._stop_ids:
+        for sequence in self.sequences:
+            sequence.tokens.append(token)
+        if token in self._sampler.stop_ids:
             self.finish_reason = "stop"
         elif not self.tokens_left:
             self.finish_reason = "length"
+        elif self._sampler.grammar:
+            self._sampler.grammar.advance(token)
         return token
+
+    def _logprobs(self, logits: Tensor, tokens: list[int]) -> list[Logprobs]:
+        if (alternatives := self.params.logprobs) is None:
+            return []
+        return [logprobs_of(logits[row], token, alternatives, self._kernels) for row, token in enumerate(tokens)]

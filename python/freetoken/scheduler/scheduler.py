@@ -5,16 +5,19 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Kernels
+from freetoken.errors import RequestError
+from freetoken.kernels.interface import PAGE_SIZE
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
 from freetoken.models.runner import Span
+from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.pages import PagePool
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import Totals
+from freetoken.scheduler.work import Work
 from freetoken.speculative.speculator import Candidate, Speculator
 
 log = logging.getLogger(__name__)
@@ -27,32 +30,23 @@ class Limits:
     requests: int  # running at once
     rows: int  # in one step
 
-
-@dataclass
-class Work:
-    """One request's part in a step."""
-
-    request: Request
-    rows: int  # of known tokens
-    draft: list[int] = field(default_factory=list)
-
     @property
-    def samples(self) -> bool:
-        return self.rows == self.request.sequence.pending
+    def guided(self) -> int:
+        """Tokens that are sure to fit in a sequence and its twin together, which each may end part way into a page."""
+        return (self.pages - 1) * PAGE_SIZE if self.rows > 1 else 0
 
-    def span(self) -> Span:
-        sequence = self.request.sequence
-        known = sequence.tokens[sequence.computed : sequence.computed + self.rows]
-        return Span(known + self.draft, sequence.computed, sequence.pages, self.samples + len(self.draft))
+    def room(self, msg: GenerateMsg) -> int:
+        """For a request's reply."""
+        room = self.context - max(len(msg.prompt_ids), len(msg.negative_ids))
+        return min(room, (self.guided - len(msg.prompt_ids) - len(msg.negative_ids)) // 2) if msg.negative_ids else room
 
 
 class Scheduler:
     def __init__(
         self,
         model: Callable[[list[Span]], list[Tensor]],
-        kernels: Kernels,
+        sampling: SamplingSetup,
         limits: Limits,
-        eos_token_ids: frozenset[int],
         speculator: Speculator | None,
     ) -> None:
         self.limits = limits
@@ -62,8 +56,7 @@ class Scheduler:
         self.totals = Totals()
         self.speculator = speculator
         self._model = model
-        self._kernels = kernels
-        self._eos_token_ids = eos_token_ids
+        self.sampling = sampling
         self._requests: dict[int, Request] = {}
 
     @property
@@ -71,8 +64,8 @@ class Scheduler:
         return bool(self._requests)
 
     def add(self, msg: GenerateMsg) -> None:
-        """The prompt must be valid, and shorter than the context."""
-        self._requests[msg.uid] = Request(msg, self._kernels, self.limits.context, self._eos_token_ids)
+        """The request must be valid, and within the limits."""
+        self._requests[msg.uid] = Request(msg, self.sampling, self.limits.room(msg))
         self.waiting.append(self._requests[msg.uid])
 
     def abort(self, uid: int) -> list[Message]:
@@ -83,33 +76,42 @@ class Scheduler:
         return [DetokenizeMsg(uid, [], finished=True, finish_reason="abort")]
 
     def step(self) -> list[Message]:
-        batch = self._schedule()
+        if not (batch := self._schedule()):
+            time.sleep(0.001)  # every request is waiting for its grammar
+            return []
         self._add_drafts(batch)
-        logits = self._model([work.span() for work in batch])
+        spans = [work.spans() for work in batch]
+        logits = iter(self._model([span for each in spans for span in each]))
         now = time.monotonic()
-        return [msg for work, rows in zip(batch, logits, strict=True) if (msg := self._update(work, rows, now))]
+        updates = (
+            self._update(work, [next(logits) for _ in each], now) for work, each in zip(batch, spans, strict=True)
+        )
+        return [msg for msg in updates if msg]
 
     def _schedule(self) -> list[Work]:
         batch: list[Work] = []
         budget = self.limits.rows
         while budget and (len(batch) < len(self.running) or self._admit()):
             request = self.running[len(batch)]
-            if self.pool.grow(request.sequence, len(request.sequence.tokens)):
-                batch.append(Work(request, min(request.sequence.pending, budget)))
-                budget -= batch[-1].rows
+            if all(self.pool.grow(sequence, len(sequence.tokens)) for sequence in request.sequences):
+                batch.append(Work(request, budget))
+                budget -= sum(batch[-1].rows)
             else:
                 self._preempt()
-        return batch
+        return [work for work in batch if any(work.rows)]
 
     def _admit(self) -> bool:
-        if (
-            not self.waiting
-            or len(self.running) == self.limits.requests
-            or not self.pool.admit(self.waiting[0].sequence)
-        ):
+        if not self.waiting or len(self.running) == self.limits.requests:
             return False
-        request = self.waiting.popleft()
-        self.running.append(request)
+        request = self.waiting[0]
+        skippable = request.unscored.start if request.unscored else None
+        # Waiting a step for pages that another request is filling is how the choices of one prompt share a prefill.
+        if skippable is None and any(other.sequence.is_filling_a_page_of(request.sequence) for other in self.running):
+            return False
+        if not (self.pool.admit(request.sequence, skippable) and all(map(self.pool.admit, request.sequences[1:]))):
+            self._release(request)
+            return False
+        self.running.append(self.waiting.popleft())
         if request.admitted_at is None:
             request.admitted_at, request.cached_tokens = time.monotonic(), request.sequence.computed
         return True
@@ -117,7 +119,7 @@ class Scheduler:
     def _preempt(self) -> None:
         """The youngest request gives up its pages. It keeps its tokens, and will compute them again."""
         request = self.running.pop()
-        self.pool.release(request.sequence)
+        self._release(request)
         self.waiting.appendleft(request)
         self.totals.preemptions += 1
 
@@ -125,45 +127,55 @@ class Scheduler:
         """Drafts take only rows and pages that nothing else needs. A reply's first token comes without any."""
         if self.speculator is None:
             return
+        decoding = [work.request for work in batch if work.samples and work.request.reply and max(work.rows) == 1]
         candidates = [
-            Candidate(request.uid, request.sequence.tokens, request.tokens_left - 1, request.params.speculation)
-            for request in (work.request for work in batch)
-            if request.reply and request.sequence.pending == 1
+            Candidate(
+                r.uid, r.sequence.tokens, r.tokens_left - 1, r.params.speculation, len(r.sequences), r.forced_tokens()
+            )
+            for r in decoding
         ]
-        rows = sum(work.rows for work in batch)
+        rows = sum(sum(work.rows) for work in batch)
         drafts = self.speculator.draft(candidates, rows, self.limits.rows - rows)
         for work in batch:
-            if draft := drafts.get(work.request.uid):
-                sequence = work.request.sequence
-                work.draft = draft[: self.pool.room(sequence) - len(sequence.tokens)]
+            work.draft = drafts.get(work.request.uid, [])
+            for sequence in work.request.sequences if work.draft else ():
+                del work.draft[self.pool.room(sequence) - len(sequence.tokens) :]
                 self.pool.grow(sequence, len(sequence.tokens) + len(work.draft))
 
-    def _update(self, work: Work, logits: Tensor, now: float) -> Message | None:
-        request = work.request
+    def _update(self, work: Work, logits: list[Tensor], now: float) -> Message | None:
+        request, msg = work.request, None
         if not request.reply:
-            self.totals.prefilled += work.rows
-        if not work.samples:
-            self.pool.advance(request.sequence, work.rows)
-            return None
+            self.totals.prefilled += sum(work.rows)
         try:
-            msg = request.verify(work.draft, logits, now)
+            if work.scored:
+                request.score_prompt(logits[0][: work.scored])
+                logits[0] = logits[0][work.scored :]
+            if work.samples:
+                msg = request.verify(work.draft, logits, now)
         except Exception as error:
-            log.exception("request %d failed while sampling", request.uid)
+            if not isinstance(error, RequestError):
+                log.exception("request %d failed while sampling", request.uid)
             self._remove(request)
             return ErrorMsg.of(request.uid, error)
 
-        accepted = len(msg.token_ids) - 1
-        self.pool.advance(request.sequence, work.rows + accepted)
-        self.totals.count_step(len(work.draft), accepted)
+        accepted = len(msg.token_ids[1:]) if msg else 0
+        for sequence, rows in zip(request.sequences, work.rows, strict=True):
+            self.pool.advance(sequence, rows + accepted)
         if work.draft and self.speculator:
-            self.speculator.drafter.observe(request.uid, len(work.draft), accepted)
-        if msg.finished:
+            self.speculator.observe(request.uid, len(work.draft), accepted)
+        if msg and msg.token_ids:
+            self.totals.count_step(len(work.draft), accepted)
+        if request.finish_reason:
             self._remove(request)
         return msg
+
+    def _release(self, request: Request) -> None:
+        for sequence in request.sequences:
+            self.pool.release(sequence)
 
     def _remove(self, request: Request) -> None:
         del self._requests[request.uid]
         (self.running if request.sequence.pages else self.waiting).remove(request)
-        self.pool.release(request.sequence)
+        self._release(request)
         if self.speculator:
             self.speculator.drafter.forget(request.uid)

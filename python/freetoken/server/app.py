@@ -28,10 +28,11 @@ def create_app(engine: Engine, model: str, any_model_name: bool) -> FastAPI:
             raise RequestError(
                 f"model: {body.model!r} is not served here; {model!r} is", "model", "model_not_found", 404
             )
-        events = await engine.generate(*body.to_engine(), [stop for stop in body.stop if stop], client_gone)
-        return await respond(body, events, model)
+        engine.check_health()
+        msg = body.to_engine(engine.ready.result().defaults)
+        return await respond(body, await engine.generate(msg, client_gone), msg.choices, model)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
         engine.check_health()
         return {"status": "ok"}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, SamplingParams, TokenLogprob
+from freetoken.message import Chat, SamplingDefaults, TokenizeMsg, TokenLogprob
 from freetoken.server.body import Body
 from freetoken.server.fields import MAX_LOGPROBS, MaxTokens, only
 from freetoken.server.openai import Adapter, Json, token_text
@@ -46,14 +46,16 @@ class ChatBody(Adapter):
     tools: Annotated[Any, only([])] = None
     functions: Annotated[Any, only([])] = None
     tool_choice: Annotated[Any, only("none", "auto")] = None
+    add_generation_prompt: Annotated[bool, only(True)] = True
+    continue_final_message: Annotated[bool, only(False)] = False
     chat_template_kwargs: Annotated[Any, only({})] = None
 
-    def to_engine(self) -> tuple[Chat, SamplingParams]:
+    def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
-        logprobs = self.top_logprobs if self.logprobs else None
-        params = self.sampling_params(self.max_completion_tokens or self.max_tokens, logprobs)
-        return Chat([message.for_template() for message in self.messages]), params
+        chat = Chat([message.for_template() for message in self.messages])
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return self.request([chat], defaults, max_tokens, self.top_logprobs if self.logprobs else None)
 
     def choice(self, text: str, logprobs: list[TokenLogprob]) -> Json:
         entries = [_entry(token) | {"top_logprobs": [_entry(other) for other in token.top]} for token in logprobs]

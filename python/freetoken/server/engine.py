@@ -4,15 +4,15 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from msgspec.structs import replace
+
 from freetoken.errors import RequestError
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
-    Chat,
     ErrorMsg,
     Message,
     ReadyMsg,
-    SamplingParams,
     TextMsg,
     TokenizeMsg,
 )
@@ -41,41 +41,36 @@ class Engine:
     def close(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
         self._closed = reason
-        for uid in list(self._open):
-            self._abort(uid, reason, 503)
+        self._abort(list(self._open), reason, 503)
 
     def check_health(self) -> None:
         if self._closed or not self.ready.done():
             raise RequestError(self._closed or "the model is still loading", status=503)
 
     async def generate(
-        self,
-        prompt: str | list[int] | Chat,
-        params: SamplingParams,
-        stop: list[str],
-        client_gone: Callable[[], Awaitable[None]],
+        self, request: TokenizeMsg, client_gone: Callable[[], Awaitable[None]]
     ) -> AsyncIterator[TextMsg]:
         """Returns once the request is accepted, so that a refusal is raised before any header is sent.
 
-        The request is aborted when `client_gone` returns, whether or not anyone is still reading the events.
+        In the events, `uid` is the number of the choice. Choices still running are aborted when `client_gone`
+        returns, whether or not anyone is reading the events.
         """
-        self.check_health()
-        uid, events = next(self._uids), _Events()
-        self._send([TokenizeMsg(uid, prompt, params, stop)])
-        self._open[uid] = events
+        uids, events = [next(self._uids) for _ in range(request.choices)], _Events()
+        self._send([replace(request, uid=uids[0])])
+        self._open |= dict.fromkeys(uids, events)
 
         watcher = asyncio.ensure_future(client_gone())
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        watcher.add_done_callback(lambda _: self._abort(uid, "the client has gone", 499))
+        watcher.add_done_callback(lambda _: self._abort(uids, "the client has gone", 499))
 
         await _next(events)
-        return _texts(events)
+        return _texts(events, uids)
 
-    def _abort(self, uid: int, reason: str, status: int) -> None:
-        if uid in self._open:
-            self._send([AbortMsg(uid)])
-            self.deliver([ErrorMsg(uid, reason, status=status)])
+    def _abort(self, uids: list[int], reason: str, status: int) -> None:
+        running = [uid for uid in uids if uid in self._open]
+        self._send([AbortMsg(uid) for uid in running])
+        self.deliver([ErrorMsg(uid, reason, status=status) for uid in running])
 
 
 async def _next(events: _Events) -> AcceptedMsg | TextMsg:
@@ -85,8 +80,8 @@ async def _next(events: _Events) -> AcceptedMsg | TextMsg:
     return event
 
 
-async def _texts(events: _Events) -> AsyncIterator[TextMsg]:
-    while isinstance(event := await _next(events), TextMsg):
-        yield event
-        if event.finish_reason:
-            return
+async def _texts(events: _Events, uids: list[int]) -> AsyncIterator[TextMsg]:
+    running = len(uids)
+    while running and isinstance(event := await _next(events), TextMsg):
+        running -= event.finish_reason is not None
+        yield replace(event, uid=event.uid - uids[0])

@@ -2,18 +2,22 @@
 
 from typing import Annotated, Any
 
+from msgspec.structs import asdict
 from pydantic import AfterValidator, BeforeValidator, Field, Strict
 
-from freetoken.message import SamplingParams
+from freetoken.errors import RequestError
+from freetoken.message import Prompt, SamplingDefaults, SamplingParams, TokenizeMsg
 from freetoken.server.body import Body
+from freetoken.server.structured import ResponseFormat, StructuredOutputs, constraint_of
 from freetoken.settings import MAX_DRAFT_TOKENS
 
 MAX_LOGPROBS = 20
+MAX_CHOICES = 128
 _INT32_MAX = 2**31 - 1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 # Clients send huge values to mean "no limit". The scheduler cuts them to the context that is left.
-MaxTokens = Annotated[int, Field(ge=1), AfterValidator(lambda count: min(count, _INT32_MAX))]
+MaxTokens = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, _INT32_MAX))]
 
 
 def only(*neutral: object) -> AfterValidator:
@@ -45,14 +49,25 @@ class GenerationBody(Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
 
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_k: int = Field(0, ge=-1, le=_INT32_MAX)
-    top_p: float = Field(1.0, ge=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
+    # None: the checkpoint's SamplingDefaults
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, le=_INT32_MAX)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    guidance_scale: float = Field(1.0, ge=-100, le=100)
+    negative_prompt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     logit_bias: dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
 
+    min_tokens: int = Field(0, ge=0, le=_INT32_MAX)
     stop: Annotated[list[str], BeforeValidator(_stop_list)] = []
     stop_token_ids: list[TokenId] = []
     ignore_eos: bool = False
@@ -60,27 +75,40 @@ class GenerationBody(Body):
     speculation: Annotated[int | None, BeforeValidator(_draft_length)] = None
     cache_salt: str = ""
 
-    n: Annotated[int, only(1)] = 1
-    min_tokens: Annotated[int, only(0)] = 0
-    presence_penalty: Annotated[float, only(0)] = 0
-    frequency_penalty: Annotated[float, only(0)] = 0
-    repetition_penalty: Annotated[float, only(1)] = 1
-    guidance_scale: Annotated[float, only(1)] = 1
-    response_format: Annotated[Any, only({"type": "text"})] = None
-    structured_outputs: Annotated[Any, only({})] = None
+    # Other servers' fields that would change the answer
+    use_beam_search: Annotated[bool, only(False)] = False
+    bad_words: Annotated[Any, only([])] = None
+    include_stop_str_in_output: Annotated[bool, only(False)] = False
+    skip_special_tokens: Annotated[bool, only(True)] = True
 
-    def sampling_params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=self.seed,
-            logit_bias=self.logit_bias,
-            logprobs=logprobs,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            speculation=self.speculation,
-            cache_salt=self.cache_salt,
+    def request(
+        self,
+        prompts: list[Prompt],
+        defaults: SamplingDefaults,
+        max_tokens: int | None,
+        logprobs: int | None,
+        echo: bool = False,
+    ) -> TokenizeMsg:
+        if max_tokens == 0 and not echo:
+            raise RequestError("max_tokens: must be greater than 0, except in a completion with echo", "max_tokens")
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise RequestError(f"min_tokens: {self.min_tokens} is more than max_tokens, {max_tokens}", "min_tokens")
+        if self.negative_prompt and "guidance_scale" not in self.model_fields_set:
+            raise RequestError("negative_prompt: does nothing without guidance_scale", "negative_prompt")
+        # A field that has the name of a sampling parameter is that parameter.
+        given = {name: value for name, value in self if name in SamplingParams.__struct_fields__ and value is not None}
+        special: dict[str, Any] = {
+            "max_tokens": max_tokens,
+            "logprobs": logprobs,
+            "prompt_logprobs": echo and logprobs is not None,
+        }
+        return TokenizeMsg(
+            uid=0,
+            prompts=prompts,
+            params=SamplingParams(**asdict(defaults) | given | special),
+            n=self.n,
+            stop=[stop for stop in self.stop if stop],
+            echo=echo,
+            negative_prompt=self.negative_prompt,
+            constraint=constraint_of(self.response_format, self.structured_outputs),
         )

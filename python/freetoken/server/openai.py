@@ -1,8 +1,9 @@
-"""What OpenAI's two generation routes have in common: the envelope, usage, timings and the event stream."""
+"""What OpenAI's two generation routes have in common: the envelope and the event stream."""
 
 import time
 import uuid
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,9 +11,10 @@ import msgspec
 from fastapi.responses import Response, StreamingResponse
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, SamplingParams, TextMsg, TokenLogprob, Usage
+from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob, Usage
 from freetoken.server.errors import error_body
 from freetoken.server.fields import GenerationBody
+from freetoken.server.usage import timings, total_usage
 
 Json: TypeAlias = dict[str, Any]
 
@@ -23,10 +25,10 @@ class Adapter(GenerationBody):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    opening: ClassVar[Json | None] = None  # a stream's first choice, sent before any text
+    opening: ClassVar[Json | None] = None  # how each choice of a stream opens, before any text
 
     @abstractmethod
-    def to_engine(self) -> tuple[str | list[int] | Chat, SamplingParams]: ...
+    def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg: ...
 
     @abstractmethod
     def choice(self, text: str, logprobs: list[TokenLogprob]) -> Json: ...
@@ -40,7 +42,7 @@ def token_text(token: TokenLogprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
 
 
-async def respond(body: Adapter, events: AsyncIterator[TextMsg], model: str) -> Response:
+async def respond(body: Adapter, events: AsyncIterator[TextMsg], choice_count: int, model: str) -> Response:
     envelope = {
         "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
         "object": body.chunk_object if body.stream else body.whole_object,
@@ -49,31 +51,43 @@ async def respond(body: Adapter, events: AsyncIterator[TextMsg], model: str) -> 
     }
     if body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_stream(body, events, envelope), headers=headers, media_type="text/event-stream")
+        return StreamingResponse(
+            _stream(body, events, envelope, choice_count), headers=headers, media_type="text/event-stream"
+        )
 
-    parts = [event async for event in events]
-    last = parts[-1]
-    assert last.usage
-    choice = body.choice("".join(part.text for part in parts), [entry for part in parts for entry in part.logprobs])
-    reply = {"choices": [_numbered(choice, last.finish_reason)], "usage": _usage(last.usage)}
-    return Response(msgspec.json.encode(envelope | reply | _timings(last.usage)), media_type="application/json")
+    parts: defaultdict[int, list[TextMsg]] = defaultdict(list)
+    async for event in events:
+        parts[event.uid].append(event)
+    choices, usages = [], []
+    for index, each in sorted(parts.items()):
+        choice = body.choice("".join(part.text for part in each), [entry for part in each for entry in part.logprobs])
+        choices.append(_numbered(index, choice, each[-1].finish_reason))
+        usages += [part.usage for part in each if part.usage]
+    reply = {"choices": choices, "usage": total_usage(usages, body.n), "timings": timings(usages, body.n)}
+    return Response(msgspec.json.encode(envelope | reply), media_type="application/json")
 
 
-async def _stream(body: Adapter, events: AsyncIterator[TextMsg], envelope: Json) -> AsyncIterator[bytes]:
+async def _stream(body: Adapter, events: AsyncIterator[TextMsg], envelope: Json, choices: int) -> AsyncIterator[bytes]:
     include_usage = body.stream_options.include_usage
     if include_usage:
         envelope = envelope | {"usage": None}
     if body.opening:
-        yield _event(envelope | {"choices": [_numbered(body.opening, None)]})
+        for index in range(choices):
+            yield _event(envelope | {"choices": [_numbered(index, body.opening, None)]})
+    ended: dict[int, Usage] = {}
     try:
         async for event in events:
-            chunk = envelope | {"choices": [_numbered(body.choice(event.text, event.logprobs), event.finish_reason)]}
+            choice = _numbered(event.uid, body.choice(event.text, event.logprobs), event.finish_reason)
+            chunk = envelope | {"choices": [choice]}
             if event.usage:
+                ended[event.uid] = event.usage
+            if len(ended) == choices:
+                usages = [ended[index] for index in range(choices)]
                 if include_usage:
                     yield _event(chunk)
-                    chunk = envelope | {"choices": [], "usage": _usage(event.usage)}
-                yield _event(chunk | _timings(event.usage))
-            elif event.text or event.logprobs:
+                    chunk = envelope | {"choices": [], "usage": total_usage(usages, body.n)}
+                yield _event(chunk | {"timings": timings(usages, body.n)})
+            elif event.text or event.logprobs or event.finish_reason:
                 yield _event(chunk)
     except RequestError as error:
         yield _event(error_body(error))
@@ -89,32 +103,5 @@ def _event(data: Json) -> bytes:
     return b"data: %b\n\n" % text
 
 
-def _numbered(choice: Json, finish_reason: str | None) -> Json:
-    return {"index": 0, **choice, "finish_reason": finish_reason}
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
-
-
-def _timings(usage: Usage) -> Json:
-    """In llama.cpp's spelling, which chat UIs already show."""
-    prefilled, decode_s = usage.prompt_tokens - usage.cached_tokens, usage.last_token_s - usage.first_token_s
-    return {
-        "timings": {
-            "cache_n": usage.cached_tokens,
-            "prompt_n": prefilled,
-            "prompt_ms": usage.first_token_s * 1000,
-            "prompt_per_second": prefilled / usage.first_token_s if usage.first_token_s else 0.0,
-            "predicted_n": usage.completion_tokens,
-            "predicted_ms": decode_s * 1000,
-            "predicted_per_second": (usage.completion_tokens - 1) / decode_s if decode_s else 0.0,
-            "draft_n": usage.drafted,
-            "draft_n_accepted": usage.accepted,
-        }
-    }
+def _numbered(index: int, choice: Json, finish_reason: str | None) -> Json:
+    return {"index": index, **choice, "finish_reason": finish_reason}

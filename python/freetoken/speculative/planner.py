@@ -19,16 +19,18 @@ def interpolated_cost(measured: Mapping[int, float]) -> StepCost:
     return lambda rows: table[rows] if rows < len(table) else rows * per_row
 
 
-def plan(chances: list[list[float]], rows: int, spare_rows: int, cost: StepCost) -> list[int]:
+def plan(chances: list[list[float]], widths: list[int], rows: int, spare_rows: int, cost: StepCost) -> list[int]:
     """The length of each draft that gives the most expected tokens per second, which may be none at all.
 
     The step has `rows` rows already, each worth one token, and has room for `spare_rows` more.
+    Each token of a draft takes that draft's width in rows.
     """
-    # A row is worth the chance that the walk accepts it. That falls along a draft, so the best rows form prefixes.
+    # A token is worth the chance that the walk accepts it. That falls along a draft, so the best ones form prefixes.
     worths = [(worth, draft) for draft, each in enumerate(chances) for worth in accumulate(each, mul)]
-    worths = sorted(worths, key=lambda pair: -pair[0])[:spare_rows]
+    worths.sort(key=lambda pair: -pair[0] / widths[pair[1]])
+    extras = accumulate((widths[draft] for _, draft in worths), initial=0)
     expected = accumulate((worth for worth, _ in worths), initial=float(rows))
-    rates = [tokens / cost(rows + extra) for extra, tokens in enumerate(expected)]
+    rates = [tokens / cost(rows + extra) for extra, tokens in zip(extras, expected, strict=True) if extra <= spare_rows]
     lengths = [0] * len(chances)
     for _, draft in worths[: rates.index(max(rates))]:
         lengths[draft] += 1

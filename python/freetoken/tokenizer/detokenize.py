@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from freetoken.message import DetokenizeMsg, FinishReason, Logprobs, TextMsg, TokenLogprob, Usage
+from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.stop import StopScanner
 from freetoken.tokenizer.vocabulary import Vocabulary
 
@@ -15,19 +16,33 @@ if TYPE_CHECKING:
 class Reply:
     """One request's text so far. It keeps at most a partial character and a partial stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt_tokens: int, stop: Sequence[str], begun: bool) -> None:
-        self.usage = Usage(prompt_tokens)
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt_ids: Sequence[int] = (),
+        continues: bool = False,
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+        echo: Echo | None = None,
+    ) -> None:
+        """If the text `continues` the prompt, a leading space stays."""
+        self.usage = Usage(len(prompt_ids))
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopScanner(stop)
-        self._begun = begun  # whether any text comes before the next token
-        self._length = 0
+        self._min_tokens = min_tokens
+        self._echo = echo
+        self._begun = continues and not all(map(vocabulary.is_silent, prompt_ids))  # text comes before the next token
+        self._length = len(echo.text) if echo else 0
 
     def extend(self, msg: DetokenizeMsg) -> TextMsg:
         """Walk a step's tokens in order, as far as the one that ends the reply."""
         text, logprobs, taken = "", [], 0
+        if self._echo and msg.finish_reason != "abort":
+            text, logprobs, self._echo = self._echo.text, self._echo.logprobs(msg.prompt_logprobs), None
         for taken, token in enumerate(msg.token_ids, start=1):
+            self.usage.completion_tokens += 1
             if msg.logprobs:
                 logprobs.append(self._describe(token, msg.logprobs[taken - 1]))
             is_stop_token = msg.finish_reason == "stop" and taken == len(msg.token_ids)
@@ -35,7 +50,7 @@ class Reply:
                 text += self._add(self._vocabulary.spell(token, not self._begun))
             if self._stops.stopped:
                 break
-        self._count(msg, taken)
+        self._record(msg, taken)
 
         if msg.finished and not self._stops.stopped:
             text += self._add(b"", last=True)
@@ -47,45 +62,43 @@ class Reply:
         piece = self._utf8.decode(raw, last)
         self._begun = True
         self._length += len(piece)
-        return self._stops.feed(piece, last)
+        return self._stops.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
 
     def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprob:
-        spell, first = self._vocabulary.spell, not self._begun
-        top = [TokenLogprob(spell(other, first), logprob) for other, logprob in logprobs.top]
-        return TokenLogprob(spell(token, first), logprobs.chosen, self._length, top)
+        raw, top = (
+            self._vocabulary.spell(token, not self._begun),
+            self._vocabulary.describe(logprobs.top, not self._begun),
+        )
+        return TokenLogprob(raw, logprobs.chosen, self._length, top)
 
-    def _count(self, msg: DetokenizeMsg, taken: int) -> None:
-        if not taken:
-            return
+    def _record(self, msg: DetokenizeMsg, taken: int) -> None:
         usage = self.usage
-        if not usage.completion_tokens:
-            usage.first_token_s, usage.cached_tokens = msg.elapsed_s, msg.cached_tokens
-        usage.last_token_s = msg.elapsed_s
-        usage.completion_tokens += taken
+        if usage.completion_tokens == taken:
+            usage.started_at, usage.first_token_at, usage.cached_tokens = msg.started_at, msg.at, msg.cached_tokens
+        usage.last_token_at = max(usage.last_token_at, msg.at)
         usage.drafted += msg.drafted
-        usage.accepted += min(taken - 1, msg.drafted)  # a step's last token counts as the target's own
+        usage.accepted += min(max(taken - 1, 0), msg.drafted)  # a step's last token counts as the target's own
 
 
 class DetokenizeManager:
     """The replies in flight, by uid. A finished message frees its uid."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._vocabulary = Vocabulary(tokenizer)
+        self.vocabulary = Vocabulary(tokenizer)
         self._replies: dict[int, Reply] = {}
 
     def detokenize(self, msgs: Sequence[DetokenizeMsg]) -> list[str]:
         """The new text for each message, in order. Special tokens give none."""
         return [out.text if (out := self.advance(msg)) else "" for msg in msgs]
 
-    def open(self, uid: int, prompt_ids: Sequence[int] = (), stop: Sequence[str] = (), continues: bool = False) -> None:
-        """Describe a request before its first message. If its text `continues` the prompt, a leading space stays."""
-        begun = continues and not all(map(self._vocabulary.is_silent, prompt_ids))
-        self._replies[uid] = Reply(self._vocabulary, len(prompt_ids), stop, begun)
+    def open(self, uid: int, reply: Reply) -> None:
+        """For a request that needs more than plain text, before its first message."""
+        self._replies[uid] = reply
 
     def advance(self, msg: DetokenizeMsg) -> TextMsg | None:
         """None if a stop string has ended the reply already."""
         if msg.uid not in self._replies:
-            self.open(msg.uid)
+            self.open(msg.uid, Reply(self.vocabulary))
         reply = self._replies.pop(msg.uid) if msg.finished else self._replies[msg.uid]
         return None if reply.finish_reason else reply.extend(msg)
 

@@ -4,34 +4,65 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
+from msgspec.structs import replace
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, GenerateMsg, TokenizeMsg
+from freetoken.message import Chat, GenerateMsg, Prompt, ReadyMsg, TokenizeMsg
+from freetoken.tokenizer.constraint import compile_constraint
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_model_len: int, vocab_size: int) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", ready: ReadyMsg) -> None:
         self._tokenizer = tokenizer
-        self._max_prompt = max_model_len - 1  # the reply needs a place too
-        self._vocab_size = vocab_size
+        self._ready = ready
 
-    def __call__(self, msg: TokenizeMsg) -> GenerateMsg:
-        field = "messages" if isinstance(msg.prompt, Chat) else "prompt"
-        ids = self._encode(msg.prompt)
+    def __call__(self, msg: TokenizeMsg) -> list[GenerateMsg]:
+        """One for each choice of each prompt."""
+        params = msg.params
+        self._check_ids("logit_bias", params.logit_bias)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        if params.min_tokens and len({*params.stop_token_ids}) > self._ready.vocab_size // 2:
+            raise RequestError("stop_token_ids: too many to rule out with min_tokens", "stop_token_ids")
+        # Fine-tuned models often name the token that ends a turn only here, and not in their configs.
+        if not params.ignore_eos and (eos := self._tokenizer.eos_token_id) in range(self._ready.vocab_size):
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, eos])
+        if msg.constraint:
+            if not self._ready.grammars:
+                field = msg.constraint.field
+                raise RequestError(f"{field}: needs a model with a tokenizer.json and an EOS token", field)
+            params = replace(params, grammar=compile_constraint(msg.constraint))
+
+        guided, needed = params.guidance_scale != 1, int(params.max_tokens != 0)  # the reply needs a place too
+        negative = (
+            self._prompt_ids("negative_prompt", msg.negative_prompt, needed) if guided and msg.negative_prompt else []
+        )
+        requests: list[GenerateMsg] = []
+        for prompt in msg.prompts:
+            ids = self._prompt_ids("messages" if isinstance(prompt, Chat) else "prompt", prompt, needed)
+            twin = (negative or ids[-1:]) if guided else []
+            if guided and len(ids) + len(twin) + 2 * needed > self._ready.max_guided_len:
+                message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
+                raise RequestError(message, "guidance_scale")
+            for choice in range(msg.n):
+                seed = None if params.seed is None else (params.seed + choice) % 2**64
+                requests.append(GenerateMsg(msg.uid + len(requests), ids, replace(params, seed=seed), twin))
+        return requests
+
+    def _prompt_ids(self, field: str, prompt: Prompt, reply_tokens: int) -> list[int]:
+        ids, most = self._encode(prompt), self._ready.max_model_len - reply_tokens
         if not ids:
             raise RequestError(f"{field}: the prompt has no tokens", field)
-        if len(ids) > self._max_prompt:
-            message = f"prompt is too long: {len(ids)} tokens > {self._max_prompt} maximum"
-            raise RequestError(message, field, "context_length_exceeded")
+        if len(ids) > most:
+            raise RequestError(
+                f"prompt is too long: {len(ids)} tokens > {most} maximum", field, "context_length_exceeded"
+            )
         self._check_ids(field, ids)
-        self._check_ids("logit_bias", msg.params.logit_bias)
-        self._check_ids("stop_token_ids", msg.params.stop_token_ids)
-        return GenerateMsg(msg.uid, ids, msg.params)
+        return ids
 
-    def _encode(self, prompt: str | list[int] | Chat) -> list[int]:
+    def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, list):
             return prompt
         text = self._render(prompt) if isinstance(prompt, Chat) else prompt
@@ -48,5 +79,7 @@ class Encoder:
 
     def _check_ids(self, field: str, ids: Iterable[int]) -> None:
         for token in ids:
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(f"{field}: token id {token} is not between 0 and {self._vocab_size - 1}", field)
+            if not 0 <= token < self._ready.vocab_size:
+                raise RequestError(
+                    f"{field}: token id {token} is not between 0 and {self._ready.vocab_size - 1}", field
+                )

@@ -11,10 +11,15 @@ class StopScanner:
         self._held = ""
         self.stopped = False
 
-    def feed(self, piece: str, last: bool = False) -> str:
-        """The text that is now safe to send. Nothing may be fed once `stopped` is set."""
+    def feed(self, piece: str, last: bool = False, armed: bool = True) -> str:
+        """The text that is now safe to send. Nothing may be fed once `stopped` is set.
+
+        A stop string that is completed while the scanner is not `armed` passes as ordinary text.
+        """
         text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        # A match that lies wholly in the held text was completed earlier, and let pass.
+        places = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
+        if armed and (found := [at for at in places if at >= 0]):
             self.stopped = True
             return text[: min(found)]
         safe = len(text) if last or not self._stops else 0

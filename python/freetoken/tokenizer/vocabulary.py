@@ -4,6 +4,8 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING
 
+from freetoken.message import TokenLogprob
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -33,6 +35,9 @@ class Vocabulary:
     def is_silent(self, token: int) -> bool:
         """Special tokens give no text, and nor do the ids with which a model pads its vocabulary."""
         return token in self._special or (token >= self._size and not self.spell(token))
+
+    def describe(self, alternatives: list[tuple[int, float]], first: bool = False) -> list[TokenLogprob]:
+        return [TokenLogprob(self.spell(token, first), logprob) for token, logprob in alternatives]
 
     def _spell(self, token: int, first: bool = False) -> bytes:
         """A token's bytes. Some decoders drop the space before a text's `first` token."""

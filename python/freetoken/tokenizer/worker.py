@@ -12,11 +12,13 @@ from freetoken.message import (
     Chat,
     DetokenizeMsg,
     ErrorMsg,
+    GenerateMsg,
     Message,
     ReadyMsg,
     TokenizeMsg,
 )
-from freetoken.tokenizer.detokenize import DetokenizeManager
+from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
+from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.encode import Encoder
 
 if TYPE_CHECKING:
@@ -59,20 +61,32 @@ class TokenizerWorker:
                 self._replies.discard(msg.uid)
                 return msg
             case ReadyMsg():
-                self._encoder = Encoder(self._tokenizer, msg.max_model_len, msg.vocab_size)
+                self._encoder = Encoder(self._tokenizer, msg)
                 return msg
         return None
 
     async def _submit(self, msg: TokenizeMsg) -> None:
         try:
-            request = await asyncio.to_thread(self._encoder, msg)
+            choices = await asyncio.to_thread(self._prepare, msg)
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("request %d failed while encoding", msg.uid)
             self._to_server([ErrorMsg.of(msg.uid, error)])
         else:
-            self._replies.open(msg.uid, request.prompt_ids, msg.stop, continues=not isinstance(msg.prompt, Chat))
-            self._to_scheduler([request])
+            for request, reply in choices:
+                self._replies.open(request.uid, reply)
+            self._to_scheduler([request for request, _ in choices])
             self._to_server([AcceptedMsg(msg.uid)])
         finally:
             self._encoding.pop(msg.uid, None)
+
+    def _prepare(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Reply]]:
+        vocabulary, params, choices = self._replies.vocabulary, msg.params, []
+        for index, request in enumerate(self._encoder(msg)):
+            prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
+            given = prompt if isinstance(prompt, str) else None
+            echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
+            choices.append(
+                (request, Reply(vocabulary, ids, not isinstance(prompt, Chat), msg.stop, params.min_tokens, echo))
+            )
+        return choices

@@ -177,6 +177,11 @@ void bind_sampling_kernels(nb::class_<Backend>& backend) {
     truncate(self.context, logits(x), top_k, top_p, min_p, out.data());
   }, exact, nb::arg(), nb::arg(), nb::arg(), exact);
 
+  backend.def("tournament", [](Backend& self, Floats x, Array<uint8_t, 2> bits, Floats out) {
+    require(x.size() == out.size() && x.size() == bits.shape(1), "tournament: shapes differ");
+    tournament(self.context, logits(x), bits.data(), bits.shape(0), out.data());
+  }, exact, exact, exact);
+
   backend.def("top_tokens", [](Backend&, Floats x, int64_t count) { return top_tokens(logits(x), count); });
   backend.def("argmax", [](Backend& self, Floats x) { return argmax(self.context, logits(x)); });
   backend.def("draw", [](Backend& self, Floats x, uint64_t key) { return draw(self.context, logits(x), key); });

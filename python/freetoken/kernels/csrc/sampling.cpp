@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "kernels.h"
 
@@ -81,6 +82,25 @@ void truncate(Context& context, Logits logits, int64_t top_k, double top_p, doub
   }
   if (min_p > 0) floor = std::max(floor, top + static_cast<float>(std::log(min_p)));
   keep_from_floor();
+}
+
+void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out) {
+  constexpr int kSums = 16;  // interleaved, in an order that the compiler can vectorise but not change
+  const int64_t n = logits.size(), whole = n / kSums * kSums;
+  const float total = context.isa.exp_sum(logits.data(), context.isa.max(logits.data(), n), out, n);
+  // Chances that are negligible go to zero at once: subnormal floats are slow on many processors.
+  const auto scaled = [](float chance, float factor) { return chance > 1e-30f ? chance * factor : 0.0f; };
+  for (int64_t i = 0; i < n; ++i) out[i] = scaled(out[i], 1 / total);
+  for (const uint8_t* score = bits; score < bits + rounds * n; score += n) {
+    float sums[kSums] = {};
+    for (int64_t i = 0; i < whole; i += kSums) {
+      _Pragma("GCC unroll 1") for (int lane = 0; lane < kSums; ++lane) sums[lane] += score[i + lane] * out[i + lane];
+    }
+    for (int64_t i = whole; i < n; ++i) sums[i - whole] += score[i] * out[i];
+    const float winning = std::accumulate(sums, sums + kSums, 0.0f);
+    for (int64_t i = 0; i < n; ++i) out[i] *= 1 + score[i] - winning;
+  }
+  std::transform(out, out + n, out, [](float chance) { return chance > 0 ? std::log(chance) : kNever; });
 }
 
 int64_t argmax(Context& context, Logits logits) {

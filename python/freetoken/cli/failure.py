@@ -1,0 +1,21 @@
+"""How a command ends when it cannot do its job."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import typer
+
+from freetoken.errors import StartupError
+
+
+@contextlib.contextmanager
+def one_line_failures(status: int) -> Iterator[None]:
+    from freetoken.logs import configure_logging
+
+    configure_logging()
+    try:
+        yield
+    except StartupError as error:
+        logging.getLogger(__name__).error("%s", error)
+        raise typer.Exit(status) from error

@@ -1,0 +1,1 @@
+"""Tools that talk to a running server over HTTP."""

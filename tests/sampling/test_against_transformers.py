@@ -1,0 +1,67 @@
+"""In float32 and greedy, with drafts on, tokens equal those of transformers' plain `generate`."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, SynthIDTextWatermarkingConfig
+
+from tests.support.engine import real_scheduler, request, run
+from tests.support.models import TINY_VOCAB, WATERMARK, save_watermark
+
+CASES = {
+    "no processor": {},
+    "repetition penalty": {"repetition_penalty": 1.1},
+    "guidance": {"guidance_scale": 1.5},
+    "negative prompt": {"guidance_scale": 1.5, "negative": [40, 41, 42]},
+    "synthid": {"marked": True},
+    "guidance and synthid": {"guidance_scale": 1.5, "marked": True},
+}
+
+
+@pytest.fixture(scope="module", params=["tiny", "smol"])
+def subject(request, tmp_path_factory):
+    folder = request.getfixturevalue(request.param)
+    if request.param == "tiny":
+        prompts, length = [random.Random(seed).choices(range(TINY_VOCAB), k=60) for seed in range(6)], 120
+    else:
+        texts = ["The cat sat on the mat. The dog sat on the log. The cat", "x = a + b\ny = a - b\nprint(x, y)\nx ="]
+        texts.append("January 1: rain\nJanuary 2: rain\nJanuary 3: snow\nJanuary 4: rain\nJanuary")
+        prompts, length = AutoTokenizer.from_pretrained(folder)(texts).input_ids, 24
+    settings = {"dtype": "float32", "drafter": "lookup", "draft_tokens": 3}
+    marks = {False: None, True: save_watermark(tmp_path_factory.mktemp("mark"))}
+    schedulers = {marked: real_scheduler(folder, watermark=path, **settings) for marked, path in marks.items()}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), schedulers, prompts, length
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_greedy_tokens_equal_transformers(subject, case):
+    (model, schedulers, prompts, length), controls = subject, dict(CASES[case])
+    marked, negative = controls.pop("marked", False), controls.pop("negative", None)
+    twins = [(negative or prompt[-1:]) if "guidance_scale" in controls else [] for prompt in prompts]
+    requests = [request(uid, prompts[uid], twin, max_tokens=length, **controls) for uid, twin in enumerate(twins)]
+    results = run(schedulers[marked], *requests)
+
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = model.generate(
+            torch.tensor([prompt]),
+            max_new_tokens=length,
+            do_sample=False,
+            negative_prompt_ids=torch.tensor([negative]) if negative else None,
+            watermarking_config=SynthIDTextWatermarkingConfig(**WATERMARK) if marked else None,
+            **controls,
+        )
+        assert result.tokens == expected[0, len(prompt) :].tolist()
+    assert sum(result.accepted for result in results) > 0
+    assert sum(result.rejected for result in results) > 0
+    if case != "no processor":
+        bare = run(schedulers[False], *(request(uid, each, max_tokens=length) for uid, each in enumerate(prompts)))
+        assert bare != results
+
+
+def test_prompt_logprobs_equal_transformers(subject):
+    model, schedulers, (prompt, *_), _ = subject
+    (result,) = run(schedulers[False], request(0, prompt, max_tokens=0, logprobs=1, prompt_logprobs=True))
+    expected = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    assert [each.chosen for each in result.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert (result.tokens, result.finish_reason) == ([], "length")
