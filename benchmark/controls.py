@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
@@ -48,7 +49,9 @@ def main() -> None:
     for seed in track(range(args.rounds), "Timing", auto_refresh=False):
         for name, controls in CASES.items():
             scheduler.sampling = marked if "SynthID" in name else unmarked
-            params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=seed, **{"temperature": 0} | controls)
+            params = structs.replace(
+                SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=seed, temperature=0), **controls
+            )
             twin = prompt[-1:] if "guidance_scale" in controls else []
             times[name].append(seconds_per_token(scheduler, GenerateMsg(0, prompt, params, twin)))
     plain = times.pop("none")

@@ -159,3 +159,13 @@ def test_bad_shapes_and_indices_raise_instead_of_touching_memory(cpu):
         batch = Batch(ints([0]), ints([position]), ints([sequence]), ints([page])[None])
         with pytest.raises(IndexError, match="outside"):
             cpu.rope_store(torch.zeros(1, 24), torch.ones(32, 8), batch, cache)
+
+
+def test_a_copied_page_holds_the_same_keys_and_values(kernels):
+    cache, qkv, outs = kernels.new_kv_layer(3, 2, 10, torch.bfloat16), torch.randn(16, 60), torch.empty(2, 16, 20)
+    batches = [Batch(ints(range(16)), ints(range(16)), ints([0] * 16), ints([page])[None]) for page in (2, 1)]
+    kernels.rope_store(qkv, torch.ones(16, 10), batches[0], cache)
+    kernels.copy_page(cache, 2, 1)
+    for batch, out in zip(batches, outs, strict=True):
+        kernels.attention(qkv, batch, cache, 1.0, out)
+    assert torch.equal(*outs)

@@ -50,11 +50,11 @@ controls = st.fixed_dictionaries(
     asked=st.lists(st.tuples(prompts, controls), min_size=1, max_size=5),
     marked=st.booleans(),
     rows=st.integers(2, 70),
-    cache=st.integers(200, 400),
+    slack=st.integers(16, 100),
     length=st.integers(1, 9),
     right=st.sampled_from([0, 0.5, 0.8, 1]),
 )
-def mixtures_match(folder, mark, seen, asked, marked, rows, cache, length, right):
+def mixtures_match(folder, mark, seen, asked, marked, rows, slack, length, right):
     requests = [
         request(uid, prompt, max_tokens=40, logprobs=2, guidance_scale=1.7 if "negative" in each else 1.0, **each)
         for uid, (prompt, each) in enumerate(asked)
@@ -62,11 +62,12 @@ def mixtures_match(folder, mark, seen, asked, marked, rows, cache, length, right
     watermark = mark if marked else None
     expected = [run(real_scheduler(folder, watermark=watermark), msg)[0] for msg in requests]
     speculator = oracle(requests, expected, right, length, VOCAB)
-    limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": cache}
+    largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
+    limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
     scheduler = real_scheduler(folder, None, speculator, watermark=watermark, **limits)
-    for _ in ("cold", "cached"):
-        results = run(scheduler, *requests)
-        assert results == expected
+    results = run(scheduler, *requests)
+    assert results == expected
+    assert run(scheduler, *requests) == expected  # now from the prefix cache
     for (_, each), result in zip(asked, results, strict=True):
         if result.accepted and result.rejected:
             seen.update(each, ["watermark"] * marked, ["preemption"] * scheduler.totals.preemptions)
@@ -93,10 +94,22 @@ def test_a_guided_reply_ends_where_the_pair_would_outgrow_the_cache(cpu):
     assert (len(result.tokens), result.finish_reason) == (14, "length")
 
 
-def test_choices_of_one_prompt_share_its_prefill(cpu):
-    scheduler, _ = scripted_scheduler(cpu, [], rows=40)
-    run(scheduler, *(request(uid, [1] * 99, max_tokens=3) for uid in range(4)))
-    assert scheduler.totals.prefilled == 99 + 3 * 3  # all but the last, partial page
+@pytest.mark.parametrize("length", [1, 5, 16, 17, 32, 99])
+@pytest.mark.parametrize("negative", [[], [7] * 21], ids=["plain", "guided"])
+def test_choices_of_one_prompt_share_one_prefill(tiny, cpu, length, negative):
+    controls = {"temperature": 1, "max_tokens": 20, "logprobs": 1, "guidance_scale": 2 if negative else 1}
+    requests = [request(uid, range(length), negative, seed=uid, **controls) for uid in range(4)]
+    expected = [run(real_scheduler(tiny, cpu), msg)[0] for msg in requests]
+    scheduler = real_scheduler(tiny, cpu, oracle(requests, expected, 0.7, 4, 131), max_num_batched_tokens=40)
+    assert run(scheduler, *requests) == expected
+    assert scheduler.totals.prefilled == length + len(negative) + 3 * (2 if negative else 1)  # each runs its last token
+    assert 0 < scheduler.totals.accepted < scheduler.totals.drafted
+
+
+def test_a_prompt_is_not_copied_across_salts(cpu):
+    scheduler, _ = scripted_scheduler(cpu, [], rows=10)
+    run(scheduler, *(request(uid, [1] * 10, max_tokens=9, cache_salt=str(uid)) for uid in range(2)))
+    assert scheduler.totals.prefilled == 20
 
 
 def test_prompt_logprobs_bypass_the_cache(tiny):

@@ -20,7 +20,7 @@ def test_a_long_prompt_is_chunked_around_a_running_reply(cpu):
 
 def test_a_request_joins_as_soon_as_there_is_a_seat(cpu):
     scheduler, model = scripted_scheduler(cpu, [], requests=2)
-    run(scheduler, request(0, [1], max_tokens=1), request(1, [1] * 2, max_tokens=3), request(2, [1] * 3, max_tokens=1))
+    run(scheduler, request(0, [1], max_tokens=1), request(1, [2] * 2, max_tokens=3), request(2, [3] * 3, max_tokens=1))
     assert rows(model) == [[1, 2], [1, 3], [1]]
 
 
@@ -57,7 +57,7 @@ def test_the_prefix_cache_is_separated_by_salt(cpu):
 def test_an_abort_in_any_state_ends_a_request_once_and_frees_its_pages(cpu):
     scheduler, _ = scripted_scheduler(cpu, [], rows=8)
     for uid, length in enumerate([2, 50, 2]):  # decoding, prefilling, waiting
-        scheduler.add(request(uid, [1] * length))
+        scheduler.add(request(uid, [uid] * length))
     scheduler.step()
     assert (len(scheduler.running), len(scheduler.waiting)) == (2, 1)
     for uid in (2, 1, 0):

@@ -77,6 +77,9 @@ class ScriptedModel:
         rows = [self.script[end - span.logits : end] for span, end in zip(spans, ends, strict=True)]
         return [torch.eye(16)[row] * 50 for row in rows]
 
+    def copy_page(self, source, target):
+        assert source != target
+
 
 def scripted_scheduler(kernels, script, speculator=None, eos=(), **limits):
     model = ScriptedModel(script + [0] * 200)

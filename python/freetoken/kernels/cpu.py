@@ -66,6 +66,9 @@ class CpuKernels:
         layout = (_DTYPES[dtype], pages, heads, head_dim)
         return _native.KvLayer(*layout, self._arena.take(_native.KvLayer.bytes(*layout)))
 
+    def copy_page(self, cache: _native.KvLayer, source: int, target: int) -> None:
+        cache.copy_page(source, target)
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         recording = _native.Recording()
         self._backend.record(recording)

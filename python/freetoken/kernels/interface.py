@@ -39,6 +39,8 @@ class Kernels(Protocol):
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer: ...
 
+    def copy_page(self, cache: KvLayer, source: int, target: int) -> None: ...
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """A faster way to call `step`, which must do nothing but call model kernels on tensors that stay put."""
 

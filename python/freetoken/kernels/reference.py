@@ -40,6 +40,9 @@ class ReferenceKernels:
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, pages, PAGE_SIZE, heads, head_dim, dtype=dtype, device=self.device)
 
+    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
+        cache[:, target] = cache[:, source]
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 

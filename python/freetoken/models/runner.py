@@ -65,6 +65,10 @@ class Runner:
         logits = self._decoder.logits(states if len(wanted) == rows else states[wanted])
         return [logits] if len(spans) == 1 else list(logits.split([span.logits for span in spans]))
 
+    def copy_page(self, source: int, target: int) -> None:
+        for layer in self._cache:
+            self._decoder.kernels.copy_page(layer, source, target)
+
     def _step(self, rows: int) -> tuple[Callable[[], None], Tensor]:
         """The forward pass over so many rows, and where it leaves their states."""
         if rows not in self._steps:

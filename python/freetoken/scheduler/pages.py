@@ -27,10 +27,15 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    def is_filling_a_page_of(self, other: "Sequence") -> bool:
+    def begins_with(self, other: "Sequence") -> bool:
+        return self.salt == other.salt and self.tokens[: len(other.tokens)] == other.tokens
+
+    def is_prefilling(self, other: "Sequence") -> bool:
+        """Whether this is about to compute what `other` could then share: its whole prompt, or a page of it."""
         page = self.computed // PAGE_SIZE
-        shareable = page < (min(len(self.tokens), len(other.tokens)) - 1) // PAGE_SIZE
-        return shareable and self.digest(page) == other.digest(page)
+        if page < (min(len(self.tokens), len(other.tokens)) - 1) // PAGE_SIZE:
+            return self.digest(page) == other.digest(page)
+        return self.computed < len(other.tokens) - 1 and self.begins_with(other)
 
     def digest(self, page: int) -> bytes:
         """Names the salt and every token up to the end of a full page. It is too long for a client to collide."""

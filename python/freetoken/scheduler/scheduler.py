@@ -4,8 +4,8 @@ known but not yet computed, oldest request first, and what is left on drafts."""
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -14,13 +14,21 @@ from freetoken.kernels.interface import PAGE_SIZE
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
 from freetoken.models.runner import Span
 from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.pages import PagePool
+from freetoken.scheduler.pages import PagePool, Sequence
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import Totals
 from freetoken.scheduler.work import Work
 from freetoken.speculative.speculator import Candidate, Speculator
 
 log = logging.getLogger(__name__)
+
+
+class Model(Protocol):
+    """The part of `Runner` that scheduling needs."""
+
+    def __call__(self, spans: list[Span]) -> list[Tensor]: ...
+
+    def copy_page(self, source: int, target: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Limits:
 class Scheduler:
     def __init__(
         self,
-        model: Callable[[list[Span]], list[Tensor]],
+        model: Model,
         sampling: SamplingSetup,
         limits: Limits,
         speculator: Speculator | None,
@@ -104,17 +112,32 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.limits.requests:
             return False
         request = self.waiting[0]
-        skippable = request.unscored.start if request.unscored else None
-        # Waiting a step for pages that another request is filling is how the choices of one prompt share a prefill.
-        if skippable is None and any(other.sequence.is_filling_a_page_of(request.sequence) for other in self.running):
+        others = [] if request.unscored else [sequence for each in self.running for sequence in each.sequences]
+        if any(other.is_prefilling(sequence) for other in others for sequence in request.sequences):
             return False
+        skippable = request.unscored.start if request.unscored else None
         if not (self.pool.admit(request.sequence, skippable) and all(map(self.pool.admit, request.sequences[1:]))):
             self._release(request)
             return False
+        for sequence in request.sequences:
+            self._fork(sequence, others)
         self.running.append(self.waiting.popleft())
         if request.admitted_at is None:
             request.admitted_at, request.cached_tokens = time.monotonic(), request.sequence.computed
         return True
+
+    def _fork(self, sequence: Sequence, others: list[Sequence]) -> None:
+        """Full pages come from the prefix cache. Copy the rest of a prompt from a sequence that has computed it.
+
+        With the wait in `_admit`, this is how the choices of one prompt get by with one prefill.
+        """
+        last = len(sequence.tokens) - 1  # it must run, for its logits
+        if 0 < last - sequence.computed < PAGE_SIZE:
+            for other in others:
+                if other.computed >= last and other.begins_with(sequence):
+                    self._model.copy_page(other.pages[last // PAGE_SIZE], sequence.pages[last // PAGE_SIZE])
+                    self.pool.advance(sequence, last - sequence.computed)
+                    return
 
     def _preempt(self) -> None:
         """The youngest request gives up its pages. It keeps its tokens, and will compute them again."""

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <functional>
 #include <stdexcept>
 #include <utility>
@@ -106,6 +107,11 @@ void bind_layouts(nb::module_& m) {
       })
       .def_static("bytes", [](Dtype dtype, int64_t pages, int64_t heads, int64_t dim) {
         return KvLayer{dtype, pages, heads, dim, nullptr}.bytes();
+      })
+      .def("copy_page", [](const Stored<KvLayer>& self, uint32_t source, uint32_t target) {
+        require(source < self.pages && target < self.pages, "a page lies outside the KV cache");
+        const int64_t size = self.bytes() / self.pages;
+        std::memmove(self.data + target * size, self.data + source * size, size);
       });
 
   nb::class_<PlacementArrays>(m, "Placement")
