@@ -6,6 +6,7 @@ from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
 from freetoken.sampling.logprobs import logprobs_of
 from freetoken.sampling.sampler import Sampler, SamplingSetup
 from freetoken.scheduler.pages import Sequence
+from freetoken.speculative.speculator import Candidate
 from freetoken.speculative.verify import walk
 
 
@@ -41,8 +42,10 @@ class Request:
     def can_sample(self) -> bool:
         return not self._sampler.grammar or self._sampler.grammar.ready()
 
-    def forced_tokens(self) -> list[int]:
-        return self._sampler.grammar.forced() if self._sampler.grammar else []
+    def as_candidate(self) -> Candidate:
+        forced = self._sampler.grammar.forced() if self._sampler.grammar else []
+        room = self.tokens_left - 1  # a step always adds one token of the target's own
+        return Candidate(self.uid, self.sequence.tokens, room, self.params.speculation, len(self.sequences), forced)
 
     def score_prompt(self, logits: Tensor) -> None:
         """Take the rows of the next positions in `unscored`."""

@@ -18,7 +18,7 @@ from freetoken.scheduler.pages import PagePool, Sequence
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import Totals
 from freetoken.scheduler.work import Work
-from freetoken.speculative.speculator import Candidate, Speculator
+from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -50,21 +50,15 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(
-        self,
-        model: Model,
-        sampling: SamplingSetup,
-        limits: Limits,
-        speculator: Speculator | None,
-    ) -> None:
+    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits, speculator: Speculator | None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
         self.running: list[Request] = []  # both oldest first
         self.waiting: deque[Request] = deque()
         self.totals = Totals()
         self.speculator = speculator
-        self._model = model
         self.sampling = sampling
+        self._model = model
         self._requests: dict[int, Request] = {}
 
     @property
@@ -91,10 +85,8 @@ class Scheduler:
         spans = [work.spans() for work in batch]
         logits = iter(self._model([span for each in spans for span in each]))
         now = time.monotonic()
-        updates = (
-            self._update(work, [next(logits) for _ in each], now) for work, each in zip(batch, spans, strict=True)
-        )
-        return [msg for msg in updates if msg]
+        shares = [[next(logits) for _ in each] for each in spans]
+        return [msg for work, share in zip(batch, shares, strict=True) if (msg := self._update(work, share, now))]
 
     def _schedule(self) -> list[Work]:
         batch: list[Work] = []
@@ -150,13 +142,7 @@ class Scheduler:
         """Drafts take only rows and pages that nothing else needs. A reply's first token comes without any."""
         if self.speculator is None:
             return
-        decoding = [work.request for work in batch if work.samples and work.request.reply and max(work.rows) == 1]
-        candidates = [
-            Candidate(
-                r.uid, r.sequence.tokens, r.tokens_left - 1, r.params.speculation, len(r.sequences), r.forced_tokens()
-            )
-            for r in decoding
-        ]
+        candidates = [work.request.as_candidate() for work in batch if work.decodes]
         rows = sum(sum(work.rows) for work in batch)
         drafts = self.speculator.draft(candidates, rows, self.limits.rows - rows)
         for work in batch:

@@ -16,6 +16,11 @@ class Work:
         start, unscored = request.sequence.computed, request.unscored
         self.scored = len(range(max(start, unscored.start), min(start + self.rows[0], unscored.stop)))
 
+    @property
+    def decodes(self) -> bool:
+        """Whether all that it computes is the last token of a reply already begun."""
+        return self.samples and bool(self.request.reply) and max(self.rows) == 1
+
     def spans(self) -> list[Span]:
         """The logits asked for are `scored` rows of the prompt, and then the rows to sample from."""
         return [

@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, GenerateMsg, Prompt, ReadyMsg, TokenizeMsg
+from freetoken.message import Chat, Constraint, GenerateMsg, Prompt, ReadyMsg, SamplingParams, TokenizeMsg
 from freetoken.tokenizer.constraint import compile_constraint
 
 if TYPE_CHECKING:
@@ -21,24 +21,12 @@ class Encoder:
 
     def __call__(self, msg: TokenizeMsg) -> list[GenerateMsg]:
         """One for each choice of each prompt."""
-        params = msg.params
-        self._check_ids("logit_bias", params.logit_bias)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
-        if params.min_tokens and len({*params.stop_token_ids}) > self._ready.vocab_size // 2:
-            raise RequestError("stop_token_ids: too many to rule out with min_tokens", "stop_token_ids")
-        # Fine-tuned models often name the token that ends a turn only here, and not in their configs.
-        if not params.ignore_eos and (eos := self._tokenizer.eos_token_id) in range(self._ready.vocab_size):
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, eos])
-        if msg.constraint:
-            if not self._ready.grammars:
-                field = msg.constraint.field
-                raise RequestError(f"{field}: needs a model with a tokenizer.json and an EOS token", field)
-            params = replace(params, grammar=compile_constraint(msg.constraint))
+        params, guided = self._complete(msg.params, msg.constraint), msg.params.guidance_scale != 1
+        needed = int(params.max_tokens != 0)  # the reply needs a place too
+        negative = []
+        if guided and msg.negative_prompt:
+            negative = self._prompt_ids("negative_prompt", msg.negative_prompt, needed)
 
-        guided, needed = params.guidance_scale != 1, int(params.max_tokens != 0)  # the reply needs a place too
-        negative = (
-            self._prompt_ids("negative_prompt", msg.negative_prompt, needed) if guided and msg.negative_prompt else []
-        )
         requests: list[GenerateMsg] = []
         for prompt in msg.prompts:
             ids = self._prompt_ids("messages" if isinstance(prompt, Chat) else "prompt", prompt, needed)
@@ -50,6 +38,22 @@ class Encoder:
                 seed = None if params.seed is None else (params.seed + choice) % 2**64
                 requests.append(GenerateMsg(msg.uid + len(requests), ids, replace(params, seed=seed), twin))
         return requests
+
+    def _complete(self, params: SamplingParams, constraint: Constraint | None) -> SamplingParams:
+        """Check what depends on the vocabulary, and add what only this process knows."""
+        self._check_ids("logit_bias", params.logit_bias)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        if params.min_tokens and len(set(params.stop_token_ids)) > self._ready.vocab_size // 2:
+            raise RequestError("stop_token_ids: too many to rule out with min_tokens", "stop_token_ids")
+        # Fine-tuned models often name the token that ends a turn only in the tokenizer, and not in their configs.
+        eos = self._tokenizer.eos_token_id
+        if not params.ignore_eos and isinstance(eos, int) and eos < self._ready.vocab_size:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, eos])
+        if constraint is None:
+            return params
+        if not self._ready.grammars:
+            raise RequestError(f"{constraint.field}: needs a model with a tokenizer.json and an EOS", constraint.field)
+        return replace(params, grammar=compile_constraint(constraint))
 
     def _prompt_ids(self, field: str, prompt: Prompt, reply_tokens: int) -> list[int]:
         ids, most = self._encode(prompt), self._ready.max_model_len - reply_tokens

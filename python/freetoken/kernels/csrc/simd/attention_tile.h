@@ -15,7 +15,8 @@ template <class T, int Queries>
 void score_keys(const AttentionTile& tile) {
   const int length = tile.length[Queries - 1], last_page = (length - 1) / kPage;
   const auto column = [&](int key) {
-    return static_cast<const T*>(tile.keys) + tile.pages[lesser(key / kPage, last_page)] * tile.page_stride + key % kPage;
+    const int64_t page = tile.pages[lesser(key / kPage, last_page)];
+    return static_cast<const T*>(tile.keys) + page * tile.page_stride + key % kPage;
   };
   for (int first = 0; first < length; first += kTileWidth) {
     const T *keys[kTileVectors], *upcoming[kTileVectors];

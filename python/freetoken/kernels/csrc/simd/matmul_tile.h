@@ -134,9 +134,7 @@ template <class T, int Rows>
 
 void multiply(const MatmulTile& tile) {
   dispatch(tile.dtype, [&]<class T>() {
-    with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
-      multiply_tile<T, Rows>(tile);
-    });
+    with_constant<kTileRows>(tile.rows, [&]<int Rows>() { multiply_tile<T, Rows>(tile); });
   });
 }
 
