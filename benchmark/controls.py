@@ -16,7 +16,7 @@ from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
 from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.constraint import compile_constraint
+from freetoken.tokenizer.constraint import translate
 from freetoken.tokenizer.load import load_tokenizer
 
 TOKENS = 20
@@ -27,7 +27,7 @@ CASES: dict[str, dict[str, Any]] = {
     "none": {},
     "top-p sampling": {"temperature": 0.8, "top_p": 0.9},
     "all three penalties": {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1},
-    "JSON schema": {"grammar": compile_constraint(Constraint("json", SCHEMA, "schema"))},
+    "JSON schema": {"grammar": translate(Constraint("json", SCHEMA, "schema"))},
     "SynthID, sampled": {"temperature": 0.8},
     "guidance": {"guidance_scale": 1.5},
 }

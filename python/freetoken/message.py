@@ -82,7 +82,7 @@ class Chat(msgspec.Struct):
 Prompt: TypeAlias = str | list[int] | Chat
 
 
-class Constraint(msgspec.Struct):
+class Constraint(msgspec.Struct, frozen=True):
     kind: Literal["json", "regex", "choice", "grammar"]
     text: str  # JSON, for a schema or a list of choices
     field: str  # where the request had it
@@ -164,7 +164,8 @@ class ReadyMsg(msgspec.Struct, tag=True):
     vocab_size: int
     summary: str  # the settings chosen, for the log
     max_guided_len: int = 0  # both prompts and twice the reply; 0 if guidance cannot run at all
-    grammars: bool = False
+    tokenizer_file: str | None = None  # for grammars; None if the model cannot have them
+    eos_token_ids: list[int] = []
     defaults: SamplingDefaults = SamplingDefaults()
 
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from freetoken.message import Constraint, ErrorMsg
 from freetoken.sampling.grammar import Grammar
-from freetoken.tokenizer.constraint import compile_constraint
+from freetoken.tokenizer.constraint import translate
 from tests.support.engine import drafting, oracle, real_scheduler, request, run, scripted_scheduler
 from tests.support.models import save_watermark
 
@@ -19,11 +19,11 @@ EOS, VOCAB = 256, 260
 
 
 def regex(pattern):
-    return compile_constraint(Constraint("regex", pattern, "regex"))
+    return translate(Constraint("regex", pattern, "regex"))
 
 
 SCHEMA = '{"type": "object", "properties": {"name": {"type": "string"}, "ok": {"type": "boolean"}}, "required": ["ok"]}'
-GRAMMARS = [regex("([a-f]{2} and ){9}"), regex("(yes|no)+"), compile_constraint(Constraint("json", SCHEMA, "json"))]
+GRAMMARS = [regex("([a-f]{2} and ){9}"), regex("(yes|no)+"), translate(Constraint("json", SCHEMA, "json"))]
 prompts = st.lists(st.integers(0, 5), min_size=1, max_size=50)
 controls = st.fixed_dictionaries(
     {"seed": st.integers(0, 99)},

@@ -3,6 +3,10 @@ import pytest
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
+# Each overflows the native stack of llguidance's compiler.
+DEEP_RULES = "\n".join(["start: r0", *(f'r{i}: "a" r{i + 1}' for i in range(20_000)), 'r20000: "b"'])
+LINKS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(20_000)}
+DEEP_SCHEMA = {"$ref": "#/$defs/d0", "$defs": LINKS | {"d20000": {"type": "integer"}}}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +52,18 @@ def the_server_carries_on(server):
         (TEXT, {"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex", "unclosed group"),
         (TEXT, {"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp", "not permitted"),
         (TEXT, {"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "unknown name"),
-        (TEXT, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "EOF"),
+        (TEXT, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "Expecting"),
+        (TEXT, {"structured_outputs": {"grammar": "start: <nope>"}}, "structured_outputs.grammar", "<nope>"),
+        (TEXT, {"structured_outputs": {"regex": "[a&&b]"}}, "structured_outputs.regex", "no text can satisfy it"),
+        (TEXT, {"structured_outputs": {"grammar": DEEP_RULES}}, "structured_outputs.grammar", "too deeply nested"),
+        (TEXT, {"structured_outputs": {"json": DEEP_SCHEMA}}, "structured_outputs.json", "too deeply nested"),
+        (TEXT, {"guided_regex": "a"}, "guided_regex", "not support"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}},
+            "response_format.json_schema.schema",
+            "required",
+        ),
         (TEXT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice", "combined"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
         (

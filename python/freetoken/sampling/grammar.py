@@ -2,20 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher
 from torch import Tensor
 
 from freetoken.errors import RequestError
+from freetoken.matchers import Matchers, new_matcher, problem_with
 
 _PATIENCE_S = 0.01  # for one mask; most take about a millisecond
 _THREADS = 64  # started as needed, and enough that slow grammars do not queue quick ones
+_STACK_BYTES = 128 << 20  # far more than the stack on which the tokenizer process tried the grammar
 _LAST_RESORT = -1e30
 
 
@@ -32,12 +34,18 @@ class Grammar:
     """
 
     def __init__(
-        self, start: Callable[[], LLMatcher], threads: ThreadPoolExecutor, size: int, device: torch.device
+        self, compiled: Callable[[], Future[LLMatcher]], threads: ThreadPoolExecutor, size: int, device: torch.device
     ) -> None:
+        self._compiled = compiled
         self._threads = threads
         self._size = size
         self._device = device
-        self._submit(start)
+
+    @cached_property
+    def _state(self) -> Future[_State]:
+        """Begun when first asked for, so that a request in the queue costs nothing."""
+        compiled = self._compiled()
+        return self._submit(lambda: compiled.result().deep_copy())
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         # The grammar has the last word: if it leaves only EOS, then `min_tokens` gives way.
@@ -58,43 +66,33 @@ class Grammar:
             matcher.consume_token(token)
             return matcher
 
-        self._submit(consume)
+        self._state = self._submit(consume)
 
-    def _submit(self, move: Callable[[], LLMatcher]) -> None:
+    def _submit(self, move: Callable[[], LLMatcher]) -> Future[_State]:
         self._deadline = time.monotonic() + _PATIENCE_S
-        self._state: Future[_State] = self._threads.submit(lambda: self._look_ahead(move()))
+        return self._threads.submit(lambda: self._look_ahead(move()))
 
     def _look_ahead(self, matcher: LLMatcher) -> _State:
         # The same calls with drafts on and off, so that llguidance's limits on work are met at the same token.
         bits, forced = np.frombuffer(matcher.compute_bitmask(), np.uint8), matcher.compute_ff_tokens()
         if matcher.is_error():
-            raise RequestError(f"the grammar cannot go on: {matcher.get_error().strip()}", code="grammar_failed")
+            raise RequestError(f"the grammar cannot go on: {problem_with(matcher)}", code="grammar_failed")
         barred = np.unpackbits(~bits, count=self._size, bitorder="little").view(bool)
         return _State(matcher, torch.from_numpy(barred).to(self._device), forced)
 
 
 class Grammars:
-    """Starts grammars for one model. Its vocabulary is indexed when the first is asked for."""
+    """Starts grammars for one model. Choices and requests that have the same one share its compilation."""
 
-    def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Collection[int], device: torch.device) -> None:
-        self._path = folder / "tokenizer.json"
-        self._vocab_size = vocab_size
-        self._eos_token_ids = sorted(eos_token_ids)
+    def __init__(self, matchers: Matchers, device: torch.device) -> None:
+        threading.stack_size(_STACK_BYTES)
+        self._matchers = matchers
         self._device = device
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
-
-    @property
-    def available(self) -> bool:
-        return self._path.exists() and bool(self._eos_token_ids)
+        self._compiled = lru_cache(16)(self._compile)
 
     def start(self, grammar: str) -> Grammar:
-        return Grammar(lambda: self._compile(grammar), self._threads, self._vocab_size, self._device)
+        return Grammar(partial(self._compiled, grammar), self._threads, self._matchers.vocab_size, self._device)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        with self._lock:
-            self._tokenizer = self._tokenizer or LLTokenizer(
-                self._path.read_text(encoding="utf-8"), self._vocab_size, self._eos_token_ids
-            )
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def _compile(self, grammar: str) -> Future[LLMatcher]:
+        return self._threads.submit(lambda: new_matcher(self._matchers.load(), grammar))

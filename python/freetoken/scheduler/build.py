@@ -11,6 +11,7 @@ import torch
 from freetoken.errors import StartupError
 from freetoken.kernels.interface import PAGE_SIZE, Kernels
 from freetoken.kernels.select import select_kernels
+from freetoken.matchers import Matchers
 from freetoken.message import ReadyMsg
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig, load_config
@@ -56,12 +57,23 @@ def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) ->
         f"context {limits.context}, KV cache {limits.pages * PAGE_SIZE} tokens, "
         f"{limits.requests} requests and {limits.rows} tokens a step{', watermarked' if watermark else ''}"
     )
-    grammars = Grammars(folder, config.vocab_size, config.eos_token_ids, kernels.device)
-    marker = watermark.processor(config.vocab_size, kernels) if watermark else None
-    scheduler = Scheduler(runner, SamplingSetup(kernels, config.eos_token_ids, grammars, marker), limits, speculator)
-    return scheduler, ReadyMsg(
-        limits.context, config.vocab_size, summary, limits.guided, grammars.available, config.sampling
+    tokenizer_file, eos = folder / "tokenizer.json", sorted(config.eos_token_ids)
+    sampling = SamplingSetup(
+        kernels,
+        config.eos_token_ids,
+        Grammars(Matchers(tokenizer_file, config.vocab_size, eos), kernels.device),
+        watermark.processor(config.vocab_size, kernels) if watermark else None,
     )
+    ready = ReadyMsg(
+        limits.context,
+        config.vocab_size,
+        summary,
+        max_guided_len=limits.guided,
+        tokenizer_file=str(tokenizer_file) if eos and tokenizer_file.exists() else None,
+        eos_token_ids=eos,
+        defaults=config.sampling,
+    )
+    return Scheduler(runner, sampling, limits, speculator), ready
 
 
 def default_threads() -> int:

@@ -77,6 +77,10 @@ class GenerationBody(Body):
 
     # Other servers' fields that would change the answer
     use_beam_search: Annotated[bool, only(False)] = False
+    guided_json: Annotated[Any, only()] = None
+    guided_regex: Annotated[Any, only()] = None
+    guided_choice: Annotated[Any, only()] = None
+    guided_grammar: Annotated[Any, only()] = None
     bad_words: Annotated[Any, only([])] = None
     include_stop_str_in_output: Annotated[bool, only(False)] = False
     skip_special_tokens: Annotated[bool, only(True)] = True

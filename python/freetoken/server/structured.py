@@ -14,12 +14,13 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class JsonSchema(Body):
-    definition: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")  # llama.cpp's, with json_object
 
 
 class StructuredOutputs(Body):
@@ -41,7 +42,7 @@ def constraint_of(response_format: ResponseFormat | None, outputs: StructuredOut
 
 def _from_format(asked: ResponseFormat | None) -> Iterator[Constraint]:
     if asked and asked.type == "json_object":
-        yield Constraint("json", json.dumps(_ANY_OBJECT), "response_format")
+        yield Constraint("json", json.dumps(asked.definition), "response_format")
     elif asked and asked.type == "json_schema":
         if asked.json_schema is None:
             raise RequestError("response_format.json_schema: field required", "response_format.json_schema")

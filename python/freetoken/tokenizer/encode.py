@@ -1,14 +1,16 @@
 """From a request's prompt to token ids that the scheduler can trust."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from freetoken.errors import RequestError
+from freetoken.matchers import Matchers
 from freetoken.message import Chat, Constraint, GenerateMsg, Prompt, ReadyMsg, SamplingParams, TokenizeMsg
-from freetoken.tokenizer.constraint import compile_constraint
+from freetoken.tokenizer.constraint import ConstraintChecker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,6 +20,11 @@ class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", ready: ReadyMsg) -> None:
         self._tokenizer = tokenizer
         self._ready = ready
+        self._checker = None
+        if ready.tokenizer_file:
+            self._checker = ConstraintChecker(
+                Matchers(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids)
+            )
 
     def __call__(self, msg: TokenizeMsg) -> list[GenerateMsg]:
         """One for each choice of each prompt."""
@@ -51,9 +58,9 @@ class Encoder:
             params = replace(params, stop_token_ids=[*params.stop_token_ids, eos])
         if constraint is None:
             return params
-        if not self._ready.grammars:
+        if self._checker is None:
             raise RequestError(f"{constraint.field}: needs a model with a tokenizer.json and an EOS", constraint.field)
-        return replace(params, grammar=compile_constraint(constraint))
+        return replace(params, grammar=self._checker.grammar_for(constraint))
 
     def _prompt_ids(self, field: str, prompt: Prompt, reply_tokens: int) -> list[int]:
         ids, most = self._encode(prompt), self._ready.max_model_len - reply_tokens

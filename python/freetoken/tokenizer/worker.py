@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeAlias
 
 from freetoken.errors import RequestError
@@ -39,6 +40,7 @@ class TokenizerWorker:
         self._to_server = to_server
         self._to_scheduler = to_scheduler
         self._replies = DetokenizeManager(tokenizer)
+        self._constraint_threads = ThreadPoolExecutor(4)  # their own, so that slow grammars delay no plain prompt
         self._encoding: dict[int, asyncio.Task[None]] = {}
 
     def handle(self, messages: list[Message]) -> None:
@@ -67,7 +69,8 @@ class TokenizerWorker:
 
     async def _submit(self, msg: TokenizeMsg) -> None:
         try:
-            choices = await asyncio.to_thread(self._prepare, msg)
+            threads = self._constraint_threads if msg.constraint else None
+            choices = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, msg)
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("request %d failed while encoding", msg.uid)

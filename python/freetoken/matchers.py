@@ -1,0 +1,55 @@
+"""llguidance matchers for one model. The tokenizer process tries grammars with them; the scheduler enforces them."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+
+class _PlainText:
+    """A tokenizer that reads a special token's spelling as text. Otherwise a literal could force an EOS."""
+
+    bos_token_id = None
+
+    def __init__(self, base: LLTokenizer) -> None:
+        self._base = base
+        self.eos_token_id = base.eos_token
+        self.tokens = [base.decode_bytes([token]) for token in range(base.vocab_size)]
+        self.special_token_ids = [token for token in range(base.vocab_size) if base.is_special_token(token)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._base.tokenize_bytes(text):
+            if self._base.is_special_token(token):
+                tokens += self._base.greedy_tokenize(self.tokens[token].decode())
+            else:
+                tokens.append(token)
+        return tokens
+
+
+class Matchers:
+    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._file = tokenizer_file
+        self.vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def load(self) -> LLTokenizer:
+        """Indexes the vocabulary, the first time: most servers never see a grammar."""
+        with self._lock:
+            if self._tokenizer is None:
+                base = LLTokenizer(self._file.read_text(encoding="utf-8"), self.vocab_size, self._eos_token_ids, [])
+                self._tokenizer = LLTokenizer(TokenizerWrapper(_PlainText(base)), self.vocab_size, self._eos_token_ids)
+            return self._tokenizer
+
+
+def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def problem_with(matcher: LLMatcher) -> str:
+    """Empty if there is none."""
+    problem = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return "no text can satisfy it" if problem.startswith("NoExtension") else problem
