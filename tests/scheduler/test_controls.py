@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -150,6 +151,24 @@ def test_a_slow_grammar_delays_only_its_own_request(tiny_bytes, monkeypatch):
     while scheduler.busy:
         tokens += [token for msg in scheduler.step() for token in msg.token_ids]
     assert tokens == expected.tokens
+
+
+def test_the_choices_of_a_slow_grammar_are_waited_for_once_between_them(tiny_bytes, monkeypatch):
+    release, clock = threading.Event(), [0.0]
+    monkeypatch.setattr(Grammar, "_look_ahead", lambda *args: release.wait(60))
+
+    def pretend_to_wait(futures, timeout):
+        clock[0] += timeout
+        return SimpleNamespace(done=False)
+
+    monkeypatch.setattr("freetoken.sampling.grammar.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("freetoken.sampling.grammar.wait", pretend_to_wait)
+    scheduler = real_scheduler(tiny_bytes)
+    for uid in range(40):
+        scheduler.add(request(uid, [1], grammar=regex("a+")))
+    assert scheduler.step() == scheduler.step() == []
+    release.set()
+    assert 0.01 <= clock[0] <= 0.02  # for the compilation, and perhaps again for the first mask
 
 
 def test_a_walk_that_pauses_for_a_mask_changes_nothing(tiny_bytes, monkeypatch):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,10 +15,33 @@ from torch import Tensor
 from freetoken.errors import RequestError
 from freetoken.matchers import Matchers, new_matcher, problem_with
 
-_PATIENCE_S = 0.01  # for one mask; most take about a millisecond
-_THREADS = 64  # started as needed, and enough that slow grammars do not queue quick ones
+T = TypeVar("T")
+
+_PATIENCE_S = 0.01  # most masks take about a millisecond
 _STACK_BYTES = 128 << 20  # far more than the stack on which the tokenizer process tried the grammar
 _LAST_RESORT = -1e30
+
+
+class _Lane:
+    """One compiled grammar and the thread that makes its masks, shared by the requests that use it.
+
+    A slow grammar thus queues behind itself alone, and takes no more of the processor however many choices it has.
+    """
+
+    def __init__(self, matchers: Matchers, grammar: str) -> None:
+        self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when the lane is dropped
+        self._latest: Future[Any] | None = None
+        self._deadline = 0.0
+        self.pristine = self.submit(lambda: new_matcher(matchers.load(), grammar))
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        if self._latest is None or self._latest.done():  # a backlog earns no new patience
+            self._deadline = time.monotonic() + _PATIENCE_S
+        self._latest = future = self._thread.submit(job)
+        return future
+
+    def wait_briefly(self, future: Future[Any]) -> bool:
+        return future.done() or bool(wait([future], max(0, self._deadline - time.monotonic())).done)
 
 
 class _State(NamedTuple):
@@ -30,30 +53,21 @@ class _State(NamedTuple):
 class Grammar:
     """The one processor with state: it is told each committed token, and nothing else.
 
-    Masks are made on other threads. The scheduler asks whether one is `ready`, and if not serves others meanwhile.
+    The scheduler asks whether the next mask is `ready`, and if not serves other requests meanwhile.
     """
 
-    def __init__(
-        self, compiled: Callable[[], Future[LLMatcher]], threads: ThreadPoolExecutor, size: int, device: torch.device
-    ) -> None:
-        self._compiled = compiled
-        self._threads = threads
+    def __init__(self, open_lane: Callable[[], _Lane], size: int, device: torch.device) -> None:
+        self._open_lane = open_lane
         self._size = size
         self._device = device
-
-    @cached_property
-    def _state(self) -> Future[_State]:
-        """Begun when first asked for, so that a request in the queue costs nothing."""
-        compiled = self._compiled()
-        return self._submit(lambda: compiled.result().deep_copy())
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         # The grammar has the last word: if it leaves only EOS, then `min_tokens` gives way.
         return logits.clamp(min=_LAST_RESORT).masked_fill_(self._state.result().barred, -torch.inf)
 
     def ready(self) -> bool:
-        """Waits a little for the next mask, once. A failure is ready too, and is raised when the mask is used."""
-        return self._state.done() or bool(wait([self._state], max(0, self._deadline - time.monotonic())).done)
+        """A failure is ready too, and is raised when the mask is used."""
+        return self._lane.wait_briefly(self._state)
 
     def forced(self) -> list[int]:
         """Tokens that must come next, if the mask is ready."""
@@ -62,15 +76,22 @@ class Grammar:
     def advance(self, token: int) -> None:
         matcher = self._state.result().matcher
 
-        def consume() -> LLMatcher:
+        def consume() -> _State:
             matcher.consume_token(token)
-            return matcher
+            return self._look_ahead(matcher)
 
-        self._state = self._submit(consume)
+        self._state = self._lane.submit(consume)
 
-    def _submit(self, move: Callable[[], LLMatcher]) -> Future[_State]:
-        self._deadline = time.monotonic() + _PATIENCE_S
-        return self._threads.submit(lambda: self._look_ahead(move()))
+    # These two begin when first asked for, so that a request in the queue costs nothing.
+
+    @cached_property
+    def _lane(self) -> _Lane:
+        return self._open_lane()
+
+    @cached_property
+    def _state(self) -> Future[_State]:
+        pristine = self._lane.pristine
+        return self._lane.submit(lambda: self._look_ahead(pristine.result().deep_copy()))
 
     def _look_ahead(self, matcher: LLMatcher) -> _State:
         # The same calls with drafts on and off, so that llguidance's limits on work are met at the same token.
@@ -82,17 +103,13 @@ class Grammar:
 
 
 class Grammars:
-    """Starts grammars for one model. Choices and requests that have the same one share its compilation."""
+    """Starts grammars for one model, and keeps the last few compiled."""
 
     def __init__(self, matchers: Matchers, device: torch.device) -> None:
         threading.stack_size(_STACK_BYTES)
-        self._matchers = matchers
+        self._size = matchers.vocab_size
         self._device = device
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._compiled = lru_cache(16)(self._compile)
+        self._lane_for = lru_cache(16)(partial(_Lane, matchers))
 
     def start(self, grammar: str) -> Grammar:
-        return Grammar(partial(self._compiled, grammar), self._threads, self._matchers.vocab_size, self._device)
-
-    def _compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._threads.submit(lambda: new_matcher(self._matchers.load(), grammar))
+        return Grammar(partial(self._lane_for, grammar), self._size, self._device)
