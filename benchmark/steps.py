@@ -21,12 +21,10 @@ from benchmark.common import ratios, report
 from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.hub import find_model
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.models.checkpoint import Checkpoint
-from freetoken.models.config import load_config
-from freetoken.models.decoder import Decoder
+from freetoken.models.loading import ModelSource
+from freetoken.models.pages import pages_for
 from freetoken.models.runner import Runner, Span
 from freetoken.scheduler.build import default_threads
-from freetoken.scheduler.pages import pages_for
 
 ROWS = (1, 2, 4, 8, 16)
 
@@ -56,18 +54,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--isa", help="avx512_bf16, avx512, avx2 or portable; by default the fastest")
+    parser.add_argument("--bits", type=int, choices=[8], help="quantize the weights")
     parser.add_argument("--context", type=int, default=128, help="tokens before the step")
     parser.add_argument("--rounds", type=int, default=41)
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    folder, threads, length = find_model(args.model), default_threads(), args.context + max(ROWS)
-    kernels, checkpoint = CpuKernels(threads, args.isa), Checkpoint(folder)
-    config, pages = load_config(folder), list(range(pages_for(length)))
-    runner = Runner(Decoder(config, checkpoint, kernels, torch.bfloat16, length), len(pages), length, length)
+    threads, length = default_threads(), args.context + max(ROWS)
+    kernels, source = CpuKernels(threads, args.isa), ModelSource(find_model(args.model), "bfloat16", args.bits)
+    decoder, pages = source.load(kernels, length), list(range(pages_for(length)))
+    runner = Runner(decoder, decoder.new_cache(len(pages)), length)
     runner([Span(list(range(length)), 0, pages, 1)])
-    # An embedding table that is not also the head is looked up, not read.
-    weight_bytes = 2 * (checkpoint.parameters - (0 if config.tied_head else config.vocab_size * config.hidden_size))
+    weight_bytes = int(source.config.matmul_weights * source.bytes_per_weight)
 
     readers = memory_readers(weight_bytes, threads)
     samples, read_ms = defaultdict(list), defaultdict(list)
@@ -85,7 +83,7 @@ def main() -> None:
     samples["  as a share of the read rate"] = ratios(reads, samples["memory read rate, GB/s"])
     for rows in ROWS[1:]:
         samples[f"cost of {rows} rows against 1"] = ratios(samples[f"{rows}-row step, ms"], one)
-    print(f"{args.model}, bfloat16, {kernels.name}, {threads} threads")
+    print(f"{args.model}, {args.bits or 16} bits, {kernels.name}, {threads} threads")
     report(samples)
 
 

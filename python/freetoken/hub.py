@@ -1,13 +1,16 @@
 """Finding a model's files: a local folder, or a download from the Hugging Face hub."""
 
+import json
 import logging
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from msgspec.structs import asdict
 
 from freetoken.child import run_child
 from freetoken.errors import StartupError
+from freetoken.settings import EngineSettings
 
 log = logging.getLogger("freetoken.hub")
 
@@ -37,5 +40,12 @@ def find_model(model: str, revision: str | None = None, weights: bool = True) ->
         ) from error
 
 
+def _fetch(settings: EngineSettings, sockets: Path) -> None:
+    """Print the settings again, with folders for the models."""
+    model = str(find_model(settings.model, settings.revision))
+    draft_model = settings.draft_model and str(find_model(settings.draft_model))
+    print(json.dumps(asdict(settings) | {"model": model, "draft_model": draft_model}))
+
+
 if __name__ == "__main__":  # a process of its own, because nothing else can stop a download part way
-    run_child(lambda settings, sockets: print(find_model(settings.model, settings.revision)))
+    run_child(_fetch)

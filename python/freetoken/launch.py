@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
 import socket
 import subprocess
@@ -51,13 +50,13 @@ async def _serve(settings: EngineSettings, listener: socket.socket, sockets: Pat
 
 
 async def _run_children(settings: EngineSettings, sockets: Path) -> str:
-    """Fetch the model, then keep the tokenizer and the scheduler until one dies. Returns the name of the dead."""
+    """Fetch the models, then keep the tokenizer and the scheduler until one dies. Returns the name of the dead."""
     with _child("hub", settings, sockets, stdout=subprocess.PIPE) as hub:
         while hub.poll() is None:
             await asyncio.sleep(_POLL_S)
         if hub.returncode:
             return _report_death("hub", hub)
-        settings = msgspec.structs.replace(settings, model=os.fsdecode(hub.communicate()[0].splitlines()[-1]))
+        settings = msgspec.json.decode(hub.communicate()[0].splitlines()[-1], type=EngineSettings)
 
     with _child("scheduler", settings, sockets) as scheduler, _child("tokenizer", settings, sockets) as tokenizer:
         while True:

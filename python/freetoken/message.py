@@ -70,6 +70,8 @@ class Usage(msgspec.Struct):
     completion_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    predicted: int = 0  # tokens in the client's prediction
+    predicted_well: int = 0  # those that the reply has too, in order
     started_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
@@ -99,6 +101,7 @@ class TokenizeMsg(msgspec.Struct, tag=True):
     echo: bool = False
     negative_prompt: str | None = None
     constraint: Constraint | None = None
+    prediction: str = ""
 
     @property
     def choices(self) -> int:
@@ -110,6 +113,7 @@ class GenerateMsg(msgspec.Struct, tag=True):
     prompt_ids: list[int]
     params: SamplingParams
     negative_ids: list[int] = []  # given exactly when there is guidance
+    prediction_ids: tuple[int, ...] = ()
 
 
 class AbortMsg(msgspec.Struct, tag=True):

@@ -5,7 +5,8 @@ from typing import Literal
 import msgspec
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
-DrafterName = Literal["auto", "none", "lookup"]
+DrafterName = Literal["auto", "none", "lookup", "self", "model"]
+QuantizationName = Literal["int8", "int4"]
 
 MAX_DRAFT_TOKENS = 32
 
@@ -15,11 +16,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None = None
     device: str = "auto"
     dtype: DtypeName = "auto"
+    quantization: QuantizationName | None = None
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 256
     kv_cache_tokens: int | None = None
     drafter: DrafterName = "auto"
+    draft_model: str | None = None  # as `model` is
     draft_tokens: int | None = None
     watermark: str | None = None  # a path: the keys themselves must not reach a command line

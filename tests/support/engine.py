@@ -11,7 +11,8 @@ from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
-from freetoken.speculative.drafter import Draft
+from freetoken.speculative.cost import StepCost
+from freetoken.speculative.drafter import Guess
 from freetoken.speculative.speculator import Speculator
 
 
@@ -34,8 +35,10 @@ class Result:
         return sum(step.drafted for step in self.steps) - self.accepted
 
 
-def request(uid, prompt, negative=(), **params):
-    return GenerateMsg(uid, list(prompt), SamplingParams(**{"temperature": 0.0} | params), list(negative))
+def request(uid, prompt, negative=(), prediction=(), **params):
+    return GenerateMsg(
+        uid, list(prompt), SamplingParams(**{"temperature": 0.0} | params), list(negative), tuple(prediction)
+    )
 
 
 def run(scheduler, *requests):
@@ -84,26 +87,33 @@ class ScriptedModel:
 def scripted_scheduler(kernels, script, speculator=None, eos=(), **limits):
     model = ScriptedModel(script + [0] * 200)
     limits = Limits(**{"context": 128, "pages": 32, "requests": 8, "rows": 64} | limits)
-    return Scheduler(model, SamplingSetup(kernels, frozenset(eos)), limits, speculator), model
+    scheduler = Scheduler(model, SamplingSetup(kernels, frozenset(eos)), limits)
+    scheduler.speculator = speculator
+    return scheduler, model
 
 
 class FunctionDrafter:
-    def __init__(self, guess):
-        self.guess = guess
+    def __init__(self, function, chance=0.9):
+        self.function = function
+        self.chance = chance
 
-    def propose(self, queries):
-        drafts = [self.guess(query)[: query.limit] for query in queries]
-        return [Draft(tokens, [0.9] * len(tokens)) for tokens in drafts]
-
-    def observe(self, uid, verified, accepted):
-        assert 0 <= accepted <= verified
+    def guess(self, query, draft):
+        return [Guess(token, self.chance) for token in self.function(query)[len(draft) :]]
 
     def forget(self, uid):
         pass
 
 
 def drafting(guess, length=32):
-    return Speculator(FunctionDrafter(guess), lambda rows: 1.0, length)
+    return Speculator([FunctionDrafter(guess)], StepCost({64: 1.0}), length=length)
+
+
+def fix_costs(scheduler, target=None, draft=None):
+    """In place of the measured ones, which would vary by run. By default, drafting pays."""
+    scheduler.speculator.planner.cost = StepCost(target or {1: 20, 64: 40})
+    if scheduler.speculator.model:
+        scheduler.speculator.model.cost = StepCost(draft or {1: 1, 64: 2})
+    return scheduler
 
 
 def oracle(requests, results, right, length, vocab):

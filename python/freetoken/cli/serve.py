@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from freetoken.cli.failure import one_line_failures
-from freetoken.settings import MAX_DRAFT_TOKENS, DrafterName, DtypeName, EngineSettings
+from freetoken.settings import MAX_DRAFT_TOKENS, DrafterName, DtypeName, EngineSettings, QuantizationName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULTS = EngineSettings(model=DEFAULT_MODEL)
@@ -24,6 +24,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     device: Annotated[str, Option(help="auto, cpu, or a torch device such as cuda:1.")] = _DEFAULTS.device,
     dtype: Annotated[DtypeName, Option(help="Of weights and the KV cache; auto is the model's.")] = _DEFAULTS.dtype,
+    quantization: Annotated[QuantizationName | None, Option(help="Of the weights, done at load.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="physical cores", help="CPU threads.")] = None,
     max_model_len: Annotated[
         int | None, Option(min=2, show_default="the model's", help="Tokens in a prompt and its reply together.")
@@ -35,7 +36,8 @@ def serve(
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, show_default="from the context and free memory", help="The KV cache's size.")
     ] = None,
-    drafter: Annotated[DrafterName, Option(help="auto drafts wherever that is exact.")] = _DEFAULTS.drafter,
+    drafter: Annotated[DrafterName, Option(help="auto is lookup, plus model or else self.")] = _DEFAULTS.drafter,
+    draft_model: Annotated[str | None, Option(help="A smaller model with the same vocabulary.")] = None,
     draft_tokens: Annotated[
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")
     ] = None,
@@ -44,21 +46,34 @@ def serve(
     """Serve a model to OpenAI clients."""
     from freetoken.launch import launch
 
-    if draft_tokens and drafter == "none":
-        raise typer.BadParameter("it needs a drafter, but --drafter is none", param_hint="--draft-tokens")
     settings = EngineSettings(
         model=model_argument or model,
         revision=revision,
         device=device,
         dtype=dtype,
+        quantization=quantization,
         threads=threads,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         kv_cache_tokens=kv_cache_tokens,
         drafter=drafter,
+        draft_model=draft_model,
         draft_tokens=draft_tokens,
         watermark=str(watermark) if watermark else None,
     )
+    _check_drafting(settings)
     with one_line_failures(status=1):
         raise typer.Exit(launch(settings, host, port, served_model_name))
+
+
+def _check_drafting(settings: EngineSettings) -> None:
+    drafter = settings.drafter
+    if settings.draft_tokens and drafter == "none":
+        raise typer.BadParameter("it needs a drafter, but --drafter is none", param_hint="--draft-tokens")
+    if settings.draft_model and drafter not in ("auto", "model"):
+        raise typer.BadParameter(f"--drafter {drafter} would not use it", param_hint="--draft-model")
+    if drafter == "model" and not settings.draft_model:
+        raise typer.BadParameter("model needs --draft-model", param_hint="--drafter")
+    if drafter == "self" and settings.quantization == "int4":
+        raise typer.BadParameter("self drafts at 4 bits, which is no faster than an int4 model", param_hint="--drafter")

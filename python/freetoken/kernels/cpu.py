@@ -18,6 +18,7 @@ _DTYPES = {
     torch.float16: _native.Dtype.float16,
     torch.bfloat16: _native.Dtype.bfloat16,
 }
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
 
@@ -38,7 +39,7 @@ class _Arena:
                 slab.madvise(mmap.MADV_HUGEPAGE)
             whole = np.frombuffer(slab, np.uint8)
             self._free = whole[-whole.ctypes.data % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size:]
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken
 
 
@@ -56,8 +57,8 @@ class CpuKernels:
         self._backend = _native.Backend(isa, threads)
         self._arena = _Arena()
 
-    def pack(self, *parts: Tensor) -> _native.Matrix:
-        layout = (self._backend, _DTYPES[parts[0].dtype], sum(map(len, parts)), parts[0].shape[1])
+    def pack(self, *parts: Tensor, bits: int | None = None) -> _native.Matrix:
+        layout = (self._backend, _DTYPES[parts[0].dtype], bits or 0, sum(map(len, parts)), parts[0].shape[1])
         matrix = _native.Matrix(*layout, self._arena.take(_native.Matrix.bytes(*layout)))
         self._backend.pack([part.view(torch.uint8).numpy() for part in parts], matrix)
         return matrix
@@ -83,6 +84,9 @@ class CpuKernels:
 
     def matmul(self, x: Tensor, matrix: _native.Matrix, out: Tensor, accumulate: bool = False) -> None:
         self._backend.matmul(x.numpy(), matrix, out.numpy(), accumulate)
+
+    def refine(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
+        self._backend.refine(x.numpy(), matrix, count, out.numpy())
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy())
@@ -119,3 +123,6 @@ class CpuKernels:
 
     def draw(self, logits: Tensor, key: int) -> int:
         return self._backend.draw(logits.numpy(), key)
+
+    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
+        return self._backend.lead(logits.numpy(), key, most)

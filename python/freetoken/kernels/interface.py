@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
+GROUP_SIZE = 32  # neighbouring inputs that share a scale in a quantized matrix
 
 # Each back end lays these out as it likes, and only its kernels look inside.
 Matrix: TypeAlias = Any
@@ -34,8 +35,8 @@ class Kernels(Protocol):
     device: torch.device
     row_invariant: bool  # whether a row's bits are independent of the rows that ride with it
 
-    def pack(self, *parts: Tensor) -> Matrix:
-        """A copy of `[outputs, inputs]` weights of one dtype, stacked along their outputs."""
+    def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
+        """A copy of `[outputs, inputs]` weights of one dtype, stacked along their outputs, perhaps in 4 or 8 bits."""
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer: ...
 
@@ -49,7 +50,13 @@ class Kernels(Protocol):
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None: ...
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
-        """`x @ weights.T`, added to `out` if `accumulate`. With bfloat16 weights, `x` is rounded to bfloat16."""
+        """`x @ weights.T`, added to `out` if `accumulate`.
+
+        With bfloat16 weights `x` is rounded to bfloat16, and with quantized ones to 8 bits.
+        """
+
+    def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
+        """`out` is roughly the matmul. Make each row's `count` highest values exact, and perhaps others."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
 
@@ -83,3 +90,6 @@ class Kernels(Protocol):
 
     def draw(self, logits: Tensor, key: int) -> int:
         """`argmax` after adding the Gumbel noise of a 64-bit `key`: a sample from the softmax."""
+
+    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
+        """`draw`, or `argmax` if there is no key, and by how much that token wins, up to `most`."""

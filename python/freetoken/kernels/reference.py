@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import GROUP_SIZE, PAGE_SIZE, Batch
 
 _WORD = 0xFFFFFFFF
 
@@ -27,6 +28,38 @@ def gumbel_noise(key: int, size: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
+def _in_groups(rows: Tensor) -> Tensor:
+    return F.pad(rows.float(), (0, -rows.shape[1] % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
+
+
+def _levels(groups: Tensor, scales: Tensor) -> Tensor:
+    return torch.round(groups * torch.where(scales.square() > 0, 1 / scales, 0))
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """To 8 bits, with a scale for each group."""
+    groups = _in_groups(x)
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return (_levels(groups, scales) * scales).flatten(1)[:, : x.shape[1]]
+
+
+class Quantized(NamedTuple):
+    levels: Tensor  # int8 [outputs, groups, GROUP_SIZE]
+    scales: Tensor  # bfloat16 [outputs, groups, 1]
+    inputs: int
+
+    @classmethod
+    def of(cls, weights: Tensor, bits: int) -> "Quantized":
+        """Each group's largest weight becomes the lowest level, which is the one that has no opposite."""
+        groups, half = _in_groups(weights), 2 ** (bits - 1)
+        lowest, highest = groups.aminmax(dim=-1, keepdim=True)
+        scales = (torch.where(highest > -lowest, highest, lowest) / -half).bfloat16()
+        return cls(_levels(groups, scales.float()).clamp(-half, half - 1).to(torch.int8), scales, weights.shape[1])
+
+    def weights(self, outputs: Tensor | slice = slice(None)) -> Tensor:
+        return (self.levels[outputs] * self.scales[outputs].float()).flatten(1)[:, : self.inputs]
+
+
 class ReferenceKernels:
     name = "torch"
     row_invariant = False
@@ -34,8 +67,9 @@ class ReferenceKernels:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, *parts: Tensor) -> Tensor:
-        return torch.cat(parts).to(self.device)
+    def pack(self, *parts: Tensor, bits: int | None = None) -> Tensor | Quantized:
+        weights = torch.cat(parts).to(self.device)
+        return Quantized.of(weights, bits) if bits else weights
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(2, pages, PAGE_SIZE, heads, head_dim, dtype=dtype, device=self.device)
@@ -46,12 +80,19 @@ class ReferenceKernels:
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
-    def embed(self, tokens: Tensor, table: Tensor, out: Tensor) -> None:
-        out.copy_(table[tokens])
+    def embed(self, tokens: Tensor, table: Tensor | Quantized, out: Tensor) -> None:
+        out.copy_(table.weights(tokens) if isinstance(table, Quantized) else table[tokens])
 
-    def matmul(self, x: Tensor, matrix: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    def matmul(self, x: Tensor, matrix: Tensor | Quantized, out: Tensor, accumulate: bool = False) -> None:
+        if isinstance(matrix, Quantized):
+            x, matrix = round_activations(x), matrix.weights()
         product = F.linear(x.to(matrix.dtype), matrix)
         out.copy_(out + product if accumulate else product)
+
+    def refine(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
+        exact, highest = torch.empty_like(out), out.topk(min(count, out.shape[1])).indices
+        self.matmul(x, matrix, exact)
+        out.scatter_(1, highest, exact.gather(1, highest))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
@@ -111,3 +152,10 @@ class ReferenceKernels:
 
     def draw(self, logits: Tensor, key: int) -> int:
         return self.argmax(logits.cpu() + gumbel_noise(key, len(logits)))  # not every device has float64
+
+    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
+        scores = logits if key is None else logits.cpu() + gumbel_noise(key, len(logits))
+        if (token := self.argmax(scores)) < 0:
+            return token, 0.0
+        first, second = F.pad(scores, (0, 1), value=-math.inf).topk(2).values.tolist()
+        return token, min(first - second, most)

@@ -20,7 +20,7 @@ class _Index(msgspec.Struct):
 class Checkpoint:
     """Shows the progress of reading while it is used as a context manager."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, doing: str = "Reading") -> None:
         index = folder / "model.safetensors.index.json"
         names = set(read_json(index, _Index).weight_map.values()) if index.exists() else {"model.safetensors"}
         self._files: dict[str, Path] = {}
@@ -35,7 +35,7 @@ class Checkpoint:
                 raise StartupError(f"cannot read {path}, which may be truncated: {error}") from error
             self._files |= dict.fromkeys(shapes, path)
             self.parameters += sum(map(math.prod, shapes.values()))
-        self._progress = Progress("Loading weights", self.parameters)
+        self._progress = Progress(doing, self.parameters)
 
     def __enter__(self) -> Self:
         self._progress.start()

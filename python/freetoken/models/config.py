@@ -29,6 +29,17 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: frozenset[int]
     sampling: SamplingDefaults
 
+    @property
+    def matmul_weights(self) -> int:
+        """Those that every row of a step is multiplied by."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + self.vocab_size)
+
+    @property
+    def cached_values(self) -> int:
+        """In the KV cache, for each token."""
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
 
 def load_config(folder: Path) -> ModelConfig:
     path, generation_path = folder / "config.json", folder / "generation_config.json"

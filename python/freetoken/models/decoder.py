@@ -11,6 +11,8 @@ from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
 from freetoken.models.rope import rope_frequencies, rope_table
 
+_CONTENDERS = 12
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -39,11 +41,21 @@ class Activations:
 
 class Decoder:
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context: int
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        context: int,
+        bits: int | None = None,
+        original: "Decoder | None" = None,
     ) -> None:
+        """With `bits` the weights are quantized. A copy made for drafting borrows its `original`'s two ends."""
         self.config = config
         self.kernels = kernels
         self.dtype = dtype
+        self.context = context
+        self._original = original
         self._rotations = rope_table(rope_frequencies(config.rope, config.head_dim), context).to(kernels.device)
 
         if f"model.layers.{config.layers}.input_layernorm.weight" in checkpoint:
@@ -54,25 +66,33 @@ class Decoder:
         def norm(name: str) -> Tensor:
             return checkpoint.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True)
 
-        def matrix(prefix: str, inputs: int, **outputs: int) -> Matrix:
+        def matrix(prefix: str, bits: int | None, inputs: int, **outputs: int) -> Matrix:
             """The named projections of one input, stacked so that a single matmul does them all."""
             parts = [checkpoint.read(f"{prefix}{name}.weight", size, inputs) for name, size in outputs.items()]
-            return kernels.pack(*(part.to(dtype) for part in parts))
+            return kernels.pack(*(part.to(dtype) for part in parts), bits=bits)
 
-        self._embedding = matrix("model.", hidden, embed_tokens=config.vocab_size)
-        self._layers = [
-            Layer(
-                attention_norm=norm(f"{layer}.input_layernorm"),
-                qkv=matrix(f"{layer}.self_attn.", hidden, q_proj=q, k_proj=kv, v_proj=kv),
-                attention_out=matrix(f"{layer}.self_attn.", q, o_proj=hidden),
-                mlp_norm=norm(f"{layer}.post_attention_layernorm"),
-                gate_up=matrix(f"{layer}.mlp.", hidden, gate_proj=inner, up_proj=inner),
-                down=matrix(f"{layer}.mlp.", inner, down_proj=hidden),
+        def layer(name: str, bits: int | None) -> Layer:
+            return Layer(
+                attention_norm=norm(f"{name}.input_layernorm"),
+                qkv=matrix(f"{name}.self_attn.", bits, hidden, q_proj=q, k_proj=kv, v_proj=kv),
+                attention_out=matrix(f"{name}.self_attn.", bits, q, o_proj=hidden),
+                mlp_norm=norm(f"{name}.post_attention_layernorm"),
+                gate_up=matrix(f"{name}.mlp.", bits, hidden, gate_proj=inner, up_proj=inner),
+                down=matrix(f"{name}.mlp.", bits, inner, down_proj=hidden),
             )
-            for layer in (f"model.layers.{index}" for index in range(config.layers))
-        ]
+
+        def table(prefix: str, name: str) -> Matrix:
+            return matrix(prefix, bits if original else careful, hidden, **{name: config.vocab_size})
+
+        # Most of the harm of 4 bits is done in the head and in the first and last layers.
+        careful, outer = bits and 8, (0, config.layers - 1)
+        self._embedding: Matrix = original._embedding if original else table("model.", "embed_tokens")
+        self._layers = [layer(f"model.layers.{i}", careful if i in outer else bits) for i in range(config.layers)]
         self._norm = norm("model.norm")
-        self._head = self._embedding if config.tied_head else matrix("", hidden, lm_head=config.vocab_size)
+        if config.tied_head:
+            self._head: Matrix = table("model.", "embed_tokens") if original else self._embedding
+        else:
+            self._head = table("", "lm_head")
 
     def new_cache(self, pages: int) -> list[KvLayer]:
         return [
@@ -111,6 +131,8 @@ class Decoder:
     def logits(self, states: Tensor) -> Tensor:
         out = self._buffer(states.shape[0], self.config.vocab_size)
         self.kernels.matmul(states, self._head, out)
+        if self._original:  # the few logits that decide a draft get the original's precision
+            self.kernels.refine(states, self._original._head, _CONTENDERS, out)
         return out
 
     def _buffer(self, rows: int, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs a decoder on spans of tokens. It owns the KV cache and the fixed buffers that make a step replayable."""
+"""Runs a decoder on spans of tokens. It owns the fixed buffers that make a step replayable."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import PAGE_SIZE, Batch, KvLayer
 from freetoken.models.decoder import Decoder
 
 
@@ -38,12 +38,12 @@ class _Indices:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, context: int, max_rows: int) -> None:
-        self._decoder = decoder
-        self._cache = decoder.new_cache(pages)
+    def __init__(self, decoder: Decoder, cache: list[KvLayer], max_rows: int) -> None:
+        self.decoder = decoder
+        self.cache = cache
         self._activations = decoder.new_activations(max_rows)
         self._rows = _Indices(decoder.kernels.device, 3, max_rows)  # tokens, positions, sequences
-        self._page_table = _Indices(decoder.kernels.device, max_rows, math.ceil(context / PAGE_SIZE))
+        self._page_table = _Indices(decoder.kernels.device, max_rows, math.ceil(decoder.context / PAGE_SIZE))
         self._steps: dict[int, tuple[Callable[[], None], Tensor]] = {}  # by number of rows
 
     def __call__(self, spans: list[Span]) -> list[Tensor]:
@@ -62,12 +62,12 @@ class Runner:
 
         forward, states = self._step(rows)
         forward()
-        logits = self._decoder.logits(states if len(wanted) == rows else states[wanted])
+        logits = self.decoder.logits(states if len(wanted) == rows else states[wanted])
         return [logits] if len(spans) == 1 else list(logits.split([span.logits for span in spans]))
 
     def copy_page(self, source: int, target: int) -> None:
-        for layer in self._cache:
-            self._decoder.kernels.copy_page(layer, source, target)
+        for layer in self.cache:
+            self.decoder.kernels.copy_page(layer, source, target)
 
     def _step(self, rows: int) -> tuple[Callable[[], None], Tensor]:
         """The forward pass over so many rows, and where it leaves their states."""
@@ -75,7 +75,7 @@ class Runner:
             tokens, positions, sequences = self._rows.tensor[:, :rows]
             batch, x = Batch(tokens, positions, sequences, self._page_table.tensor), self._activations.first(rows)
             self._steps[rows] = (
-                self._decoder.kernels.capture(partial(self._decoder.forward, batch, self._cache, x)),
+                self.decoder.kernels.capture(partial(self.decoder.forward, batch, self.cache, x)),
                 x.normed,
             )
         return self._steps[rows]

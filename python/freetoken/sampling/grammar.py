@@ -69,9 +69,12 @@ class Grammar:
         """A failure is ready too, and is raised when the mask is used."""
         return self._lane.wait_briefly(self._state)
 
+    def has_mask(self) -> bool:
+        return self._state.done() and not self._state.exception()
+
     def forced(self) -> list[int]:
         """Tokens that must come next, if the mask is ready."""
-        return self._state.result().forced if self._state.done() and not self._state.exception() else []
+        return self._state.result().forced if self.has_mask() else []
 
     def advance(self, token: int) -> None:
         matcher = self._state.result().matcher

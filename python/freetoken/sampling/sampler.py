@@ -18,6 +18,7 @@ from freetoken.sampling.processor import Processor
 from freetoken.sampling.shaping import temperature, truncation
 
 _GREEDY_BELOW = 1e-5  # dividing by less could overflow
+_DECISIVE_LEAD = 5.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Sampler:
         self.stop_ids = frozenset([*params.stop_token_ids, *eos])
         self._kernels = setup.kernels
         self._guidance_scale = params.guidance_scale
+        self._temperature = params.temperature
         self._greedy = params.temperature < _GREEDY_BELOW
         self._seed = secrets.randbits(63) if params.seed is None else params.seed
         self._processors = list(self._choose_processors(params, setup, prompt))
@@ -55,6 +57,20 @@ class Sampler:
         if token < 0:
             raise FloatingPointError("the model's logits are not finite")
         return token
+
+    def guess(self, logits: Tensor, reply: list[int], draft: list[int]) -> tuple[int, float]:
+        """For a draft model's logits: the token to follow `draft`, or -1, and its lead in those logits' units.
+
+        It meets the noise that the target will, so the two agree far more often than independent samples would.
+        """
+        reply = reply + draft
+        for process in self._processors:
+            if process is not self.grammar or (self.grammar.has_mask() and not draft):  # it knows one position only
+                logits = process(logits, reply)
+        if self._greedy:
+            return self._kernels.lead(logits, None, _DECISIVE_LEAD)
+        token, lead = self._kernels.lead(logits, noise_key(self._seed, len(reply)), _DECISIVE_LEAD / self._temperature)
+        return token, lead * self._temperature
 
     def _choose_processors(
         self, params: SamplingParams, setup: SamplingSetup, prompt: Sequence[int]

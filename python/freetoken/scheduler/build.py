@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from pathlib import Path
 
 import psutil
@@ -13,51 +12,45 @@ from freetoken.kernels.interface import PAGE_SIZE, Kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.matchers import Matchers
 from freetoken.message import ReadyMsg
-from freetoken.models.checkpoint import Checkpoint
-from freetoken.models.config import ModelConfig, load_config
-from freetoken.models.decoder import Decoder
-from freetoken.models.runner import Runner, Span
+from freetoken.models.loading import ModelSource
+from freetoken.models.pages import pages_for
+from freetoken.models.runner import Runner
 from freetoken.sampling.grammar import Grammars
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.sampling.synthid import Watermark
-from freetoken.scheduler.pages import pages_for
+from freetoken.scheduler.drafting import build_speculator, choose_drafters
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
-from freetoken.speculative.lookup import LookupDrafter
-from freetoken.speculative.planner import StepCost, interpolated_cost
-from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_BITS = {None: None, "int8": 8, "int4": 4}
 _DEFAULT_KV_TOKENS = 32768
 
 
 def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) -> tuple[Scheduler, ReadyMsg]:
-    folder = Path(settings.model)
-    config = load_config(folder)
+    target = ModelSource(settings.model, settings.dtype, _BITS[settings.quantization])
+    config, threads = target.config, settings.threads or default_threads()
     watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
-    threads = settings.threads or default_threads()
     kernels = kernels or select_kernels(settings.device, threads)
-    dtype_name = settings.dtype if settings.dtype != "auto" else config.dtype if config.dtype in _DTYPES else "float32"
-    dtype = _DTYPES[dtype_name]
 
-    with Checkpoint(folder) as checkpoint:
-        free = _free_memory(kernels.device) - checkpoint.parameters * dtype.itemsize
-        limits = _choose_limits(settings, config, dtype, free)
-        decoder = Decoder(config, checkpoint, kernels, dtype, limits.context)
-    runner = Runner(decoder, limits.pages, limits.context, limits.rows)
+    free = _free_memory(kernels.device) - target.weight_bytes
+    limits = _choose_limits(settings, config.context, target.token_bytes, free)
+    drafters = choose_drafters(settings, target, kernels, free - limits.pages * PAGE_SIZE * target.token_bytes)
+    if drafters and drafters.model:
+        token_bytes = target.token_bytes + (0 if drafters.is_copy else drafters.model.token_bytes)
+        limits = _choose_limits(settings, config.context, token_bytes, free - drafters.model.weight_bytes)
+    if limits.context < config.context and not settings.max_model_len:
+        log.warning("The context is cut from %d to the KV cache's %d tokens.", config.context, limits.context)
+    decoder = target.load(kernels, limits.context)
+    runner = Runner(decoder, decoder.new_cache(limits.pages), limits.rows)
 
-    speculator, drafts = None, "none"
-    if _wants_drafts(settings, kernels):
-        speculator = Speculator(LookupDrafter(), _measure_steps(runner, limits), settings.draft_tokens)
-        drafts = f"lookup, {settings.draft_tokens} tokens a step" if settings.draft_tokens else "lookup"
     summary = (
-        f"{dtype_name}, {kernels.name} kernels on {kernels.device}, {threads} threads, drafter {drafts}, "
-        f"context {limits.context}, KV cache {limits.pages * PAGE_SIZE} tokens, "
+        f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, {threads} threads, "
+        f"drafter {drafters or 'none'}, context {limits.context}, KV cache {limits.pages * PAGE_SIZE} tokens, "
         f"{limits.requests} requests and {limits.rows} tokens a step{', watermarked' if watermark else ''}"
     )
-    tokenizer_file, eos = folder / "tokenizer.json", sorted(config.eos_token_ids)
+    tokenizer_file, eos = target.folder / "tokenizer.json", sorted(config.eos_token_ids)
     sampling = SamplingSetup(
         kernels,
         config.eos_token_ids,
@@ -73,7 +66,10 @@ def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) ->
         eos_token_ids=eos,
         defaults=config.sampling,
     )
-    return Scheduler(runner, sampling, limits, speculator), ready
+    scheduler = Scheduler(runner, sampling, limits)
+    if drafters:
+        scheduler.speculator = build_speculator(drafters, target, runner, scheduler.pool, limits)
+    return scheduler, ready
 
 
 def default_threads() -> int:
@@ -86,11 +82,10 @@ def _free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 
-def _choose_limits(settings: EngineSettings, config: ModelConfig, dtype: torch.dtype, free_bytes: int) -> Limits:
-    context = settings.max_model_len or config.context
-    if context > config.context:
-        raise StartupError(f"--max-model-len {context} is more than the model's {config.context}")
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * dtype.itemsize
+def _choose_limits(settings: EngineSettings, longest: int, token_bytes: int, free_bytes: int) -> Limits:
+    context = settings.max_model_len or longest
+    if context > longest:
+        raise StartupError(f"--max-model-len {context} is more than the model's {longest}")
     affordable = free_bytes // token_bytes
     tokens = settings.kv_cache_tokens or max(min(max(context, _DEFAULT_KV_TOKENS), affordable // 2), PAGE_SIZE)
     if tokens > affordable:
@@ -99,28 +94,6 @@ def _choose_limits(settings: EngineSettings, config: ModelConfig, dtype: torch.d
     if context > tokens:
         if settings.max_model_len:
             raise StartupError(f"--max-model-len {context} does not fit in {tokens} tokens: raise --kv-cache-tokens")
-        log.warning("The context is cut from %d to the %d tokens that the KV cache holds.", context, tokens)
         context = tokens
     rows = settings.max_num_batched_tokens
     return Limits(context, pages_for(tokens), min(settings.max_num_seqs, rows), rows)
-
-
-def _wants_drafts(settings: EngineSettings, kernels: Kernels) -> bool:
-    if settings.drafter == "none" or kernels.row_invariant:
-        return settings.drafter != "none"
-    log.warning(
-        "On the %s back end a reply's last bits depend on its batch, so drafts can change it. Drafts are %s.",
-        kernels.name,
-        "off; --drafter lookup turns them on" if settings.drafter == "auto" else "on, as asked",
-    )
-    return settings.drafter != "auto"
-
-
-def _measure_steps(runner: Runner, limits: Limits) -> StepCost:
-    """Time steps of a few sizes, in pages that nobody holds yet."""
-    measured: dict[int, float] = {}
-    for rows in [min(rows, limits.rows, limits.context) for rows in (1, 4, 8, 16)] * 2:
-        start = time.perf_counter()
-        runner([Span([0] * rows, 0, list(range(pages_for(rows))), rows)])[0][0, 0].item()
-        measured[rows] = min(time.perf_counter() - start, measured.get(rows, float("inf")))
-    return interpolated_cost(measured)

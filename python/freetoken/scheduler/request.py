@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
+from freetoken.models.pages import Sequence
 from freetoken.sampling.logprobs import logprobs_of
 from freetoken.sampling.sampler import Sampler, SamplingSetup
-from freetoken.scheduler.pages import Sequence
-from freetoken.speculative.speculator import Candidate
+from freetoken.speculative.drafter import Query
 from freetoken.speculative.verify import walk
 
 
@@ -25,6 +25,7 @@ class Request:
         self.admitted_at: float | None = None  # this and the next describe the first admission
         self.cached_tokens = 0
         self._prompt = msg.prompt_ids
+        self._prediction = msg.prediction_ids
         self._prompt_logprobs: list[Logprobs] = []  # from the second token on
         self._kernels = setup.kernels
         self._sampler = Sampler(params, setup, msg.prompt_ids)
@@ -42,10 +43,19 @@ class Request:
     def can_sample(self) -> bool:
         return not self._sampler.grammar or self._sampler.grammar.ready()
 
-    def as_candidate(self) -> Candidate:
-        forced = self._sampler.grammar.forced() if self._sampler.grammar else []
-        room = self.tokens_left - 1  # a step always adds one token of the target's own
-        return Candidate(self.uid, self.sequence.tokens, room, self.params.speculation, len(self.sequences), forced)
+    def as_query(self) -> Query:
+        return Query(
+            self.uid,
+            self.sequence,
+            prompt_length=len(self._prompt),
+            room=self.tokens_left - 1,  # a step always adds one token of the target's own
+            choose=lambda logits, draft: self._sampler.guess(logits, self.reply, draft),
+            length=self.params.speculation,
+            width=len(self.sequences),
+            stop_ids=self._sampler.stop_ids,
+            forced=tuple(self._sampler.grammar.forced()) if self._sampler.grammar else (),
+            prediction=self._prediction,
+        )
 
     def score_prompt(self, logits: Tensor) -> None:
         """Take the rows of the next positions in `unscored`."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from freetoken.errors import RequestError
 from freetoken.kernels.interface import PAGE_SIZE
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
+from freetoken.models.pages import PagePool, Sequence
 from freetoken.models.runner import Span
 from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.pages import PagePool, Sequence
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import Totals
 from freetoken.scheduler.work import Work
+from freetoken.speculative.cost import Load
 from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
@@ -50,13 +51,13 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits, speculator: Speculator | None) -> None:
+    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
         self.running: list[Request] = []  # both oldest first
         self.waiting: deque[Request] = deque()
         self.totals = Totals()
-        self.speculator = speculator
+        self.speculator: Speculator | None = None
         self.sampling = sampling
         self._model = model
         self._requests: dict[int, Request] = {}
@@ -83,10 +84,16 @@ class Scheduler:
             return []
         self._add_drafts(batch)
         spans = [work.spans() for work in batch]
-        logits = iter(self._model([span for each in spans for span in each]))
+        logits = iter(self._forward([span for each in spans for span in each], all(work.decodes for work in batch)))
         now = time.monotonic()
         shares = [[next(logits) for _ in each] for each in spans]
         return [msg for work, share in zip(batch, shares, strict=True) if (msg := self._update(work, share, now))]
+
+    def _forward(self, spans: list[Span], decoding: bool) -> list[Tensor]:
+        if not (self.speculator and decoding):  # prompt rows need no logits, so they would make drafts look cheap
+            return self._model(spans)
+        with self.speculator.planner.cost.timing(Load.of(spans)):
+            return self._model(spans)
 
     def _schedule(self) -> list[Work]:
         batch: list[Work] = []
@@ -142,9 +149,9 @@ class Scheduler:
         """Drafts take only rows and pages that nothing else needs. A reply's first token comes without any."""
         if self.speculator is None:
             return
-        candidates = [work.request.as_candidate() for work in batch if work.decodes]
-        rows = sum(sum(work.rows) for work in batch)
-        drafts = self.speculator.draft(candidates, rows, self.limits.rows - rows)
+        load = Load.of(span for work in batch for span in work.spans())
+        queries = [work.request.as_query() for work in batch if work.decodes]
+        drafts = self.speculator.draft(queries, load, self.limits.rows - load.rows)
         for work in batch:
             work.draft = drafts.get(work.request.uid, [])
             for sequence in work.request.sequences if work.draft else ():
@@ -170,8 +177,6 @@ class Scheduler:
         accepted = len(msg.token_ids[1:]) if msg else 0
         for sequence, rows in zip(request.sequences, work.rows, strict=True):
             self.pool.advance(sequence, rows + accepted)
-        if work.draft and self.speculator:
-            self.speculator.observe(request.uid, len(work.draft), accepted)
         if msg and msg.token_ids:
             self.totals.count_step(len(work.draft), accepted)
         if request.finish_reason:
@@ -187,4 +192,4 @@ class Scheduler:
         (self.running if request.sequence.pages else self.waiting).remove(request)
         self._release(request)
         if self.speculator:
-            self.speculator.drafter.forget(request.uid)
+            self.speculator.forget(request.uid)

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass, replace
 
-from freetoken.scheduler.pages import PagePool
+from freetoken.models.pages import PagePool
 
 INTERVAL_S = 5.0
 

@@ -2,28 +2,19 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from freetoken.errors import RequestError
 from freetoken.message import Chat, SamplingDefaults, TokenizeMsg, TokenLogprob
 from freetoken.server.body import Body
-from freetoken.server.fields import MAX_LOGPROBS, MaxTokens, only
+from freetoken.server.fields import MAX_LOGPROBS, Content, MaxTokens, only
 from freetoken.server.openai import Adapter, Json, token_text
-
-
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
 
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: Annotated[Any, only([])] = None
-    content: Annotated[str, BeforeValidator(_join_parts)]
+    content: Content
     name: str | None = None
 
     def for_template(self) -> Json:

@@ -1,6 +1,6 @@
 """The request fields that chat and completions share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import asdict
 from pydantic import AfterValidator, BeforeValidator, Field, Strict
@@ -41,6 +41,23 @@ def _stop_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _join_parts(content: object, separator: str) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
+    return separator.join(part["text"] for part in content)
+
+
+Content = Annotated[str, BeforeValidator(lambda content: _join_parts(content, "\n"))]
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
+
+
 class StreamOptions(Body):
     include_usage: bool = False
 
@@ -73,6 +90,7 @@ class GenerationBody(Body):
     ignore_eos: bool = False
 
     speculation: Annotated[int | None, BeforeValidator(_draft_length)] = None
+    prediction: Prediction | None = None
     cache_salt: str = ""
 
     # Other servers' fields that would change the answer
@@ -115,4 +133,5 @@ class GenerationBody(Body):
             echo=echo,
             negative_prompt=self.negative_prompt,
             constraint=constraint_of(self.response_format, self.structured_outputs),
+            prediction=self.prediction.content if self.prediction else "",
         )

@@ -15,6 +15,10 @@ def total_usage(choices: list[Usage], n: int) -> dict[str, Any]:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in choices[::n])},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": sum(each.predicted_well for each in choices),
+            "rejected_prediction_tokens": sum(each.predicted - each.predicted_well for each in choices),
+        },
     }
 
 

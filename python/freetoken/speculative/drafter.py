@@ -1,26 +1,47 @@
 """What a drafter is. It can be as wrong as it likes: that costs time, and never changes a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
 
-class Query(NamedTuple):
+from freetoken.models.pages import Sequence
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request that could take drafts in this step."""
+
     uid: int
-    tokens: Sequence[int]  # the prompt and the reply so far; for one uid, it only ever grows
-    limit: int  # at least 1
+    sequence: Sequence  # the target's; for one uid, its tokens only ever grow
+    prompt_length: int
+    room: int  # drafts that fit before the reply must end
+    # (logits, the draft before them) -> the token that the request would choose, and its lead over the next
+    choose: Callable[[Tensor, list[int]], tuple[int, float]]
+    length: int | None = None  # fixed by the request
+    width: int = 1  # rows that each token takes
+    stop_ids: Collection[int] = ()
+    forced: tuple[int, ...] = ()  # what its grammar says must come next
+    prediction: tuple[int, ...] = ()  # what its client expects the reply to be
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens
 
 
-class Draft(NamedTuple):
-    tokens: list[int]
-    chances: list[float]  # that each token is accepted, if those before it are
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that it is accepted, if those before it are; a rough figure will do, as it is calibrated
+    source: str = ""
+    evidence: tuple[int, ...] = ()  # guesses that agree in this and in source are calibrated together
 
 
 class Drafter(Protocol):
-    def propose(self, queries: list[Query]) -> list[Draft]:
-        """A draft for each query, no longer than its limit and perhaps empty."""
+    """One that costs next to nothing. A model costs enough to need planning, and is a `ModelDrafter`."""
 
-    def observe(self, uid: int, verified: int, accepted: int) -> None:
-        """Of the last draft for `uid`, the first `verified` tokens went to the target, which kept `accepted`."""
+    def guess(self, query: Query, draft: list[int]) -> Iterable[Guess]:
+        """What follows the request's tokens and `draft`. It is read only as far as is useful, and may be endless."""
 
     def forget(self, uid: int) -> None:
         """The request has ended."""

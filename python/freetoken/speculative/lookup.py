@@ -1,68 +1,66 @@
-"""Prompt lookup: find where the last few tokens stood before, and guess that the same will follow."""
+"""Lookup: find where the last few tokens stood before, and guess that the same will follow."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import chain, takewhile
 
-from freetoken.speculative.drafter import Draft, Query
+from freetoken.speculative.drafter import Guess, Query
+from freetoken.speculative.suffix_index import LONGEST, Match, SuffixIndex
 
-_KEY_LENGTHS = (8, 4, 3, 2, 1)
-_LONGEST = 16  # matches longer than this are trusted alike
-_MEMORY = 200  # roughly how many outcomes a hit rate remembers
+_BETWEEN_REPLIES = -1
 
 
-class _Index:
-    """For each short run of one request's tokens, the position after its latest occurrence."""
+def _guess(match: Match, source: str) -> Guess:
+    strength = match.length * min(match.votes, 3) / (1 + match.contested)
+    length_class = match.length if match.length < 4 else 1 + match.length.bit_length()
+    return Guess(match.token, strength / (strength + 3), source, (length_class, min(match.votes, 3), match.contested))
+
+
+class RequestLookup:
+    """In the request's own prompt and reply."""
 
     def __init__(self) -> None:
-        self._after: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
-        self.matched = 0  # the length of the match that `find` last returned
+        self._indexes: defaultdict[int, SuffixIndex] = defaultdict(SuffixIndex)
 
-    def find(self, tokens: Sequence[int]) -> int | None:
-        """The position that follows the best earlier match of the end of `tokens`."""
-        for end in range(self._indexed, len(tokens)):
-            for length in _KEY_LENGTHS:
-                if length <= end:
-                    self._after[tuple(tokens[end - length : end])] = end
-        self._indexed = len(tokens)
-
-        for length in _KEY_LENGTHS:
-            if source := self._after.get(tuple(tokens[-length:])):
-                self.matched = 0
-                while (
-                    self.matched < min(source, _LONGEST)
-                    and tokens[source - 1 - self.matched] == tokens[-1 - self.matched]
-                ):
-                    self.matched += 1
-                return source
-        return None
-
-
-class LookupDrafter:
-    def __init__(self) -> None:
-        self._indexes: defaultdict[int, _Index] = defaultdict(_Index)
-        # How often the next token has been right after a match of each length, over all requests.
-        self._hit_rates = [length / (length + 2) for length in range(_LONGEST + 1)]
-
-    def propose(self, queries: list[Query]) -> list[Draft]:
-        return [self._propose(*query) for query in queries]
-
-    def observe(self, uid: int, verified: int, accepted: int) -> None:
-        for offset in range(min(verified, accepted + 1)):  # nothing is known past the first miss
-            length = min(self._indexes[uid].matched + offset, _LONGEST)
-            self._hit_rates[length] += ((offset < accepted) - self._hit_rates[length]) / _MEMORY
+    def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
+        index = self._indexes[query.uid]
+        index.extend(query.tokens[index.size :])
+        return (_guess(match, "request") for match in index.continuation(query.tokens[-LONGEST:] + draft))
 
     def forget(self, uid: int) -> None:
         self._indexes.pop(uid, None)
 
-    def _propose(self, uid: int, tokens: Sequence[int], limit: int) -> Draft:
-        index = self._indexes[uid]
-        source = index.find(tokens)
-        if source is None:
-            return Draft([], [])
-        # A copy that reaches the end of the text goes on through its own output, so a cycle repeats.
-        period = len(tokens) - source
-        return Draft(
-            [tokens[source + offset % period] for offset in range(limit)],
-            [self._hit_rates[min(index.matched + offset, _LONGEST)] for offset in range(limit)],
-        )
+
+class ReplyLookup:
+    """In the latest replies that had the same `cache_salt`, `capacity` tokens at most over all salts.
+
+    An index cannot drop text, so there are two generations of them. When the young one is full, the old one goes.
+    """
+
+    def __init__(self, capacity: int = 65536) -> None:
+        self._half = capacity // 2
+        self._young: dict[bytes, SuffixIndex] = {}
+        self._old: dict[bytes, SuffixIndex] = {}
+        self._young_size = 0
+        self._open: dict[int, tuple[bytes, Query]] = {}
+
+    def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
+        if query.uid not in self._open:  # a digest, because a salt can be of any size
+            self._open[query.uid] = hashlib.sha256(query.sequence.salt.encode()).digest(), query
+        tenant, context = self._open[query.uid][0], query.tokens[-LONGEST:] + draft
+        lines = [each[tenant].continuation(context) for each in (self._young, self._old) if tenant in each]
+        if found := [(first, line) for line in lines if (first := next(line, None))]:
+            first, rest = max(found, key=lambda pair: pair[0].length)
+            for match in takewhile(lambda match: match.token != _BETWEEN_REPLIES, chain([first], rest)):
+                yield _guess(match, "replies")
+
+    def forget(self, uid: int) -> None:
+        if uid not in self._open:
+            return
+        tenant, query = self._open.pop(uid)
+        reply = [*query.tokens[query.prompt_length :], _BETWEEN_REPLIES][-self._half :]
+        if self._young_size + len(reply) > self._half:
+            self._old, self._young, self._young_size = self._young, {}, 0
+        self._young.setdefault(tenant, SuffixIndex()).extend(reply)
+        self._young_size += len(reply)

@@ -1,63 +1,78 @@
-"""Decides the draft rows of a step: asks the drafter, then the planner."""
+"""Decides the draft rows of a step: gathers guesses, runs the draft model while that pays, and cuts each draft."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from freetoken.settings import MAX_DRAFT_TOKENS
-from freetoken.speculative.drafter import Draft, Drafter, Query
-from freetoken.speculative.planner import StepCost, plan
+from freetoken.speculative.calibration import Calibration
+from freetoken.speculative.cost import Load, StepCost, total
+from freetoken.speculative.draft import Draft
+from freetoken.speculative.drafter import Drafter, Query
+from freetoken.speculative.model_drafter import ModelDrafter
+from freetoken.speculative.planner import Plan, Planner
 
 
-class Candidate(NamedTuple):
-    """A request that could take drafts in this step."""
-
-    uid: int
-    tokens: Sequence[int]
-    room: int  # drafts that fit before its reply must end
-    length: int | None  # fixed by the request
-    width: int = 1  # rows that each token takes
-    forced: Sequence[int] = ()  # what its grammar says must come next
-
-
-@dataclass
 class Speculator:
-    drafter: Drafter
-    cost: StepCost
-    length: int | None = None  # fixed for requests that do not say; None asks the planner
-    _asked: set[int] = field(default_factory=set)  # uids whose latest draft is the drafter's
+    def __init__(
+        self, drafters: Sequence[Drafter], cost: StepCost, model: ModelDrafter | None = None, length: int | None = None
+    ) -> None:
+        """`length` is fixed for requests that do not say; None leaves it to the planner."""
+        self.planner = Planner(cost)
+        self.model = model
+        self._drafters = drafters
+        self._length = length
+        self._calibration = Calibration()
+        self._drafts: dict[int, Draft] = {}  # of the last step
 
-    def draft(self, candidates: list[Candidate], rows: int, spare_rows: int) -> dict[int, list[int]]:
-        """Drafts by uid, of `spare_rows` tokens at most, for a step that has `rows` rows without them."""
-        drafts = self._propose(candidates, spare_rows)
-        chosen, planned = {}, []
-        for each in (each for each in candidates if each.uid in drafts):
-            if self._fixed_length(each) is None:
-                planned.append(each)
-            else:
-                chosen[each.uid] = drafts[each.uid].tokens[: spare_rows // each.width]
-                rows += len(chosen[each.uid]) * each.width
-                spare_rows -= len(chosen[each.uid]) * each.width
-        chances, widths = [drafts[each.uid].chances for each in planned], [each.width for each in planned]
-        for each, length in zip(planned, plan(chances, widths, rows, spare_rows, self.cost), strict=True):
-            chosen[each.uid] = drafts[each.uid].tokens[:length]
+    def draft(self, queries: list[Query], load: Load, spare_rows: int) -> dict[int, list[int]]:
+        """Drafts by uid, in `spare_rows` rows at most, for a step that has this `load` without them."""
+        for draft in self._drafts.values():
+            draft.review()
+        self._drafts = {query.uid: new for query in queries if (new := self._begin(query, spare_rows))}
+        if not (drafts := list(self._drafts.values())):
+            return {}
+        decoding = total(Load.at(len(query.tokens), query.width) for query in queries)
+        plan = self.planner.begin(len(queries), decoding, load)
+        if self.model:
+            self._run_model(self.model, drafts, plan, spare_rows)
+        chosen = self._cut(drafts, plan, spare_rows)
+        if not any(draft.fixed for draft in drafts):
+            self.planner.record(plan)
         return chosen
 
-    def observe(self, uid: int, verified: int, accepted: int) -> None:
-        if uid in self._asked:
-            self.drafter.observe(uid, verified, accepted)
+    def forget(self, uid: int) -> None:
+        if draft := self._drafts.pop(uid, None):
+            draft.review()
+        self._calibration.forget(uid)
+        for drafter in self._drafters:
+            drafter.forget(uid)
+        if self.model:
+            self.model.forget(uid)
 
-    def _fixed_length(self, candidate: Candidate) -> int | None:
-        return self.length if candidate.length is None else candidate.length
+    def _begin(self, query: Query, spare_rows: int) -> Draft | None:
+        length = self._length if query.length is None else query.length
+        limit = min(query.room, spare_rows // query.width, MAX_DRAFT_TOKENS if length is None else length)
+        return Draft(query, limit, length is not None, self._drafters, self._calibration) if limit else None
 
-    def _propose(self, candidates: list[Candidate], spare_rows: int) -> dict[int, Draft]:
-        drafts, queries = {}, []
-        for each in candidates:
-            length = self._fixed_length(each)
-            limit = min(each.room, spare_rows // each.width, MAX_DRAFT_TOKENS if length is None else length)
-            if forced := list(each.forced[:limit]):
-                drafts[each.uid] = Draft(forced, [1.0] * len(forced))
-            elif limit:
-                queries.append(Query(each.uid, each.tokens, limit))
-        self._asked = {query.uid for query in queries}
-        return drafts | {query.uid: draft for query, draft in zip(queries, self.drafter.propose(queries), strict=True)}
+    def _run_model(self, model: ModelDrafter, drafts: list[Draft], plan: Plan, spare_rows: int) -> None:
+        for draft in drafts:
+            model.begin(draft)
+        running = drafts
+        while (drafted := total(draft.load(len(draft.settled)) for draft in drafts)).rows < spare_rows:
+            running = list(filter(model.can_extend, running))
+            bidders = [draft for draft in running if not draft.fixed]
+            winners = plan.winners([model.bid(draft, self.planner.gain) for draft in bidders], drafted, model.cost)
+            running = [draft for draft in running if draft.fixed] + [bidders[index] for index in winners]
+            if not running:
+                return
+            model.extend(running)
+
+    def _cut(self, drafts: list[Draft], plan: Plan, spare_rows: int) -> dict[int, list[int]]:
+        chosen, fixed = {}, Load()
+        for draft in (draft for draft in drafts if draft.fixed):
+            chosen[draft.query.uid] = tokens = draft.tokens[: (spare_rows - fixed.rows) // draft.query.width]
+            fixed = fixed.plus(draft.load(len(tokens)))
+        planned = [draft for draft in drafts if not draft.fixed]
+        chances, loads = [draft.chances for draft in planned], [draft.load(1) for draft in planned]
+        for draft, length in zip(planned, plan.lengths(chances, loads, fixed, spare_rows - fixed.rows), strict=True):
+            chosen[draft.query.uid] = draft.tokens[:length]
+        return chosen

@@ -9,7 +9,7 @@ import uvloop
 
 from freetoken.child import run_child
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.load import load_tokenizer
+from freetoken.tokenizer.load import check_draft_vocabulary, load_tokenizer
 from freetoken.tokenizer.worker import TokenizerWorker
 from freetoken.transport import Inbox, Outbox
 
@@ -24,7 +24,10 @@ def _slim_down_transformers() -> None:
 async def serve(settings: EngineSettings, sockets: Path) -> None:
     _slim_down_transformers()
     inbox, server, scheduler = Inbox(sockets, "tokenizer"), Outbox(sockets, "server"), Outbox(sockets, "scheduler")
-    worker = TokenizerWorker(load_tokenizer(settings.model), server.send, scheduler.send)
+    tokenizer = load_tokenizer(settings.model)
+    if settings.draft_model:
+        check_draft_vocabulary(tokenizer, settings.draft_model)
+    worker = TokenizerWorker(tokenizer, server.send, scheduler.send)
     arrived = asyncio.Event()
     asyncio.get_running_loop().add_reader(inbox.fileno(), arrived.set)
     while True:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from freetoken.message import DetokenizeMsg, FinishReason, Logprobs, TextMsg, TokenLogprob, Usage
 from freetoken.tokenizer.echo import Echo
+from freetoken.tokenizer.overlap import Overlap
 from freetoken.tokenizer.stop import StopScanner
 from freetoken.tokenizer.vocabulary import Vocabulary
 
@@ -24,6 +25,7 @@ class Reply:
         stop: Sequence[str] = (),
         min_tokens: int = 0,
         echo: Echo | None = None,
+        overlap: Overlap | None = None,
     ) -> None:
         """If the text `continues` the prompt, a leading space stays."""
         self.usage = Usage(len(prompt_ids))
@@ -33,6 +35,7 @@ class Reply:
         self._stops = StopScanner(stop)
         self._min_tokens = min_tokens
         self._echo = echo
+        self._overlap = overlap
         self._begun = continues and not all(map(vocabulary.is_silent, prompt_ids))  # text comes before the next token
         self._length = len(echo.text) if echo else 0
 
@@ -43,6 +46,8 @@ class Reply:
             text, logprobs, self._echo = self._echo.text, self._echo.logprobs(msg.prompt_logprobs), None
         for taken, token in enumerate(msg.token_ids, start=1):
             self.usage.completion_tokens += 1
+            if self._overlap:
+                self._overlap.add(token)
             if msg.logprobs:
                 logprobs.append(self._describe(token, msg.logprobs[taken - 1]))
             is_stop_token = msg.finish_reason == "stop" and taken == len(msg.token_ids)
@@ -78,6 +83,8 @@ class Reply:
         usage.last_token_at = max(usage.last_token_at, msg.at)
         usage.drafted += msg.drafted
         usage.accepted += min(max(taken - 1, 0), msg.drafted)  # a step's last token counts as the target's own
+        if self._overlap:
+            usage.predicted, usage.predicted_well = self._overlap.predicted, self._overlap.length
 
 
 class DetokenizeManager:

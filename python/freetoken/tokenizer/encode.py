@@ -33,6 +33,9 @@ class Encoder:
         negative = []
         if guided and msg.negative_prompt:
             negative = self._prompt_ids("negative_prompt", msg.negative_prompt, needed)
+        prediction = self._tokenizer.encode(msg.prediction, add_special_tokens=False, verbose=False)
+        self._check_ids("prediction", prediction)
+        predicted = tuple(prediction[: self._ready.max_model_len])
 
         requests: list[GenerateMsg] = []
         for prompt in msg.prompts:
@@ -43,7 +46,7 @@ class Encoder:
                 raise RequestError(message, "guidance_scale")
             for choice in range(msg.n):
                 seed = None if params.seed is None else (params.seed + choice) % 2**64
-                requests.append(GenerateMsg(msg.uid + len(requests), ids, replace(params, seed=seed), twin))
+                requests.append(GenerateMsg(msg.uid + len(requests), ids, replace(params, seed=seed), twin, predicted))
         return requests
 
     def _complete(self, params: SamplingParams, constraint: Constraint | None) -> SamplingParams:

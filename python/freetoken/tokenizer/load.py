@@ -18,3 +18,17 @@ def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
     if not tokenizer.encode("a", add_special_tokens=False):  # without its files, a tokenizer may load as an empty one
         raise StartupError(f"the tokenizer in {folder} has no vocabulary: is tokenizer.json missing?")
     return tokenizer
+
+
+def check_draft_vocabulary(tokenizer: "PreTrainedTokenizerBase", draft_folder: str) -> None:
+    """Every id must mean the same to both models. Ids that only pad a model's vocabulary are in neither tokenizer."""
+    ours, theirs = (
+        {i: piece for piece, i in each.get_vocab().items()} for each in (tokenizer, load_tokenizer(draft_folder))
+    )
+    if differing := [i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)]:
+        first = min(differing)
+        target, draft = (repr(each[first]) if first in each else "missing" for each in (ours, theirs))
+        raise StartupError(
+            f"--draft-model has another vocabulary: {len(differing)} ids differ, "
+            f"and the first, {first}, is {target} in the model but {draft} in the draft model"
+        )

@@ -21,6 +21,7 @@ from freetoken.message import (
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.overlap import Overlap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -89,7 +90,7 @@ class TokenizerWorker:
             prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
             given = prompt if isinstance(prompt, str) else None
             echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
-            choices.append(
-                (request, Reply(vocabulary, ids, not isinstance(prompt, Chat), msg.stop, params.min_tokens, echo))
-            )
+            overlap = Overlap(request.prediction_ids) if request.prediction_ids else None
+            continues = not isinstance(prompt, Chat)
+            choices.append((request, Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap)))
         return choices

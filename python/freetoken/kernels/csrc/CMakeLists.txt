@@ -30,7 +30,7 @@ add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512f -mavx512bw -mfma)
-  add_isa(avx512_bf16 -mavx512f -mavx512bw -mfma -mavx512bf16)
+  add_isa(avx512_bf16 -mavx512f -mavx512bw -mfma -mavx512bf16 -mavx512vnni)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION freetoken/kernels)

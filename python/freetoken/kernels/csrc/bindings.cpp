@@ -1,6 +1,8 @@
 // The Python face of the kernels: it checks shapes, and either runs a call or records it for replay.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -74,6 +76,12 @@ const Isa& isa_named(const std::string& name) {
 struct Backend {
   Backend(const std::string& isa, int threads) : context(isa_named(isa), threads) {}
 
+  void check_product(const FloatRows& x, const Matrix& matrix, const FloatRows& out) const {
+    require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
+            "matmul: shapes differ");
+    require(matrix.panel_width == context.isa.panel_width, "matmul: packed for another instruction set");
+  }
+
   void submit(Call call) { recording ? recording->calls.push_back(std::move(call)) : run({&call, 1}); }
 
   void run(std::span<const Call> calls) {
@@ -92,12 +100,13 @@ void bind_layouts(nb::module_& m) {
       .value("bfloat16", Dtype::bfloat16);
 
   nb::class_<Stored<Matrix>>(m, "Matrix")
-      .def("__init__", [](Stored<Matrix>* self, const Backend& backend, Dtype dtype, int64_t outputs, int64_t inputs,
-                          Bytes memory) {
-        new (self) Stored<Matrix>({dtype, outputs, inputs, backend.context.isa.panel_width, nullptr}, memory);
+      .def("__init__", [](Stored<Matrix>* self, const Backend& backend, Dtype dtype, int bits, int64_t outputs,
+                          int64_t inputs, Bytes memory) {
+        require(bits == 0 || bits == 4 || bits == 8, "weights can be quantized to 4 or 8 bits");
+        new (self) Stored<Matrix>({dtype, bits, outputs, inputs, backend.context.isa.panel_width, nullptr}, memory);
       })
-      .def_static("bytes", [](const Backend& backend, Dtype dtype, int64_t outputs, int64_t inputs) {
-        return Matrix{dtype, outputs, inputs, backend.context.isa.panel_width, nullptr}.bytes();
+      .def_static("bytes", [](const Backend& backend, Dtype dtype, int bits, int64_t outputs, int64_t inputs) {
+        return Matrix{dtype, bits, outputs, inputs, backend.context.isa.panel_width, nullptr}.bytes();
       });
 
   nb::class_<Stored<KvLayer>>(m, "KvLayer")
@@ -138,10 +147,13 @@ void bind_model_kernels(nb::class_<Backend>& backend) {
   }, exact, exact, exact);
 
   backend.def("matmul", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, FloatRows out, bool accumulate) {
-    require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
-            "matmul: shapes differ");
-    require(matrix.panel_width == self.context.isa.panel_width, "matmul: packed for another instruction set");
+    self.check_product(x, matrix, out);
     self.submit([=](Context& c) { matmul(c, rows(x), matrix, rows(out), accumulate); });
+  }, exact, exact, exact, exact);
+
+  backend.def("refine", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, uint32_t count, FloatRows out) {
+    self.check_product(x, matrix, out);
+    self.submit([=](Context& c) { refine(c, rows(x), matrix, count, rows(out)); });
   }, exact, exact, exact, exact);
 
   backend.def("rms_norm", [](Backend& self, FloatRows x, Floats weight, float eps, FloatRows out) {
@@ -191,6 +203,9 @@ void bind_sampling_kernels(nb::class_<Backend>& backend) {
   backend.def("top_tokens", [](Backend&, Floats x, int64_t count) { return top_tokens(logits(x), count); });
   backend.def("argmax", [](Backend& self, Floats x) { return argmax(self.context, logits(x)); });
   backend.def("draw", [](Backend& self, Floats x, uint64_t key) { return draw(self.context, logits(x), key); });
+  backend.def("lead", [](Backend& self, Floats x, std::optional<uint64_t> key, double most) {
+    return lead(self.context, logits(x), key, most);
+  }, nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace

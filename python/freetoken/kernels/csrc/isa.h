@@ -14,6 +14,12 @@ namespace freetoken {
 // Its depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
 constexpr int kDepthBlock = 32;
 
+// A quantized panel is a series of groups of kGroup inputs. A group has its levels as [quad][column][4 inputs] bytes,
+// and then a bfloat16 scale for each column. A weight is its scale times (level - 2^(bits - 1)). At 4 bits, a byte
+// holds input k in its low half and input k + 16 in its high half.
+constexpr int kGroup = kDepthBlock;
+static constexpr int64_t group_bytes(int bits, int64_t width) { return width * (kGroup * bits / 8 + 2); }
+
 // A page of the KV cache holds kPage tokens: keys as [head][head_dim][kPage], values as
 // [head][kPage][head_dim padded to kValuePad]. Either way, a vector spans outputs and never a sum.
 constexpr int kPage = 16;
@@ -66,6 +72,10 @@ struct Isa {
   // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
   void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply)(const MatmulTile& tile);
+  // The same for panels of 4 or 8 bits, and making one from a panel of `dtype`.
+  void (*quantize)(Dtype dtype, const void* panel, int64_t depth, int bits, void* out);
+  void (*stage_integers)(int bits, const float* x, int rows, int64_t inputs, void* staged);
+  void (*multiply_integers)(int bits, const MatmulTile& tile);
   void (*attend)(const AttentionTile& tile);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n);
   void (*silu_mul)(const float* gate, const float* up, float* out, int64_t n);

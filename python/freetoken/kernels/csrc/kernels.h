@@ -2,7 +2,9 @@
 // not depend on the other rows, on how many there are, or on the number of threads.
 #pragma once
 
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "isa.h"
@@ -43,12 +45,15 @@ struct Rows {
 // A weight matrix in panels (see isa.h).
 struct Matrix {
   Dtype dtype;
+  int bits;  // 4 or 8 if it was quantized from `dtype`, or else 0
   int64_t outputs, inputs, panel_width;
   char* data;
 
   int64_t depth() const { return round_up(inputs, kDepthBlock); }
   int64_t panels() const { return ceil_div(outputs, panel_width); }
-  int64_t panel_bytes() const { return depth() * panel_width * size_of(dtype); }
+  int64_t columns(int64_t panel) const { return std::min(panel_width, outputs - panel * panel_width); }
+  int64_t float_panel_bytes() const { return depth() * panel_width * size_of(dtype); }
+  int64_t panel_bytes() const { return bits ? depth() / kGroup * group_bytes(bits, panel_width) : float_panel_bytes(); }
   int64_t bytes() const { return panels() * panel_bytes(); }
   char* panel(int64_t index) const { return data + index * panel_bytes(); }
 };
@@ -78,6 +83,7 @@ struct Placement {
 void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix);
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
 void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate);
+void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out);
 
 // pointwise.cpp
 void rms_norm(Context& context, Rows x, const float* weight, float eps, Rows out);
@@ -95,5 +101,6 @@ void truncate(Context& context, Logits logits, int64_t top_k, double top_p, doub
 void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out);
 int64_t argmax(Context& context, Logits logits);
 int64_t draw(Context& context, Logits logits, uint64_t key);
+std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most);
 
 }  // namespace freetoken

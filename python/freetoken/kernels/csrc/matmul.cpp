@@ -1,5 +1,7 @@
 // Packed weights: making them, reading rows back, and sharing a matmul's tiles between threads.
 #include <algorithm>
+#include <cstring>
+#include <functional>
 #include <stdexcept>
 
 #include "kernels.h"
@@ -10,19 +12,70 @@ namespace {
 // Tiles that take turns on a panel before the next: few enough that their rows stay in the L2 cache.
 constexpr int64_t kBlockTiles = 8;
 
+// `columns` points at the weights of each output in the panel. What they leave unwritten is padding, and must be zeros.
+template <class T>
+void fill_panel(std::span<const void* const> columns, int64_t inputs, int64_t width, T* panel) {
+  constexpr int kRun = std::is_same_v<T, BFloat16> ? 2 : 1;  // inputs that stay neighbours
+  const int64_t whole = inputs / kDepthBlock * kDepthBlock;
+  for (int64_t first = 0; first < whole; first += kDepthBlock) {
+    for (int64_t column = 0; column < std::ssize(columns); ++column) {
+      const T* from = static_cast<const T*>(columns[column]) + first;
+      T* to = panel + panel_index<T>(width, first, column);
+      for (int k = 0; k < kDepthBlock; k += kRun) std::memcpy(to + k * width, from + k, kRun * sizeof(T));
+    }
+  }
+  for (int64_t column = 0; column < std::ssize(columns); ++column) {
+    const T* from = static_cast<const T*>(columns[column]);
+    for (int64_t k = whole; k < inputs; ++k) panel[panel_index<T>(width, k, column)] = from[k];
+  }
+}
+
+float dequantize(const Matrix& matrix, const char* panel, int64_t k, int64_t column) {
+  const int64_t width = matrix.panel_width, size = group_bytes(matrix.bits, width), quads = matrix.bits;
+  const char* group = panel + k / kGroup * size;
+  const int64_t quad = k % kGroup / 4;
+  const int level = uint8_t(group[(quad % quads * width + column) * 4 + k % 4]) >> quad / quads * 4;
+  const float scale = widen(reinterpret_cast<const BFloat16*>(group + size)[column - width]);
+  return scale * (level % (1 << matrix.bits) - (1 << (matrix.bits - 1)));
+}
+
+void stage(const Isa& isa, const Matrix& matrix, const float* x, int rows, float* staged) {
+  matrix.bits ? isa.stage_integers(matrix.bits, x, rows, matrix.inputs, staged)
+              : isa.stage(matrix.dtype, x, rows, matrix.inputs, staged);
+}
+
+// One tile: a panel's columns of `out`. It prefetches `ahead_bytes` from `ahead` bytes past the panel's start.
+void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* staged, Rows out, bool accumulate,
+              int64_t ahead, int64_t ahead_bytes) {
+  const MatmulTile tile = {
+      .dtype = matrix.dtype,
+      .rows = static_cast<int>(out.count),
+      .columns = static_cast<int>(matrix.columns(panel)),
+      .depth = matrix.depth(),
+      .staged = staged,
+      .panel = matrix.panel(panel),
+      .out = out.data + panel * matrix.panel_width,
+      .out_stride = out.width,
+      .accumulate = accumulate,
+      .upcoming = matrix.panel(panel) + ahead,
+      .upcoming_bytes = ahead_bytes,
+  };
+  matrix.bits ? isa.multiply_integers(matrix.bits, tile) : isa.multiply(tile);
+}
+
 }  // namespace
 
-// `outputs` points at the weights of each output. `matrix.data` must start out as zeros, which are the padding.
+// `outputs` points at the weights of each output. `matrix.data` must start out as zeros.
 void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix) {
-  const int64_t width = matrix.panel_width;
-  dispatch(matrix.dtype, [&]<class T>() {
-    context.pool.for_each_in_streams(matrix.panels(), [&](int64_t index) {
-      T* panel = reinterpret_cast<T*>(matrix.panel(index));
-      for (int64_t column = 0; column < std::min(width, matrix.outputs - index * width); ++column) {
-        const T* weights = static_cast<const T*>(outputs[index * width + column]);
-        for (int64_t k = 0; k < matrix.inputs; ++k) panel[panel_index<T>(width, k, column)] = weights[k];
-      }
+  const int64_t width = matrix.panel_width, size = matrix.float_panel_bytes();
+  char* scratch = reinterpret_cast<char*>(context.scratch(context.pool.size() * size / sizeof(float)));
+  context.pool.for_each(matrix.panels(), 8, [&](int64_t index, int thread) {
+    char* panel = matrix.bits ? scratch + thread * size : matrix.panel(index);
+    if (matrix.bits && (matrix.columns(index) < width || matrix.inputs < matrix.depth())) std::memset(panel, 0, size);
+    dispatch(matrix.dtype, [&]<class T>() {
+      fill_panel(outputs.subspan(index * width, matrix.columns(index)), matrix.inputs, width, reinterpret_cast<T*>(panel));
     });
+    if (matrix.bits) context.isa.quantize(matrix.dtype, panel, matrix.depth(), matrix.bits, matrix.panel(index));
   });
 }
 
@@ -33,8 +86,11 @@ void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows ou
   dispatch(table.dtype, [&]<class T>() {
     context.pool.for_each(out.count, 1, [&](int64_t row, int) {
       const int64_t width = table.panel_width, column = tokens[row] % width;
-      const T* panel = reinterpret_cast<const T*>(table.panel(tokens[row] / width));
-      for (int64_t k = 0; k < table.inputs; ++k) out[row][k] = widen(panel[panel_index<T>(width, k, column)]);
+      const char* panel = table.panel(tokens[row] / width);
+      for (int64_t k = 0; k < table.inputs; ++k) {
+        out[row][k] = table.bits ? dequantize(table, panel, k, column)
+                                 : widen(reinterpret_cast<const T*>(panel)[panel_index<T>(width, k, column)]);
+      }
     });
   });
 }
@@ -49,7 +105,7 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
 
   float* staged = context.scratch(x.count * depth);
   context.pool.for_each(tiles, 1, [&](int64_t tile, int) {
-    isa.stage(matrix.dtype, x[first_row(tile)], rows_in(tile), x.width, staged + first_row(tile) * depth);
+    stage(isa, matrix, x[first_row(tile)], rows_in(tile), staged + first_row(tile) * depth);
   });
 
   // A task is one block of tiles times one panel. Its tiles share out the prefetching of the next panel, so that
@@ -60,21 +116,27 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
     const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
     const int64_t share = matrix.panel_bytes() / (end - first);
     for (int64_t tile = first; tile < end; ++tile) {
-      isa.multiply({
-          .dtype = matrix.dtype,
-          .rows = rows_in(tile),
-          .columns = static_cast<int>(std::min(matrix.panel_width, matrix.outputs - panel * matrix.panel_width)),
-          .depth = depth,
-          .staged = staged + first_row(tile) * depth,
-          .panel = matrix.panel(panel),
-          .out = out[first_row(tile)] + panel * matrix.panel_width,
-          .out_stride = out.width,
-          .accumulate = accumulate,
-          .upcoming = matrix.panel(panel) + lead + (tile - first) * share,
-          .upcoming_bytes = share,
-      });
+      const Rows rows = {out[first_row(tile)], rows_in(tile), out.width};
+      multiply(isa, matrix, panel, staged + first_row(tile) * depth, rows, accumulate, lead + (tile - first) * share, share);
     }
   });
+}
+
+// A column costs as much to read as its panel, so whole panels are computed: the `count` with the highest values.
+void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out) {
+  float* staged = context.scratch(matrix.depth());
+  std::vector<std::pair<float, int64_t>> panels(matrix.panels());
+  count = std::min(count, matrix.panels());
+  for (int64_t row = 0; row < x.count; ++row) {
+    for (int64_t i = 0; i < matrix.panels(); ++i) {
+      panels[i] = {context.isa.max(out[row] + i * matrix.panel_width, matrix.columns(i)), i};  // never NaN
+    }
+    std::partial_sort(panels.begin(), panels.begin() + count, panels.end(), std::greater());
+    stage(context.isa, matrix, x[row], 1, staged);
+    context.pool.for_each(count, 1, [&](int64_t i, int) {
+      multiply(context.isa, matrix, panels[i].second, staged, {out[row], 1, out.width}, false, 2048, matrix.panel_bytes());
+    });
+  }
 }
 
 }  // namespace freetoken

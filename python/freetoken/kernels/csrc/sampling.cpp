@@ -108,22 +108,32 @@ int64_t argmax(Context& context, Logits logits) {
   return std::isfinite(top) ? std::find(logits.begin(), logits.end(), top) - logits.begin() : -1;
 }
 
+int64_t draw(Context& context, Logits logits, uint64_t key) { return lead(context, logits, key, 0).first; }
+
 // The noise is defined by `gumbel_noise` in reference.py.
-int64_t draw(Context& context, Logits logits, uint64_t key) {
-  const auto bits_of = [=](uint32_t token) { return scramble(scramble(token ^ uint32_t(key)) + uint32_t(key >> 32)); };
+std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most) {
+  const uint32_t low = key.value_or(0), high = key.value_or(0) >> 32;
+  const auto bits_of = [=](uint32_t token) { return scramble(scramble(token ^ low) + high); };
   const auto score_of = [&](int64_t token) {
-    return logits[token] - std::log(-std::log1p(-(bits_of(token) + 0.5) * 0x1p-32));
+    return logits[token] - (key ? std::log(-std::log1p(-(bits_of(token) + 0.5) * 0x1p-32)) : 0);
   };
-  int64_t winner = argmax(context, logits);
-  if (winner < 0) return winner;
-  double best = score_of(winner);
+  const int64_t likeliest = argmax(context, logits);
+  if (likeliest < 0) return {-1, 0};
+  int64_t winner = likeliest;
+  double best = score_of(winner), second = best - most;
   // Noise is below ln 2 times one more than the leading zeros of its bits, so few tokens need logarithms.
-  const auto could_win = [&](float logit, int zeros) { return logit + (zeros + 1) * std::numbers::ln2 >= best; };
+  const auto could_place = [&](float logit, int zeros) { return logit + (zeros + 1) * std::numbers::ln2 >= second; };
   for (int64_t token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] == kNever || !could_win(logits[token], std::countl_zero(bits_of(token)))) continue;
-    if (const double score = score_of(token); score > best) best = score, winner = token;
+    if (!could_place(logits[token], key ? 32 : -1) || token == likeliest) continue;
+    if (key && !could_place(logits[token], std::countl_zero(bits_of(token)))) continue;
+    const double score = score_of(token);
+    if (score > best) {
+      second = std::max(best, score - most), best = score, winner = token;
+    } else {
+      second = std::max(second, score);
+    }
   }
-  return winner;
+  return {winner, best - second};
 }
 
 }  // namespace freetoken

@@ -97,6 +97,16 @@ void stage(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged) 
   });
 }
 
+inline void store_tile(const MatmulTile& tile, const Vec (*results)[kPanelVectors]) {
+  for (int r = 0; r < tile.rows; ++r) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      float* out = tile.out + r * tile.out_stride + v * kLanes;
+      const int room = tile.columns - v * kLanes;
+      store_some(out, tile.accumulate ? load_some(out, room) + results[r][v] : results[r][v], room);
+    }
+  }
+}
+
 template <class T, int Rows>
 [[gnu::noinline]] void multiply_tile(const MatmulTile& tile) {
   // A tile with little to do for each cache line is fastest when the hardware prefetches, and it only needs help
@@ -123,13 +133,7 @@ template <class T, int Rows>
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
   }
-  for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < kPanelVectors; ++v) {
-      float* out = tile.out + r * tile.out_stride + v * kLanes;
-      const int room = tile.columns - v * kLanes;
-      store_some(out, tile.accumulate ? load_some(out, room) + results[r][v] : results[r][v], room);
-    }
-  }
+  store_tile(tile, results);
 }
 
 void multiply(const MatmulTile& tile) {

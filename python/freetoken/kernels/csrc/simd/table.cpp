@@ -1,6 +1,8 @@
 // Compiled once per instruction set, with ISA defined as its name.
 #include "attention_tile.h"
+#include "integer_tile.h"
 #include "matmul_tile.h"
+#include "quantize.h"
 #include "rows.h"
 
 #define QUOTED(name) #name
@@ -8,6 +10,9 @@
 
 namespace freetoken {
 
-extern const Isa ISA = {NAME_OF(ISA), kTileRows, kPanel, stage, multiply, attend, rms_norm, silu_mul, row_max, exp_sum};
+extern const Isa ISA = {
+    NAME_OF(ISA), kTileRows, kPanel, stage, multiply, quantize, stage_integers, multiply_integers,
+    attend, rms_norm, silu_mul, row_max, exp_sum,
+};
 
 }  // namespace freetoken

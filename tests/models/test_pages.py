@@ -1,6 +1,6 @@
 import pytest
 
-from freetoken.scheduler.pages import PagePool, Sequence
+from freetoken.models.pages import PagePool, Sequence
 
 
 def compute(pool, tokens):

@@ -1,0 +1,127 @@
+"""Drafting with a model, one batched pass at a time. A pass also checks the cheap drafters' guesses in rows that
+cost almost nothing, so it often settles several tokens."""
+
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from freetoken.models.pages import Sequence
+from freetoken.models.runner import Span
+from freetoken.speculative.cost import Load, StepCost
+from freetoken.speculative.draft import Draft
+from freetoken.speculative.draft_cache import DraftCache, shared_length
+from freetoken.speculative.drafter import Guess
+from freetoken.speculative.planner import Bid
+
+_MOST_PROBES = 3  # tokens of the tail that a pass checks
+_WORTH_PROBING = 0.15
+_HORIZON = 128  # tokens over which catching up must pay for itself
+_HOPE = 0.85  # how often the model is taken to be right, until a request shows otherwise
+_LEADS = (0.15, 0.4, 0.8, 1.5, 3.0)
+
+
+@dataclass
+class _State:
+    sequence: Sequence | None = None  # None: no more passes in this step
+    written: list[int] = field(default_factory=list)  # in this step, after the sequence's computed tokens
+    accuracy: float = _HOPE
+
+
+@dataclass
+class ModelDrafter:
+    model: Callable[[list[Span]], list[Tensor]]  # with the target's vocabulary
+    cache: DraftCache
+    cost: StepCost
+    rows: int  # in one pass
+    context: int
+    sharpness: float  # log-odds of being right for each unit by which its token leads; calibration refines this
+    _states: defaultdict[int, _State] = field(default_factory=lambda: defaultdict(_State))
+
+    def begin(self, draft: Draft) -> None:
+        state = self._states[draft.query.uid]
+        if not state.written:  # it sat the last step out, and must be given another chance some time
+            state.accuracy += 0.02 * max(_HOPE - state.accuracy, 0)
+        state.sequence, state.written = self.cache.resume(draft.query, state.written), []
+
+    def can_extend(self, draft: Draft) -> bool:
+        length = len(draft.query.tokens) + len(draft.settled) + _MOST_PROBES
+        return draft.open and self._states[draft.query.uid].sequence is not None and length <= self.context
+
+    def bid(self, draft: Draft, gain: float) -> Bid:
+        """A pass gains a token if it mends the tail's first mistake, unless that lies beyond the rows of the pass."""
+        state, position, probes = self._states[draft.query.uid], len(draft.query.tokens), len(_probes(draft))
+        assert state.sequence
+        unaided = math.prod(guess.chance for guess in draft.tail[: probes + 1]) if len(draft.tail) > probes else 0
+        behind = 0 if state.written else state.sequence.pending - 1
+        catching_up = self.cost(Load.at(position // 2, behind + 1)) - self.cost(Load.at(position // 2, 1))
+        return Bid(
+            draft.reach * state.accuracy * (1 - unaided),
+            Load.at(position, 1 + probes),
+            draft.load(1),
+            catching_up * gain / min(draft.query.room, _HORIZON),
+        )
+
+    def extend(self, drafts: list[Draft]) -> None:
+        """One pass. A draft that is further behind than the pass has rows only catches up."""
+        jobs, rows = [], self.rows
+        for draft in drafts:
+            if span := self._next_span(draft, rows):
+                jobs.append((draft, span))
+                rows -= len(span.tokens)
+            if not (span and span.logits):
+                self._states[draft.query.uid].sequence = None
+        spans = [span for _, span in jobs]
+        with self.cost.timing(Load.of(spans)):
+            for (draft, _), logits in zip(jobs, self.model(spans) if spans else [], strict=True):
+                self._settle(draft, logits)
+
+    def forget(self, uid: int) -> None:
+        self._states.pop(uid, None)
+        self.cache.forget(uid)
+
+    def _next_span(self, draft: Draft, rows: int) -> Span | None:
+        state = self._states[draft.query.uid]
+        sequence = state.sequence
+        assert sequence
+        known = sequence.tokens[sequence.computed :] + draft.settled
+        kept = shared_length(state.written, known[:-1])
+        text = (known + _probes(draft))[: kept + rows]
+        if not rows or not self.cache.pool.grow(sequence, sequence.computed + len(text)):
+            return None
+        state.written = text
+        return Span(text[kept:], sequence.computed + kept, sequence.pages, max(0, len(text) - len(known) + 1))
+
+    def _settle(self, draft: Draft, logits: Tensor) -> None:
+        state, before = self._states[draft.query.uid], len(draft.settled)
+        for guess in draft.settle(self._walk(draft, logits)):
+            state.accuracy += 0.08 * (guess.chance - state.accuracy)
+        if len(draft.settled) == before:
+            state.sequence = None
+
+    def _walk(self, draft: Draft, logits: Tensor) -> Iterator[Guess]:
+        """The model's own tokens, for as long as the rows were computed from them."""
+        tokens = list(draft.settled)
+        for row in range(logits.shape[0]):
+            token, lead = draft.query.choose(logits[row], tokens)
+            if token < 0:
+                return
+            rival = draft.tail[row] if row < len(draft.tail) else Guess(-1, 0.0)
+            support = 0 if rival.chance < 0.3 else 1 if rival.token == token else -1
+            odds = math.exp(min(self.sharpness * lead + support - 0.3, 5))
+            yield Guess(token, odds / (1 + odds), "model", (bisect(_LEADS, lead), support))
+            if token != rival.token:
+                return
+            tokens.append(token)
+
+
+def _probes(draft: Draft) -> list[int]:
+    tokens, reach = [], 1.0
+    for guess in draft.tail[: min(_MOST_PROBES, draft.limit - len(draft.settled) - 1)]:
+        if (reach := reach * guess.chance) < _WORTH_PROBING:
+            break
+        tokens.append(guess.token)
+    return tokens
