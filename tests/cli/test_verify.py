@@ -90,7 +90,7 @@ def test_an_absent_server_is_explained(caplog):
 )
 def test_prompt_files_are_read_however_they_were_saved(tmp_path, name, text, encoding):
     (tmp_path / name).write_text(text, encoding, newline="\r\n")
-    assert read_prompts(tmp_path / name) == ["café", "b", "c"]
+    assert read_prompts(tmp_path / name) == [(text, "p") for text in ("café", "b", "c")]
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,15 @@ def test_the_smallest_and_largest_uniforms_give_finite_noise():
 def test_a_row_with_nothing_finite_gives_no_token(kernels, value):
     logits = torch.full((100,), value)
     assert kernels.argmax(logits) == kernels.draw(logits, 1) == -1
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_lead_is_the_winner_and_its_margin(cpu, reference, noisy):
+    for seed in range(30):
+        logits, key = row(seed), noise_key(seed, 0) if noisy else None
+        token, lead = cpu.lead(logits, key, 1.0)
+        assert token == (cpu.draw(logits, key) if noisy else cpu.argmax(logits))
+        assert (token, lead) == pytest.approx(reference.lead(logits, key, 1.0), abs=1e-5)
+    for kernels in (cpu, reference):
+        assert kernels.lead(torch.tensor([-torch.inf, 2.0]), key, 3.0) == pytest.approx((1, 3.0))
+        assert kernels.lead(torch.full([4], -torch.inf), key, 3.0)[0] == -1

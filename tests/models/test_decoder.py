@@ -1,8 +1,13 @@
+import math
+from statistics import fmean
+
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from freetoken.client.bench import OWN_PROMPTS
+from freetoken.client.prompts import read_prompts
 from tests.support.engine import real_scheduler, request, run
 from tests.support.models import save_tiny_llama
 
@@ -65,3 +70,16 @@ def test_smollm2_matches_transformers_in_float32_with_drafts_on(smol):
         assert_generates_as_transformers(model, prompt, result, 40, 1e-3)
     assert results[0].finish_reason == "stop"
     assert 0 < scheduler.totals.accepted < scheduler.totals.drafted
+
+
+def test_quantized_smollm2_keeps_its_perplexity(smol):
+    text = AutoTokenizer.from_pretrained(smol).encode(" ".join(each.text for each in read_prompts(OWN_PROMPTS)))
+
+    def perplexity(quantization):
+        msg = request(0, text, max_tokens=0, logprobs=0, prompt_logprobs=True)
+        (result,) = run(real_scheduler(smol, quantization=quantization), msg)
+        return math.exp(-fmean(each.chosen for each in result.prompt_logprobs))
+
+    full, int8, int4 = map(perplexity, (None, "int8", "int4"))
+    assert int8 == pytest.approx(full, rel=0.01)
+    assert full != int8 < int4 < 1.3 * full

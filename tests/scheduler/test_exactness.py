@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from freetoken.kernels.cpu import CpuKernels
-from tests.support.engine import drafting, oracle, real_scheduler, request, run
+from tests.support.engine import drafting, fix_costs, oracle, real_scheduler, request, run
 from tests.support.models import TINY_VOCAB
 
 CONTROLS = [
@@ -59,7 +59,7 @@ def mixed(requests, expected):
 def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
     rng = random.Random(0)
     drafters = [oracle(requests, expected, right, length, TINY_VOCAB) for right in (1, 0)]
-    drafters.append(drafting(lambda query: rng.choices(range(TINY_VOCAB), k=query.limit), length))
+    drafters.append(drafting(lambda query: rng.choices(range(TINY_VOCAB), k=length), length))
     right, wrong, lucky = ([run(real_scheduler(tiny, None, each), msg)[0] for msg in requests] for each in drafters)
     assert right == wrong == lucky == expected
     assert all(result.accepted and not result.rejected for result in right)
@@ -68,9 +68,10 @@ def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
 
 
 @pytest.mark.parametrize("draft_tokens", [None, 3])
-def test_lookup(tiny, requests, expected, draft_tokens):
-    scheduler = real_scheduler(tiny, drafter="auto", draft_tokens=draft_tokens)
-    scheduler.speculator.cost = lambda rows: 20 + rows  # measured costs would vary by run
+@pytest.mark.parametrize("drafter", ["lookup", "self", "model", "auto"])
+def test_every_drafter(tiny, requests, expected, drafter, draft_tokens):
+    draft_model = str(tiny) if drafter == "model" else None
+    scheduler = fix_costs(real_scheduler(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=draft_tokens))
     results = [run(scheduler, msg)[0] for msg in requests]
     assert results == expected
     assert_accepted_and_rejected(results)
@@ -112,13 +113,14 @@ def test_preemption(tiny, requests, expected, mixed):
     assert_accepted_and_rejected(results)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_every_instruction_set_precision_and_thread_count(tiny, requests, native, dtype):
-    expected = plainly(tiny, requests, native, dtype=dtype)
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32", "int8", "int4"])
+def test_every_instruction_set_precision_and_thread_count(tiny, requests, native, name):
+    precision = {"quantization" if "int" in name else "dtype": name}
+    expected = plainly(tiny, requests, native, **precision)
     for threads in (1, 3):
         kernels = CpuKernels(threads, native.name.removeprefix("cpu-"))
         speculator = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
-        results = run(real_scheduler(tiny, kernels, speculator, dtype=dtype, max_num_batched_tokens=37), *requests)
+        results = run(real_scheduler(tiny, kernels, speculator, **precision, max_num_batched_tokens=37), *requests)
         assert results == expected
         assert_accepted_and_rejected(results)
 
@@ -148,7 +150,8 @@ def test_smollm2_with_everything_at_once(smol):
 
     lookup = real_scheduler(smol, drafter="lookup", draft_tokens=4, max_num_batched_tokens=19, kv_cache_tokens=128)
     hostile = real_scheduler(smol, None, oracle(requests, expected, 0.7, 9, 49152), kv_cache_tokens=128, threads=3)
-    for scheduler in (lookup, hostile):
+    auto = fix_costs(real_scheduler(smol, drafter="auto", kv_cache_tokens=128))
+    for scheduler in (lookup, auto, hostile):
         results = run(scheduler, requests[0]) + run(scheduler, *requests[1:])
         assert results == expected
         assert scheduler.totals.preemptions

@@ -18,7 +18,7 @@ ECHO = [{"role": "user", "content": 'Repeat this exactly: "The old ferry leaves 
 def test_health_models_and_the_ready_line(server):
     assert server.http.get("/health").json() == {"status": "ok"}
     assert [model.id for model in server.openai.models.list()] == [SMOL]
-    assert re.search(r"Serving .* \(bfloat16, cpu-\w+ kernels on cpu, \d+ threads, drafter lookup,", server.log)
+    assert re.search(r"Serving .* \(bfloat16, cpu-\w+ kernels on cpu, \d+ threads, drafter lookup \+ self,", server.log)
     assert "Loading weights: 100%" in server.log
 
 

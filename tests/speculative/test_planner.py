@@ -1,44 +1,95 @@
+import random
+
 import pytest
 
-from freetoken.speculative.planner import interpolated_cost, plan
-from freetoken.speculative.speculator import Candidate, Speculator
+from freetoken.speculative.calibration import Calibration
+from freetoken.speculative.cost import Load, StepCost
+from freetoken.speculative.drafter import Guess
+from freetoken.speculative.planner import Bid, Planner
+from freetoken.speculative.speculator import Speculator
+from tests.support.drafts import query
 from tests.support.engine import FunctionDrafter
 
-COST = interpolated_cost({1: 10, 4: 11, 8: 16})
+COST = StepCost({1: 10, 4: 11, 8: 16})
+FREE = StepCost({64: 1})
 
 
-def test_costs_are_interpolated_and_never_fall():
-    assert [COST(rows) for rows in (1, 6, 8, 32)] == pytest.approx([10, 13.5, 16, 64])
-    assert interpolated_cost({1: 10, 4: 9})(3) == 10
+def lengths(chances, rows=None, spare=100, cost=COST, widths=None, planner=None):
+    load, planner = Load(rows or len(chances)), planner or Planner(cost)
+    plan = planner.begin(len(chances), load, load)
+    chosen = plan.lengths(chances, [Load(width) for width in widths or [1] * len(chances)], Load(), spare)
+    planner.record(plan)
+    return chosen
 
 
 def test_a_lone_request_drafts_while_rows_are_cheap():
-    assert plan([[0.5] * 8], [1] * 16, 1, 100, COST) == [3]
-    assert plan([[0.99] * 7], [1] * 16, 1, 100, COST) == [7]
-    assert plan([[0.01] * 8], [1] * 16, 1, 100, COST) == [0]
+    assert lengths([[0.5] * 8]) == [3]
+    assert lengths([[0.99] * 7]) == [7]
+    assert lengths([[0.01] * 8]) == [0]
 
 
-def test_a_full_batch_drafts_nothing():
-    assert plan([[0.9] * 4] * 16, [1] * 16, 16, 100, COST) == [0] * 16
+def test_it_backs_off_as_the_batch_fills():
+    drafted = [lengths([[0.7] * 4] * requests)[0] for requests in (1, 2, 4, 16)]
+    assert drafted == [4, 3, 1, 0]
+
+
+def test_a_run_of_good_steps_raises_the_price_of_time():
+    planner = Planner(COST)
+    for _ in range(50):
+        lengths([[0.99] * 16], planner=planner)
+    assert planner.gain > 4
+    assert lengths([[0.75] * 8], planner=planner) < lengths([[0.75] * 8])
 
 
 def test_spare_rows_go_to_the_likeliest_drafts():
-    assert plan([[0.3, 0.9], [0.9, 0.9, 0.1], []], [1] * 16, 1, 3, lambda rows: 1) == [1, 2, 0]
-
-
-def test_a_fixed_length_bypasses_the_planner_but_not_the_limits():
-    speculator = Speculator(FunctionDrafter(lambda query: [1] * 99), cost=float)  # no draft ever pays
-    lengths = {0: (9, None), 1: (9, 0), 2: (9, 3), 3: (2, 5), 4: (9, 5)}
-    drafts = speculator.draft([Candidate(uid, [1], *each) for uid, each in lengths.items()], rows=5, spare_rows=7)
-    assert [len(drafts.get(uid, [])) for uid in lengths] == [0, 0, 3, 2, 2]
+    assert lengths([[0.3, 0.9], [0.9, 0.9, 0.1], []], spare=3, cost=FREE) == [1, 2, 0]
 
 
 def test_a_guided_draft_takes_two_rows_a_token():
-    assert plan([[0.9] * 4, [0.6] * 4], [2, 1], 3, 3, lambda rows: 1) == [1, 1]
-    assert plan([[0.5] * 8], [2], 2, 100, COST) == [1]
+    assert lengths([[0.9] * 4, [0.6] * 4], 3, 3, FREE, [2, 1]) == [1, 1]
+    assert lengths([[0.5] * 8], 2, widths=[2]) == [1]
 
 
-def test_forced_tokens_replace_the_drafters_guess():
-    speculator = Speculator(FunctionDrafter(lambda query: [1] * 99), COST)
-    candidates = [Candidate(0, [1], 9, None, forced=[7, 8]), Candidate(1, [1], 9, 0, forced=[7, 8])]
-    assert speculator.draft(candidates, rows=2, spare_rows=9) == {0: [7, 8]}
+@pytest.mark.parametrize(
+    ("worths", "pass_cost", "expected"),
+    [([0.8], 3, [0]), ([0.2], 3, []), ([0.8], 9, []), ([0.01, 0.9], 3, [1]), ([0.5, 0.5], 3, [0, 1]), ([0.9] * 8, 3, [])],
+)
+def test_a_pass_runs_for_the_requests_that_it_pays_for(worths, pass_cost, expected):
+    plan = Planner(COST).begin(len(worths), Load(len(worths)), Load(len(worths)))
+    assert plan.winners([Bid(worth, Load(1), Load(1)) for worth in worths], Load(), StepCost({4: pass_cost})) == expected
+
+
+def test_a_fixed_length_bypasses_the_planner_but_not_the_limits():
+    speculator = Speculator([FunctionDrafter(lambda query: [1] * 99)], StepCost({1: 1}))  # no draft ever pays
+    asked = [(9, None), (9, 0), (9, 3), (2, 5), (9, 5)]
+    queries = [query([1], uid, room=room, length=length) for uid, (room, length) in enumerate(asked)]
+    drafts = speculator.draft(queries, Load(5), spare_rows=7)
+    assert [len(drafts.get(uid, [])) for uid in range(5)] == [0, 0, 3, 2, 2]
+
+
+def test_forced_tokens_come_before_the_drafters_guess():
+    speculator = Speculator([FunctionDrafter(lambda query: [1] * 3)], FREE)
+    queries = [query([1], 0, forced=(7, 8)), query([1], 1, forced=(7, 8), length=0)]
+    assert speculator.draft(queries, Load(2), spare_rows=9) == {0: [7, 8, 1]}
+
+
+def test_the_drafter_with_the_most_to_offer_wins_and_nothing_is_planned_past_a_stop():
+    drafters = [FunctionDrafter(lambda query: [1], 0.9), FunctionDrafter(lambda query: [2, 3, 4, 5], 0.8)]
+    queries = [query([1], 0), query([1], 1, stop_ids={4})]
+    assert Speculator(drafters, FREE).draft(queries, Load(2), 30) == {0: [2, 3, 4, 5], 1: [2, 3]}
+
+
+def test_a_drafter_is_dropped_while_it_is_wrong_and_taken_back_when_it_is_right():
+    speculator, asked, drafted = Speculator([FunctionDrafter(lambda query: [1] * 3)], StepCost({1: 10, 4: 19})), query([0]), []
+    for token in [0] * 100 + [1] * 100:
+        drafted.append(len(speculator.draft([asked], Load(1), 9)[0]))
+        asked.tokens.append(token)
+    assert (drafted[0], drafted[99], drafted[-1]) == (3, 0, 3)
+
+
+def test_chances_move_to_what_is_observed_for_each_kind_of_evidence():
+    calibration, rng, truths = Calibration(), random.Random(0), {Guess(0, 0.5, "a", (1,)): 0.9, Guess(0, 0.9, "a", (2,)): 0.2}
+    for step in range(2000):
+        for guess, truth in truths.items():
+            calibration.learn(step // 50, guess, rng.random() < truth)
+    assert [calibration.chance(-1, guess) for guess in truths] == pytest.approx([0.9, 0.2], abs=0.06)

@@ -2,12 +2,13 @@
 
 import typer
 
+from freetoken.cli.bench import bench
 from freetoken.cli.detect import detect
 from freetoken.cli.serve import serve
 from freetoken.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, verify, detect):
+for command in (serve, bench, verify, detect):
     app.command(context_settings={"auto_envvar_prefix": "FREETOKEN"})(command)
 
 

@@ -33,7 +33,7 @@ def verify(
     from freetoken.client.verify import CONTROLS, DECODINGS, PROMPTS, Verifier
 
     with one_line_failures(status=2):
-        verifier = Verifier(url, read_prompts(prompts) if prompts else PROMPTS, max_tokens)
+        verifier = Verifier(url, [each.text for each in read_prompts(prompts)] if prompts else PROMPTS, max_tokens)
         console = Console(stderr=True)
         cases = track(list(product(CONTROLS, DECODINGS)), "Verifying", console=console, disable=not console.is_terminal)
         rows = [row for case in cases for row in verifier.rows(*case)]

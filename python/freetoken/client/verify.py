@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Literal, TypeAlias
 
-import httpx
+from freetoken.client.connection import Connection, Json
 
-from freetoken.errors import StartupError
-
-Json: TypeAlias = dict[str, Any]
 Verdict: TypeAlias = Literal["identical", "different", "showed nothing"]
 
 # Each repeats itself in part, so that some drafts are right and some are wrong.
@@ -71,14 +68,10 @@ class Row:
 
 class Verifier:
     def __init__(self, url: str, prompts: list[str], max_tokens: int) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._http = httpx.Client(timeout=httpx.Timeout(None, connect=10))
+        self._server = Connection(url)
         self._prompts = prompts
         self._max_tokens = max_tokens
-        try:
-            self.model: str = self._call("GET", "/v1/models")["data"][0]["id"]
-        except (LookupError, TypeError) as error:
-            raise StartupError(f"{self._url} lists no model") from error
+        self.model = self._server.first_model()
 
     def rows(self, control: str, decoding: str) -> Iterator[Row]:
         """Alone, and then batched."""
@@ -109,19 +102,8 @@ class Verifier:
         sent = bodies + [bodies[0] | {"cache_salt": uuid.uuid4().hex}] * (batched and len(bodies) == 1)
         start = time.perf_counter()
         with ThreadPoolExecutor(min(len(sent), 16) if batched else 1) as pool:
-            replies = list(pool.map(lambda body: self._call("POST", "/v1/completions", body), sent))
+            replies = list(pool.map(lambda body: self._server.call("POST", "/v1/completions", body), sent))
         return replies[: len(bodies)], time.perf_counter() - start
-
-    def _call(self, method: str, path: str, body: Json | None = None) -> Any:
-        try:
-            response = self._http.request(method, self._url + path, json=body)
-            if response.is_error:
-                raise StartupError(f"{self._url}{path} answered {response.status_code}: {response.text[:300]!r}")
-            return response.json()
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise StartupError(
-                f"no usable answer from {self._url} ({error}): is `freetoken serve` running there?"
-            ) from error
 
 
 def _total(replies: list[Json], name: str) -> int:

@@ -1,0 +1,87 @@
+"""Timing OpenAI-compatible servers on the same prompts, from the client's side."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice, zip_longest
+from pathlib import Path
+
+from freetoken.client.connection import Connection, Json, Refused
+from freetoken.client.figures import Figures, Timing
+from freetoken.client.prompts import Prompt
+from freetoken.errors import StartupError
+
+OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
+
+
+def spread(prompts: list[Prompt], per_task: int) -> list[Prompt]:
+    """Some from all over each task, with the tasks taking turns."""
+    tasks = defaultdict(list)
+    for prompt in prompts:
+        tasks[prompt.task].append(prompt)
+    chosen = [each[:: max(1, len(each) // per_task)][:per_task] for each in tasks.values()]
+    return [prompt for turn in zip_longest(*chosen) for prompt in turn if prompt]
+
+
+def workload(prompts: list[Prompt], concurrency: int) -> list[Prompt]:
+    """Enough to keep every stream busy twice over."""
+    return prompts if concurrency == 1 else list(islice(cycle(prompts), max(len(prompts), 2 * concurrency)))
+
+
+class Contestant:
+    def __init__(self, name: str, server: Connection, fields: Json) -> None:
+        """Sends one request to warm the server up, and to learn whether it takes the fields that keep runs apart."""
+        self.name = name
+        self._server = server
+        self._fields = fields | {"model": fields.get("model") or server.first_model()}
+        self._isolates = True
+        warm_up = Prompt("Say good morning.", "")
+        try:
+            self.ask(warm_up, max_tokens=8)
+        except Refused:
+            self._isolates = False
+            self.ask(warm_up, max_tokens=8)
+
+    def ask(self, prompt: Prompt, **changes: object) -> Timing:
+        body = {"messages": [{"role": "user", "content": prompt.text}], "stream": True} | self._fields | changes
+        body["stream_options"] = {"include_usage": True}
+        if self._isolates:  # from the prefix cache and the lookup of earlier replies; the second is llama.cpp's
+            body |= {"cache_salt": uuid.uuid4().hex, "cache_prompt": False}
+        start, arrivals = time.perf_counter(), []
+        totals: Json = {}
+        try:
+            for chunk in self._server.events("/v1/chat/completions", body):
+                deltas = [choice.get("delta") or {} for choice in chunk.get("choices") or []]
+                if any(delta.get(field) for delta in deltas for field in _TEXT_FIELDS):
+                    arrivals.append(time.perf_counter() - start)
+                totals |= {key: chunk[key] for key in ("usage", "timings") if chunk.get(key)}
+            tokens = int(totals["usage"]["completion_tokens"])
+            # Without the server's count of accepted drafts, a step is taken to send one chunk.
+            steps = tokens - totals["timings"].get("draft_n_accepted", 0) if "timings" in totals else len(arrivals)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise StartupError(f"{self._server.url} did not stream a chat reply that ends with its usage") from error
+        whole_s = time.perf_counter() - start
+        first_s, last_s = (arrivals[0], arrivals[-1]) if arrivals else (whole_s, whole_s)
+        return Timing(prompt.task, tokens, steps, first_s, last_s, whole_s)
+
+
+def race(
+    contestants: list[Contestant], prompts: list[Prompt], concurrency: int, on_reply: Callable[[], None]
+) -> Iterator[Figures]:
+    """One server works at a time. With one stream they take turns by prompt, so a machine that drifts is fair to all."""
+    timings: dict[Contestant, list[Timing]] = {each: [] for each in contestants}
+    seconds = dict.fromkeys(contestants, 0.0)
+    for turn in [[prompt] for prompt in prompts] if concurrency == 1 else [workload(prompts, concurrency)]:
+        for each in contestants:
+            start, pool = time.perf_counter(), ThreadPoolExecutor(concurrency)
+            try:
+                for timing in pool.map(each.ask, turn):
+                    timings[each].append(timing)
+                    on_reply()
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+            seconds[each] += time.perf_counter() - start
+    return (Figures.of(each.name, concurrency, timings[each], seconds[each]) for each in contestants)

@@ -1,0 +1,63 @@
+"""Calling an OpenAI-compatible server, with every failure explained in one line."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import httpx
+
+from freetoken.errors import StartupError
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Refused(StartupError):
+    """The server answered with an error."""
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._http = httpx.Client(
+            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+            timeout=httpx.Timeout(None, connect=10),
+            # A connection for each request: servers close idle ones, and one may do so just as it is used again.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+
+    def first_model(self) -> str:
+        try:
+            return str(self.call("GET", "/v1/models")["data"][0]["id"])
+        except (LookupError, TypeError) as error:
+            raise StartupError(f"{self.url} lists no model") from error
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Any:
+        with self._response(method, path, body) as response:
+            return json.loads(response.read())
+
+    def events(self, path: str, body: Json) -> Iterator[Json]:
+        """The chunks of a streamed reply."""
+        with self._response("POST", path, body) as response:
+            rest = b""
+            for piece in response.iter_bytes():  # not `iter_lines`, which also breaks at characters in a reply's text
+                *lines, rest = (rest + piece).split(b"\n")
+                for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                    if data != b"[DONE]":
+                        chunk = json.loads(data)
+                        if not isinstance(chunk, dict) or chunk.get("error"):
+                            raise Refused(f"{self.url}{path} failed part way: {data[:300]!r}")
+                        yield chunk
+
+    @contextlib.contextmanager
+    def _response(self, method: str, path: str, body: Json | None) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, self.url + path, json=body) as response:
+                if response.is_error:
+                    response.read()
+                    raise Refused(f"{self.url}{path} answered {response.status_code}: {response.text[:300]!r}")
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise StartupError(
+                f"no usable answer from {self.url} ({error}): is `freetoken serve` running there?"
+            ) from error

@@ -1,0 +1,175 @@
+"""Self-drafting and draft models, on real kernels."""
+
+import logging
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
+
+from freetoken.scheduler.build import build_scheduler
+from freetoken.settings import EngineSettings
+from tests.scheduler.test_controls import controls, prompts
+from tests.support.engine import fix_costs, real_scheduler, request, run
+from tests.support.models import save_tiny_llama, save_watermark
+
+
+def recorded(scheduler):
+    """The spans of each pass of the draft model."""
+    drafter, model, passes = scheduler.speculator.model, scheduler.speculator.model.model, []
+    drafter.model = lambda spans: passes.append(spans) or model(spans)
+    return passes
+
+
+def acceptance(results):
+    return sum(each.accepted for each in results) / sum(each.accepted + each.rejected for each in results)
+
+
+@settings(max_examples=120)
+@given(
+    asked=st.lists(st.tuples(prompts, controls, prompts), min_size=1, max_size=4),
+    drafter=st.sampled_from(["auto", "self", "model", "auto with a model"]),
+    marked=st.booleans(),
+    rows=st.integers(2, 70),
+    slack=st.integers(16, 100),
+    length=st.none() | st.integers(1, 9),
+)
+def mixtures_match(folder, mark, seen, asked, drafter, marked, rows, slack, length):
+    requests = [
+        request(uid, prompt, prediction=prediction, max_tokens=40, logprobs=2, guidance_scale=scale, **each)
+        for uid, (prompt, each, prediction) in enumerate(asked)
+        for scale in [1.7 if "negative" in each else 1.0]
+    ]
+    watermark = mark if marked else None
+    expected = [run(real_scheduler(folder, watermark=watermark), msg)[0] for msg in requests]
+    largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
+    scheduler = real_scheduler(
+        folder,
+        watermark=watermark,
+        drafter=drafter.split()[0],
+        draft_model=str(folder) if "model" in drafter else None,
+        draft_tokens=length,
+        max_num_batched_tokens=rows,
+        kv_cache_tokens=largest + slack,
+    )
+    results = run(fix_costs(scheduler), *requests)
+    assert results == expected
+    assert run(scheduler, *requests) == expected  # now from the prefix caches and the store of replies
+    scheduler.speculator.model.cache.pool.check_empty()
+    if 0 < sum(each.accepted for each in results) and 0 < sum(each.rejected for each in results):
+        seen.update([(drafter, length is None)], ["preemption"] * scheduler.totals.preemptions)
+
+
+def test_no_drafter_changes_an_answer_under_any_mix_of_controls(tiny_bytes, tmp_path):
+    seen = set()
+    mixtures_match(tiny_bytes, save_watermark(tmp_path), seen)
+    assert len(seen) == 9, f"drafts were both accepted and rejected only with {seen}"
+
+
+@pytest.mark.parametrize("drafter", ["self", "model"])
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_near_copy_is_mostly_right_even_when_sampling(tiny, drafter, temperature):
+    """Samples with noise of their own would seldom agree, and nor would a model that read stale keys."""
+    draft_model = str(tiny) if drafter == "model" else None
+    scheduler = real_scheduler(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=3)
+    requests = [request(n, range(n, 40), temperature=temperature, seed=n, max_tokens=100) for n in range(4)]
+    assert acceptance(run(scheduler, *requests)) > 0.8
+
+
+def test_a_self_draft_needs_no_prefill_and_requests_share_its_passes(tiny):
+    scheduler = real_scheduler(tiny, drafter="self", draft_tokens=2)
+    passes = recorded(scheduler)
+    run(scheduler, *(request(n, [n] * 50, max_tokens=9) for n in range(3)))
+    assert [[(span.start, len(span.tokens)) for span in spans] for spans in passes[:2]] == [[(50, 1)] * 3, [(51, 1)] * 3]
+
+
+def test_a_draft_model_catches_up_in_chunks_and_then_keeps_its_keys(tiny):
+    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tiny), draft_tokens=3, max_num_batched_tokens=32)
+    passes = recorded(scheduler)
+    (result,) = run(scheduler, request(0, range(80), max_tokens=60))
+    rows = [len(span.tokens) for (span,) in passes]
+    assert rows[:3] == [32, 32, 19]
+    assert set(rows[3:]) == {1, 2}
+    assert result.accepted > 30
+
+
+@pytest.mark.parametrize(
+    ("draft_cost", "prompt", "max_tokens", "used"),
+    [({1: 30}, 5, 50, False), ({1: 2}, 200, 8, False), ({1: 2}, 5, 8, True), ({1: 2}, 200, 50, True)],
+    ids=["too slow", "too far behind", "near", "time to catch up"],
+)
+def test_a_draft_model_computes_nothing_until_that_pays(tiny, draft_cost, prompt, max_tokens, used):
+    scheduler = fix_costs(real_scheduler(tiny, drafter="model", draft_model=str(tiny)), draft=draft_cost)
+    passes = recorded(scheduler)
+    (result,) = run(scheduler, request(0, [3] * prompt, max_tokens=max_tokens))
+    assert bool(passes) == bool(result.accepted) == used
+
+
+def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(tiny, tmp_path):
+    stranger = save_tiny_llama(tmp_path, hidden_size=48)
+    scheduler = fix_costs(real_scheduler(tiny, drafter="model", draft_model=str(stranger)), draft={4: 8})
+    passes = recorded(scheduler)
+    run(scheduler, request(0, range(9), max_tokens=200))
+    assert 0 < len(passes) < 70
+
+
+def test_one_pass_settles_several_tokens_that_a_cheap_drafter_guessed(tiny):
+    (plain,) = run(real_scheduler(tiny), request(0, range(20), max_tokens=60))
+    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tiny), draft_tokens=8)
+    passes = recorded(scheduler)
+    (result,) = run(scheduler, request(0, range(20), prediction=plain.tokens, max_tokens=60))
+    assert result == plain
+    assert len(passes) < result.accepted / 2
+
+
+def resized(folder, to, size):
+    model = LlamaForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model.save_pretrained(to)
+    return str(to)
+
+
+@pytest.mark.parametrize("size", [120, 160])
+def test_a_vocabulary_padded_to_another_size_works(tiny, tmp_path, size):
+    requests = [request(0, range(100, 131), temperature=1, seed=1, max_tokens=80, logit_bias={130: 2})]
+    scheduler = real_scheduler(tiny, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
+    results = run(scheduler, *requests)
+    assert results == run(real_scheduler(tiny), *requests)
+    assert 0 < acceptance(results) < 1
+
+
+def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
+    short = str(save_tiny_llama(tmp_path, max_position_embeddings=40))
+    (result,) = run(real_scheduler(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99))
+    assert 20 < result.accepted < 40
+    assert len(result.tokens) == 99
+
+
+def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
+    weights = load_file(save_tiny_llama(tmp_path) / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors")
+    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
+    passes, msg = recorded(scheduler), request(0, [1], max_tokens=9)
+    assert run(scheduler, msg) == run(real_scheduler(tiny), msg)
+    assert passes
+
+
+@pytest.mark.parametrize(
+    ("flags", "free", "chosen"),
+    [
+        ({}, 10**9, "lookup + self"),
+        ({}, 250_000, "lookup"),
+        ({"quantization": "int8"}, 10**9, "lookup"),
+        ({"quantization": "int8", "drafter": "self"}, 10**9, "self"),
+        ({"draft_model": True}, 10**9, "lookup + model"),
+        ({"draft_model": True, "drafter": "model"}, 10**9, "model"),
+    ],
+)
+def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, caplog, flags, free, chosen):
+    monkeypatch.setattr("freetoken.scheduler.build._free_memory", lambda device: free)
+    flags = flags | ({"draft_model": str(tiny)} if "draft_model" in flags else {})
+    with caplog.at_level(logging.WARNING):
+        _, ready = build_scheduler(EngineSettings(model=str(tiny), kv_cache_tokens=256, **flags), cpu)
+    assert f"drafter {chosen}," in ready.summary
+    assert ("Self-drafting is off" in caplog.text) == (free < 10**9)

@@ -1,0 +1,46 @@
+import pytest
+
+from freetoken.speculative.prediction import PredictionDrafter
+from tests.support.drafts import guessed, query
+
+TEXT = tuple(range(100, 140))
+
+
+def after(reply, prediction=TEXT, draft=()):
+    """The same whether the reply came at once or token by token."""
+    at_once, stepwise = PredictionDrafter(), PredictionDrafter()
+    queries = [query([1, 2, *reply[:end]], prompt_length=2, prediction=prediction) for end in range(len(reply) + 1)]
+    guesses = [guessed(stepwise, each, draft) for each in queries]
+    assert guesses[-1] == guessed(at_once, queries[-1], draft)
+    return guesses[-1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (TEXT[:1], [101, 102, 103]),
+        ([*TEXT[:10], 7], [111, 112, 113]),
+        ([*TEXT[:10], 7, 8, 9, 110], [111, 112, 113]),
+        ([*TEXT[:10], 125], [126, 127, 128]),
+        ([*TEXT[:30], 103], [104, 105, 106]),
+        ([7, 8, 9, 100], [101, 102, 103]),
+        (TEXT[:-1], [139]),
+        ([*TEXT, 7], []),
+    ],
+    ids=["start", "replaced", "inserted", "deleted", "moved", "preamble", "end", "past the end"],
+)
+def test_it_finds_its_place_again(reply, expected):
+    assert after(reply) == expected
+
+
+def test_of_repeated_lines_it_takes_the_next_one():
+    lines = tuple(token for number in range(10, 15) for token in (1, 2, 3, 4, 5, number))
+    assert after([*lines[:12], 9, 9, 9, 1, 2, 3, 4], lines) == [5, 12, 1]
+
+
+def test_it_goes_on_from_a_draft():
+    assert after(TEXT[:5], draft=[105, 120]) == [121, 122, 123]
+
+
+def test_without_a_prediction_it_has_no_guess():
+    assert after([1, 2], ()) == []

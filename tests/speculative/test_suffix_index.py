@@ -1,0 +1,49 @@
+from collections import Counter
+from itertools import islice
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from freetoken.speculative.suffix_index import LONGEST, Match, SuffixIndex
+
+# Few letters in repeated phrases, so that matches run past the longest that is counted.
+phrases = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 12))
+texts = st.lists(phrases, max_size=6).map(lambda parts: [token for each, times in parts for token in each * times])
+
+
+def by_brute_force(text, context):
+    for length in range(min(len(context), LONGEST), 0, -1):
+        followers = [text[end] for end in range(length, len(text)) if text[end - length : end] == context[-length:]]
+        if followers:
+            token, votes = Counter(reversed(followers)).most_common(1)[0]
+            return Match(length, votes, len(set(followers)) > 1, token)
+    return None
+
+
+@settings(max_examples=400)
+@given(text=texts, other=texts, cut=st.integers(0, 200))
+def test_it_finds_the_longest_match_and_its_most_frequent_follower(text, other, cut):
+    index = SuffixIndex()
+    index.extend(text)
+    for context in (text, text[:cut], other, other + text[:cut]):
+        assert next(index.continuation(context), None) == by_brute_force(text, context)
+
+
+def test_a_continuation_goes_on_through_its_own_tokens():
+    index = SuffixIndex()
+    index.extend([9, 1, 2, 3, 1])
+    assert [match.token for match in islice(index.continuation([9, 1, 2, 3, 1]), 8)] == [2, 3, 1, 2, 3, 1, 2, 3]
+
+
+def test_the_work_for_a_token_does_not_grow_with_a_text_that_only_repeats():
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    index = SuffixIndex()
+    index._link = Counting(index._link)
+    index.extend([7] * 5000)
+    assert index._link.reads < 5000 * 3 * LONGEST
