@@ -12,7 +12,9 @@ import httpx
 import psutil
 import pytest
 from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
+from freetoken.cli import app
 from tests.support.models import save_tiny_llama
 from tests.support.server import Server, eventually
 
@@ -125,6 +127,38 @@ def test_start_up_failures_are_one_line(tmp_path, folder, tiny):
     assert_fails_in_one_line(tmp_path, [tiny], "tokenizer")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_fails_in_one_line(tmp_path, [folder, "--port", taken.getsockname()[1]], "already in use")
+
+
+def test_a_draft_model_serves_if_its_vocabulary_is_only_padded_differently(tmp_path, folder):
+    draft = save_tiny_llama(tmp_path / "draft", vocab_size=49216)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(draft)
+    with Server(tmp_path, folder, "--draft-model", draft, "--drafter", "model", "--quantization", "int8") as server:
+        reply = server.wait_until_ready().whole(prompt="Hi", logit_bias={"260": 100})
+    assert reply["timings"]["draft_n_accepted"] == 12
+    assert "(int8, " in server.log
+
+
+def test_a_draft_model_with_other_tokens_is_refused_with_the_first_of_them(tmp_path, folder):
+    draft, tokenizer = save_tiny_llama(tmp_path / "draft", vocab_size=49216), AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save_pretrained(draft)
+    cause = "49152, is missing in the model but '<extra>' in the draft model"
+    assert_fails_in_one_line(tmp_path, [folder, "--draft-model", draft, "--max-model-len", 99], cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--drafter none --draft-tokens 3", "needs a drafter"),
+        ("--drafter model", "needs --draft-model"),
+        ("--drafter lookup --draft-model x", "would not use it"),
+        ("--drafter self --quantization int4", "no faster"),
+    ],
+)
+def test_flags_that_contradict_each_other_are_refused(flags, cause):
+    result = CliRunner().invoke(app, ["serve", "/no/such/folder", "--port", "0", *flags.split()])
+    assert result.exit_code == 2
+    assert cause in result.stderr
 
 
 def test_the_front_end_imports_no_torch():

@@ -47,7 +47,9 @@ def test_a_prediction_past_a_stop_string_or_the_context_is_rejected(server, text
     assert counts(reply) == (reply["usage"]["completion_tokens"], 8192 - reply["usage"]["completion_tokens"])
 
 
-@pytest.mark.parametrize("bad", ["text", {"type": "file", "content": "a"}, {"type": "content"}, predicting([1])["prediction"]])
+@pytest.mark.parametrize(
+    "bad", ["text", {"type": "file", "content": "a"}, {"type": "content"}, predicting([1])["prediction"]]
+)
 def test_a_malformed_prediction_is_named(server, bad):
     response = server.post(CHAT, **ASK, prediction=bad)
     assert response.status_code == 400

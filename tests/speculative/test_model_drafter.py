@@ -57,7 +57,7 @@ def mixtures_match(folder, mark, seen, asked, drafter, marked, rows, slack, leng
     assert results == expected
     assert run(scheduler, *requests) == expected  # now from the prefix caches and the store of replies
     scheduler.speculator.model.cache.pool.check_empty()
-    if 0 < sum(each.accepted for each in results) and 0 < sum(each.rejected for each in results):
+    if sum(each.accepted for each in results) > 0 and sum(each.rejected for each in results) > 0:
         seen.update([(drafter, length is None)], ["preemption"] * scheduler.totals.preemptions)
 
 
@@ -81,7 +81,10 @@ def test_a_self_draft_needs_no_prefill_and_requests_share_its_passes(tiny):
     scheduler = real_scheduler(tiny, drafter="self", draft_tokens=2)
     passes = recorded(scheduler)
     run(scheduler, *(request(n, [n] * 50, max_tokens=9) for n in range(3)))
-    assert [[(span.start, len(span.tokens)) for span in spans] for spans in passes[:2]] == [[(50, 1)] * 3, [(51, 1)] * 3]
+    assert [[(span.start, len(span.tokens)) for span in spans] for spans in passes[:2]] == [
+        [(50, 1)] * 3,
+        [(51, 1)] * 3,
+    ]
 
 
 def test_a_draft_model_catches_up_in_chunks_and_then_keeps_its_keys(tiny):
@@ -141,14 +144,18 @@ def test_a_vocabulary_padded_to_another_size_works(tiny, tmp_path, size):
 
 def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
     short = str(save_tiny_llama(tmp_path, max_position_embeddings=40))
-    (result,) = run(real_scheduler(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99))
+    (result,) = run(
+        real_scheduler(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99)
+    )
     assert 20 < result.accepted < 40
     assert len(result.tokens) == 99
 
 
 def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
     weights = load_file(save_tiny_llama(tmp_path) / "model.safetensors")
-    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors")
+    save_file(
+        weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors"
+    )
     scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
     passes, msg = recorded(scheduler), request(0, [1], max_tokens=9)
     assert run(scheduler, msg) == run(real_scheduler(tiny), msg)
@@ -160,7 +167,8 @@ def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
     [
         ({}, 10**9, "lookup + self"),
         ({}, 250_000, "lookup"),
-        ({"quantization": "int8"}, 10**9, "lookup"),
+        ({"quantization": "int8"}, 10**9, "lookup + self"),
+        ({"quantization": "int4"}, 10**9, "lookup"),
         ({"quantization": "int8", "drafter": "self"}, 10**9, "self"),
         ({"draft_model": True}, 10**9, "lookup + model"),
         ({"draft_model": True, "drafter": "model"}, 10**9, "model"),

@@ -52,11 +52,20 @@ def test_a_guided_draft_takes_two_rows_a_token():
 
 @pytest.mark.parametrize(
     ("worths", "pass_cost", "expected"),
-    [([0.8], 3, [0]), ([0.2], 3, []), ([0.8], 9, []), ([0.01, 0.9], 3, [1]), ([0.5, 0.5], 3, [0, 1]), ([0.9] * 8, 3, [])],
+    [
+        ([0.8], 3, [0]),
+        ([0.2], 3, []),
+        ([0.8], 9, []),
+        ([0.01, 0.9], 3, [1]),
+        ([0.5, 0.5], 3, [0, 1]),
+        ([0.9] * 8, 3, []),
+    ],
 )
 def test_a_pass_runs_for_the_requests_that_it_pays_for(worths, pass_cost, expected):
     plan = Planner(COST).begin(len(worths), Load(len(worths)), Load(len(worths)))
-    assert plan.winners([Bid(worth, Load(1), Load(1)) for worth in worths], Load(), StepCost({4: pass_cost})) == expected
+    assert (
+        plan.winners([Bid(worth, Load(1), Load(1)) for worth in worths], Load(), StepCost({4: pass_cost})) == expected
+    )
 
 
 def test_a_fixed_length_bypasses_the_planner_but_not_the_limits():
@@ -80,7 +89,11 @@ def test_the_drafter_with_the_most_to_offer_wins_and_nothing_is_planned_past_a_s
 
 
 def test_a_drafter_is_dropped_while_it_is_wrong_and_taken_back_when_it_is_right():
-    speculator, asked, drafted = Speculator([FunctionDrafter(lambda query: [1] * 3)], StepCost({1: 10, 4: 19})), query([0]), []
+    speculator, asked, drafted = (
+        Speculator([FunctionDrafter(lambda query: [1] * 3)], StepCost({1: 10, 4: 19})),
+        query([0]),
+        [],
+    )
     for token in [0] * 100 + [1] * 100:
         drafted.append(len(speculator.draft([asked], Load(1), 9)[0]))
         asked.tokens.append(token)
@@ -88,7 +101,11 @@ def test_a_drafter_is_dropped_while_it_is_wrong_and_taken_back_when_it_is_right(
 
 
 def test_chances_move_to_what_is_observed_for_each_kind_of_evidence():
-    calibration, rng, truths = Calibration(), random.Random(0), {Guess(0, 0.5, "a", (1,)): 0.9, Guess(0, 0.9, "a", (2,)): 0.2}
+    calibration, rng, truths = (
+        Calibration(),
+        random.Random(0),
+        {Guess(0, 0.5, "a", (1,)): 0.9, Guess(0, 0.9, "a", (2,)): 0.2},
+    )
     for step in range(2000):
         for guess, truth in truths.items():
             calibration.learn(step // 50, guess, rng.random() < truth)

@@ -14,7 +14,11 @@ def test_it_is_the_longest_common_subsequence(prediction, reply):
     def longest(i, j):
         if not (i and j):
             return 0
-        return longest(i - 1, j - 1) + 1 if prediction[i - 1] == reply[j - 1] else max(longest(i - 1, j), longest(i, j - 1))
+        return (
+            longest(i - 1, j - 1) + 1
+            if prediction[i - 1] == reply[j - 1]
+            else max(longest(i - 1, j), longest(i, j - 1))
+        )
 
     overlap = Overlap(prediction)
     for token in reply:

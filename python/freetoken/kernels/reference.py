@@ -136,7 +136,7 @@ class ReferenceKernels:
         if 0 < top_k < len(ranked):
             ranked = ranked[ranked >= ranked[top_k - 1]]
         if top_p < 1:
-            ranked = ranked[: int((ranked.softmax(-1).cumsum(-1) < top_p).sum()) + 1]
+            ranked = ranked[: int((ranked.cpu().double().softmax(-1).cumsum(-1) < top_p).sum()) + 1]
         floor = torch.maximum(ranked[-1], ranked[0] + math.log(min_p)) if min_p > 0 else ranked[-1]
         return logits.masked_fill(logits < floor, -math.inf)
 

@@ -55,9 +55,9 @@ def choose_drafters(
     if settings.draft_model:
         return Drafters(lookup, length, ModelSource(settings.draft_model, bits=8))
     copy = ModelSource(settings.model, settings.dtype, bits=4)
-    if name == "self" or (name == "auto" and not target.bits and copy.weight_bytes < free_bytes):
+    if name == "self" or (name == "auto" and target.bits != 4 and copy.weight_bytes < free_bytes):
         return Drafters(lookup, length, copy, is_copy=True)
-    if name == "auto" and not target.bits:
+    if name == "auto" and target.bits != 4:
         log.warning("Self-drafting is off: its %.1f GB do not fit beside the KV cache.", copy.weight_bytes / 1e9)
     return Drafters(lookup, length)
 

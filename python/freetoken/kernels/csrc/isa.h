@@ -10,11 +10,12 @@
 
 namespace freetoken {
 
-// A weight matrix is cut into panels of Isa::panel_width output columns, each contiguous in memory.
-// Its depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
+// A weight matrix is cut into panels of Isa::panel_width output columns, and each panel into a left and a right strip.
+// All the left strips come first in memory and then all the right ones, because a core reads two distant streams
+// a fifth faster than one. The depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
 constexpr int kDepthBlock = 32;
 
-// A quantized panel is a series of groups of kGroup inputs. A group has its levels as [quad][column][4 inputs] bytes,
+// A quantized strip is a series of groups of kGroup inputs. A group has its levels as [quad][column][4 inputs] bytes,
 // and then a bfloat16 scale for each column. A weight is its scale times (level - 2^(bits - 1)). At 4 bits, a byte
 // holds input k in its low half and input k + 16 in its high half.
 constexpr int kGroup = kDepthBlock;
@@ -29,10 +30,10 @@ constexpr int kTileQueries = 6;
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Where a panel keeps the weight of input `k` for `column`. bfloat16 pairs neighbouring inputs in one
+// Where a strip keeps the weight of input `k` for `column`. bfloat16 pairs neighbouring inputs in one
 // 32-bit word, which is what dot-product instructions want, and what a shift and a mask take apart.
 template <class T>
-static constexpr int64_t panel_index(int64_t width, int64_t k, int64_t column) {
+static constexpr int64_t strip_index(int64_t width, int64_t k, int64_t column) {
   if constexpr (std::is_same_v<T, BFloat16>) return (k / 2 * width + column) * 2 + k % 2;
   return k * width + column;
 }
@@ -43,11 +44,12 @@ struct MatmulTile {
   int rows, columns;
   int64_t depth;       // padded
   const void* staged;  // the rows, as Isa::stage left them
-  const void* panel;
+  const char* strip;   // the left one
+  int64_t apart;       // bytes from there to the right one
   float* out;
   int64_t out_stride;
   bool accumulate;
-  const char* upcoming;  // weights to prefetch, at an even pace, while multiplying
+  const char* upcoming;  // left weights to prefetch, and their right twins, at an even pace while multiplying
   int64_t upcoming_bytes;
 };
 
@@ -72,8 +74,8 @@ struct Isa {
   // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
   void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply)(const MatmulTile& tile);
-  // The same for panels of 4 or 8 bits, and making one from a panel of `dtype`.
-  void (*quantize)(Dtype dtype, const void* panel, int64_t depth, int bits, void* out);
+  // The same for weights of 4 or 8 bits, and making such a strip from one of `dtype`.
+  void (*quantize)(Dtype dtype, const void* strip, int64_t depth, int bits, void* out);
   void (*stage_integers)(int bits, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply_integers)(int bits, const MatmulTile& tile);
   void (*attend)(const AttentionTile& tile);

@@ -52,10 +52,11 @@ struct Matrix {
   int64_t depth() const { return round_up(inputs, kDepthBlock); }
   int64_t panels() const { return ceil_div(outputs, panel_width); }
   int64_t columns(int64_t panel) const { return std::min(panel_width, outputs - panel * panel_width); }
-  int64_t float_panel_bytes() const { return depth() * panel_width * size_of(dtype); }
-  int64_t panel_bytes() const { return bits ? depth() / kGroup * group_bytes(bits, panel_width) : float_panel_bytes(); }
-  int64_t bytes() const { return panels() * panel_bytes(); }
-  char* panel(int64_t index) const { return data + index * panel_bytes(); }
+  int64_t strip_width() const { return panel_width / 2; }
+  int64_t float_strip_bytes() const { return depth() * strip_width() * size_of(dtype); }
+  int64_t strip_bytes() const { return bits ? depth() / kGroup * group_bytes(bits, strip_width()) : float_strip_bytes(); }
+  int64_t bytes() const { return 2 * panels() * strip_bytes(); }
+  char* strip(int64_t index) const { return data + (index % 2 * panels() + index / 2) * strip_bytes(); }
 };
 
 // One layer's KV cache: for each page, its keys and then its values (see isa.h).

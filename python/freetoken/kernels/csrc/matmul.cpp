@@ -11,28 +11,29 @@ namespace {
 
 // Tiles that take turns on a panel before the next: few enough that their rows stay in the L2 cache.
 constexpr int64_t kBlockTiles = 8;
+constexpr int64_t kLead = 2048;  // bytes by which a lone tile prefetches
 
-// `columns` points at the weights of each output in the panel. What they leave unwritten is padding, and must be zeros.
+// `columns` points at the weights of each output in the strip. What they leave unwritten is padding, and must be zeros.
 template <class T>
-void fill_panel(std::span<const void* const> columns, int64_t inputs, int64_t width, T* panel) {
+void fill_strip(std::span<const void* const> columns, int64_t inputs, int64_t width, T* strip) {
   constexpr int kRun = std::is_same_v<T, BFloat16> ? 2 : 1;  // inputs that stay neighbours
   const int64_t whole = inputs / kDepthBlock * kDepthBlock;
   for (int64_t first = 0; first < whole; first += kDepthBlock) {
     for (int64_t column = 0; column < std::ssize(columns); ++column) {
       const T* from = static_cast<const T*>(columns[column]) + first;
-      T* to = panel + panel_index<T>(width, first, column);
+      T* to = strip + strip_index<T>(width, first, column);
       for (int k = 0; k < kDepthBlock; k += kRun) std::memcpy(to + k * width, from + k, kRun * sizeof(T));
     }
   }
   for (int64_t column = 0; column < std::ssize(columns); ++column) {
     const T* from = static_cast<const T*>(columns[column]);
-    for (int64_t k = whole; k < inputs; ++k) panel[panel_index<T>(width, k, column)] = from[k];
+    for (int64_t k = whole; k < inputs; ++k) strip[strip_index<T>(width, k, column)] = from[k];
   }
 }
 
-float dequantize(const Matrix& matrix, const char* panel, int64_t k, int64_t column) {
-  const int64_t width = matrix.panel_width, size = group_bytes(matrix.bits, width), quads = matrix.bits;
-  const char* group = panel + k / kGroup * size;
+float dequantize(const Matrix& matrix, const char* strip, int64_t k, int64_t column) {
+  const int64_t width = matrix.strip_width(), size = group_bytes(matrix.bits, width), quads = matrix.bits;
+  const char* group = strip + k / kGroup * size;
   const int64_t quad = k % kGroup / 4;
   const int level = uint8_t(group[(quad % quads * width + column) * 4 + k % 4]) >> quad / quads * 4;
   const float scale = widen(reinterpret_cast<const BFloat16*>(group + size)[column - width]);
@@ -44,7 +45,7 @@ void stage(const Isa& isa, const Matrix& matrix, const float* x, int rows, float
               : isa.stage(matrix.dtype, x, rows, matrix.inputs, staged);
 }
 
-// One tile: a panel's columns of `out`. It prefetches `ahead_bytes` from `ahead` bytes past the panel's start.
+// One tile: a panel's columns of `out`. It prefetches `ahead_bytes` from `ahead` bytes into each strip.
 void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* staged, Rows out, bool accumulate,
               int64_t ahead, int64_t ahead_bytes) {
   const MatmulTile tile = {
@@ -53,11 +54,12 @@ void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* 
       .columns = static_cast<int>(matrix.columns(panel)),
       .depth = matrix.depth(),
       .staged = staged,
-      .panel = matrix.panel(panel),
+      .strip = matrix.strip(2 * panel),
+      .apart = matrix.bytes() / 2,
       .out = out.data + panel * matrix.panel_width,
       .out_stride = out.width,
       .accumulate = accumulate,
-      .upcoming = matrix.panel(panel) + ahead,
+      .upcoming = matrix.strip(2 * panel) + ahead,
       .upcoming_bytes = ahead_bytes,
   };
   matrix.bits ? isa.multiply_integers(matrix.bits, tile) : isa.multiply(tile);
@@ -67,15 +69,14 @@ void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* 
 
 // `outputs` points at the weights of each output. `matrix.data` must start out as zeros.
 void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix) {
-  const int64_t width = matrix.panel_width, size = matrix.float_panel_bytes();
+  const int64_t width = matrix.strip_width(), size = matrix.float_strip_bytes();
   char* scratch = reinterpret_cast<char*>(context.scratch(context.pool.size() * size / sizeof(float)));
-  context.pool.for_each(matrix.panels(), 8, [&](int64_t index, int thread) {
-    char* panel = matrix.bits ? scratch + thread * size : matrix.panel(index);
-    if (matrix.bits && (matrix.columns(index) < width || matrix.inputs < matrix.depth())) std::memset(panel, 0, size);
-    dispatch(matrix.dtype, [&]<class T>() {
-      fill_panel(outputs.subspan(index * width, matrix.columns(index)), matrix.inputs, width, reinterpret_cast<T*>(panel));
-    });
-    if (matrix.bits) context.isa.quantize(matrix.dtype, panel, matrix.depth(), matrix.bits, matrix.panel(index));
+  context.pool.for_each(ceil_div(matrix.outputs, width), 16, [&](int64_t index, int thread) {
+    const auto columns = outputs.subspan(index * width, std::min(width, matrix.outputs - index * width));
+    char* strip = matrix.bits ? scratch + thread * size : matrix.strip(index);
+    if (matrix.bits && std::ssize(columns) * matrix.inputs < width * matrix.depth()) std::memset(strip, 0, size);
+    dispatch(matrix.dtype, [&]<class T>() { fill_strip(columns, matrix.inputs, width, reinterpret_cast<T*>(strip)); });
+    if (matrix.bits) context.isa.quantize(matrix.dtype, strip, matrix.depth(), matrix.bits, matrix.strip(index));
   });
 }
 
@@ -85,11 +86,11 @@ void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows ou
   }
   dispatch(table.dtype, [&]<class T>() {
     context.pool.for_each(out.count, 1, [&](int64_t row, int) {
-      const int64_t width = table.panel_width, column = tokens[row] % width;
-      const char* panel = table.panel(tokens[row] / width);
+      const int64_t width = table.strip_width(), column = tokens[row] % width;
+      const char* strip = table.strip(tokens[row] / width);
       for (int64_t k = 0; k < table.inputs; ++k) {
-        out[row][k] = table.bits ? dequantize(table, panel, k, column)
-                                 : widen(reinterpret_cast<const T*>(panel)[panel_index<T>(width, k, column)]);
+        out[row][k] = table.bits ? dequantize(table, strip, k, column)
+                                 : widen(reinterpret_cast<const T*>(strip)[strip_index<T>(width, k, column)]);
       }
     });
   });
@@ -110,11 +111,11 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
 
   // A task is one block of tiles times one panel. Its tiles share out the prefetching of the next panel, so that
   // memory stays busy while they work from the cache. A lone tile need not look so far.
-  const int64_t lead = tiles == 1 ? 8192 : matrix.panel_bytes();
+  const int64_t lead = tiles == 1 ? kLead : matrix.strip_bytes();
   context.pool.for_each_in_streams(blocks * panels, [&](int64_t task) {
     const int64_t block = task / panels, panel = task % panels;
     const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
-    const int64_t share = matrix.panel_bytes() / (end - first);
+    const int64_t share = matrix.strip_bytes() / (end - first);
     for (int64_t tile = first; tile < end; ++tile) {
       const Rows rows = {out[first_row(tile)], rows_in(tile), out.width};
       multiply(isa, matrix, panel, staged + first_row(tile) * depth, rows, accumulate, lead + (tile - first) * share, share);
@@ -134,7 +135,7 @@ void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows 
     std::partial_sort(panels.begin(), panels.begin() + count, panels.end(), std::greater());
     stage(context.isa, matrix, x[row], 1, staged);
     context.pool.for_each(count, 1, [&](int64_t i, int) {
-      multiply(context.isa, matrix, panels[i].second, staged, {out[row], 1, out.width}, false, 2048, matrix.panel_bytes());
+      multiply(context.isa, matrix, panels[i].second, staged, {out[row], 1, out.width}, false, kLead, matrix.strip_bytes());
     });
   }
 }

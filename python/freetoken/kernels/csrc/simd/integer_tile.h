@@ -107,39 +107,39 @@ struct Dot {
 #endif
 
 template <int Bits>
-Words load_levels(const uint8_t* group, int quad, int v) {
+Words load_levels(const uint8_t* group, int quad) {
   constexpr int kStored = kQuads * Bits / 8;
-  const Words packed = read<Words>(group + 4 * (quad % kStored * kPanel + v * kLanes));
+  const Words packed = read<Words>(group + quad % kStored * 4 * kStrip);
   return Bits == 8 ? packed : packed >> quad / kStored * 4 & 0x0f0f0f0f;
 }
 
 // The registers hold a group's integer sums, so the running totals live in memory.
 template <int Bits, int Rows>
 [[gnu::noinline]] void multiply_groups(const MatmulTile& tile) {
-  constexpr int64_t kBytes = group_bytes(Bits, kPanel), kLines = ceil_div(kBytes, kCacheLine);
+  constexpr int64_t kBytes = group_bytes(Bits, kStrip), kLines = ceil_div(kBytes, kCacheLine);
   const int64_t groups = tile.depth / kGroup, share = ceil_div(tile.upcoming_bytes, groups), pace = share / kLines;
   const auto* x = static_cast<const StagedGroup*>(tile.staged);
-  const auto* weights = static_cast<const uint8_t*>(tile.panel);
+  PanelCursor<uint8_t> weights(tile);
   const char* upcoming = tile.upcoming;
 
   Vec sums[Rows][kPanelVectors] = {};
-  for (int64_t group = 0; group < groups; ++group, x += Rows, weights += kBytes, upcoming += share) {
-    UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(upcoming + line * pace, 0, 2);
+  for (int64_t group = 0; group < groups; ++group, x += Rows, weights.left += kBytes, upcoming += share) {
+    UNROLL for (int line = 0; line < kLines; ++line) prefetch_both(upcoming + line * pace, weights.apart);
     Dot<Bits> dots[Rows][kPanelVectors];
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      asm("" : "+r"(weights));  // load each byte again for its second half: keeping it would spill a sum
+      weights.forget();
       Words levels[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) levels[v] = load_levels<Bits>(weights, quad, v);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) levels[v] = load_levels<Bits>(weights.at(v, 4), quad);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Words values = read<uint32_t>(x[r].values + 4 * quad) + Words{};
         UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[r][v].add(levels[v], values);
       }
     }
-    const auto* scales = reinterpret_cast<const BFloat16*>(weights + kBytes) - kPanel;
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Vec dot = __builtin_convertvector(dots[r][v].total(x[r].excess), Vec);
-        sums[r][v] = multiply_add(dot, load(scales + v * kLanes) * x[r].scale, sums[r][v]);
+        const auto* scales = reinterpret_cast<const BFloat16*>(weights.at(v, 2) + kBytes) - kStrip;
+        sums[r][v] = multiply_add(dot, load(scales) * x[r].scale, sums[r][v]);
       }
     }
   }

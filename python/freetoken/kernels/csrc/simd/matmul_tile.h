@@ -11,6 +11,29 @@ namespace {
 constexpr int kPanelVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 4 / kPanelVectors;
+constexpr int kStrip = kPanel / 2;
+
+// Reads a panel's two strips in step.
+template <class T>
+struct PanelCursor {
+  const T* left;
+  int64_t apart;
+
+  explicit PanelCursor(const MatmulTile& tile) : left(reinterpret_cast<const T*>(tile.strip)), apart(tile.apart / sizeof(T)) {}
+
+  // Vector `v` of the panel's columns, where a column takes `per_column` elements.
+  const T* at(int v, int per_column = 1) const {
+    return left + v * kLanes / kStrip * apart + v * kLanes % kStrip * per_column;
+  }
+
+  // Makes the compiler load again what it has loaded before: keeping it in a register would spill a sum.
+  void forget() { asm("" : "+r"(left)); }
+};
+
+inline void prefetch_both(const void* left, int64_t apart) {
+  __builtin_prefetch(left, 0, 2);
+  __builtin_prefetch(static_cast<const char*>(left) + apart, 0, 2);
+}
 
 // A Format says how activations are staged for one type of weight, and adds two inputs to a tile.
 template <class T>
@@ -21,10 +44,10 @@ struct Format {
   static void stage(Vec x, Staged* to) { write(to, x); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const T* weights) {
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<T> weights) {
     UNROLL for (int k = 0; k < 2; ++k) {
       Vec w[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = load(weights + k * kPanel + v * kLanes);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = load(weights.at(v) + k * kStrip);
       add_input(sums, x + k, w);
     }
   }
@@ -54,9 +77,9 @@ struct Format<BFloat16> {
   static void stage(Vec x, Staged* to) { write(to, __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves)); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const BFloat16* weights) {
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<BFloat16> weights) {
     __m512bh w[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = read<__m512bh>(weights + 2 * v * kLanes);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = read<__m512bh>(weights.at(v, 2));
     UNROLL for (int r = 0; r < Rows; ++r) {
       const auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(x + r * kDepthBlock)));
       UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, w[v]);
@@ -72,12 +95,12 @@ struct Format<BFloat16> {
   static void stage(Vec x, Staged* to) { write(to, round_to_bfloat16(x)); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const BFloat16* weights) {
+  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<BFloat16> weights) {
     Vec w[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) & 0xffff0000);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights.at(v, 2)) & 0xffff0000);
     Format<float>::add_input(sums, x + 1, w);
-    asm("" : "+r"(weights));  // load the words again: keeping them would spill an accumulator
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights + 2 * v * kLanes) << 16);
+    weights.forget();
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights.at(v, 2)) << 16);
     Format<float>::add_input(sums, x, w);
   }
 };
@@ -112,20 +135,22 @@ template <class T, int Rows>
   // A tile with little to do for each cache line is fastest when the hardware prefetches, and it only needs help
   // over page boundaries. Prefetching every line costs it a fifth of its rate, and gains the others as much.
   constexpr bool kLight = kLanes == 16 && Rows * Format<T>::kOpsPerPair <= 2 * sizeof(T);
-  constexpr int kLines = ceil_div(2 * kPanel * sizeof(T), kCacheLine);  // read by one add_pair
-  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 2 * kLines);
+  constexpr int kLines = ceil_div(4 * kStrip * sizeof(T), kCacheLine);  // in a strip, for four inputs
+  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 4 * kLines), apart = tile.apart;
   const char* upcoming = tile.upcoming;
 
   const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
-  const T* weights = static_cast<const T*>(tile.panel);
+  PanelCursor<T> weights(tile);
   Vec sums[Rows][kPanelVectors] = {};
   for (int64_t block = 0; block < tile.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
-    if constexpr (kLight) __builtin_prefetch(weights + 32768 / sizeof(T), 0, 2);
-    _Pragma("GCC unroll 2") for (int k = 0; k < kDepthBlock; k += 2, weights += 2 * kPanel) {
+    if constexpr (kLight) prefetch_both(weights.left + 16384 / sizeof(T), apart);
+    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
       if constexpr (!kLight) {
-        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) __builtin_prefetch(upcoming, 0, 2);
+        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) prefetch_both(upcoming, apart);
       }
-      Format<T>::add_pair(sums, x + k, weights);
+      UNROLL for (int pair = 0; pair < 2; ++pair, weights.left += 2 * kStrip) {
+        Format<T>::add_pair(sums, x + k + 2 * pair, weights);
+      }
     }
   }
 
