@@ -70,11 +70,11 @@ class Usage(msgspec.Struct):
     completion_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    predicted: int = 0  # tokens in the client's prediction
-    predicted_well: int = 0  # those that the reply has too, in order
     started_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
+    predicted: int = 0  # tokens in the client's prediction
+    predicted_well: int = 0  # those that the reply has too, in order
 
 
 class Chat(msgspec.Struct):

@@ -121,9 +121,10 @@ def test_one_pass_settles_several_tokens_that_a_cheap_drafter_guessed(tiny):
     (plain,) = run(real_scheduler(tiny), request(0, range(20), max_tokens=60))
     scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tiny), draft_tokens=8)
     passes = recorded(scheduler)
-    (result,) = run(scheduler, request(0, range(20), prediction=plain.tokens, max_tokens=60))
-    assert result == plain
-    assert len(passes) < result.accepted / 2
+    assert run(scheduler, request(0, range(20), max_tokens=60)) == [plain]
+    unaided = len(passes)
+    assert run(scheduler, request(0, range(20), prediction=plain.tokens, max_tokens=60)) == [plain]
+    assert len(passes) - unaided < unaided / 2
 
 
 def resized(folder, to, size):

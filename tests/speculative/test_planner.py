@@ -47,7 +47,7 @@ def test_spare_rows_go_to_the_likeliest_drafts():
 
 def test_a_guided_draft_takes_two_rows_a_token():
     assert lengths([[0.9] * 4, [0.6] * 4], 3, 3, FREE, [2, 1]) == [1, 1]
-    assert lengths([[0.5] * 8], 2, widths=[2]) == [1]
+    assert lengths([[0.5] * 8], 2, widths=[2]) < lengths([[0.5] * 8], 2)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class Contestant:
 def race(
     contestants: list[Contestant], prompts: list[Prompt], concurrency: int, on_reply: Callable[[], None]
 ) -> Iterator[Figures]:
-    """One server works at a time. With one stream they take turns by prompt, so a machine that drifts is fair to all."""
+    """One server works at a time. With one stream they take turns by prompt, which evens out a machine's drift."""
     timings: dict[Contestant, list[Timing]] = {each: [] for each in contestants}
     seconds = dict.fromkeys(contestants, 0.0)
     for turn in [[prompt] for prompt in prompts] if concurrency == 1 else [workload(prompts, concurrency)]:

@@ -29,7 +29,7 @@ def gumbel_noise(key: int, size: int) -> Tensor:
 
 
 def _in_groups(rows: Tensor) -> Tensor:
-    return F.pad(rows.float(), (0, -rows.shape[1] % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
+    return F.pad(rows.float(), (0, -rows.shape[1] % GROUP_SIZE)).view(len(rows), -1, GROUP_SIZE)
 
 
 def _levels(groups: Tensor, scales: Tensor) -> Tensor:

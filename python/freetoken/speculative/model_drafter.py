@@ -21,7 +21,8 @@ _MOST_PROBES = 3  # tokens of the tail that a pass checks
 _WORTH_PROBING = 0.15
 _HORIZON = 128  # tokens over which catching up must pay for itself
 _HOPE = 0.85  # how often the model is taken to be right, until a request shows otherwise
-_LEADS = (0.15, 0.4, 0.8, 1.5, 3.0)
+_JUDGING, _FORGIVING = 0.08, 0.008  # how fast that moves: with each of its tokens, and back with each idle step
+_LEADS = (0.15, 0.4, 0.8, 1.5, 3.0)  # the bounds of the classes in which its tokens are calibrated
 
 
 @dataclass
@@ -44,7 +45,7 @@ class ModelDrafter:
     def begin(self, draft: Draft) -> None:
         state = self._states[draft.query.uid]
         if not state.written:  # it sat the last step out, and must be given another chance some time
-            state.accuracy += 0.02 * max(_HOPE - state.accuracy, 0)
+            state.accuracy += _FORGIVING * max(_HOPE - state.accuracy, 0)
         state.sequence, state.written = self.cache.resume(draft.query, state.written), []
 
     def can_extend(self, draft: Draft) -> bool:
@@ -98,7 +99,7 @@ class ModelDrafter:
     def _settle(self, draft: Draft, logits: Tensor) -> None:
         state, before = self._states[draft.query.uid], len(draft.settled)
         for guess in draft.settle(self._walk(draft, logits)):
-            state.accuracy += 0.08 * (guess.chance - state.accuracy)
+            state.accuracy += _JUDGING * (guess.chance - state.accuracy)
         if len(draft.settled) == before:
             state.sequence = None
 
