@@ -58,7 +58,7 @@ class Rates:
     decode: float
 
 
-def time_reply(url: str, prompt: str, tokens: int, **fields: Any) -> Rates:
+def time_reply(url: str, prompt: str | list[int], tokens: int, **fields: Any) -> Rates:
     """One greedy streamed completion, timed at the client."""
     body = {
         "prompt": prompt,

@@ -113,7 +113,8 @@ class GenerateMsg(msgspec.Struct, tag=True):
     prompt_ids: list[int]
     params: SamplingParams
     negative_ids: list[int] = []  # given exactly when there is guidance
-    prediction_ids: tuple[int, ...] = ()
+    prediction_ids: tuple[int, ...] = ()  # as many as the context could hold
+    prediction_length: int = 0  # of them all
 
 
 class AbortMsg(msgspec.Struct, tag=True):

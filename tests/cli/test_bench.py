@@ -50,7 +50,7 @@ def peer():
         http.shutdown()
 
 
-def test_servers_are_compared_at_each_concurrency(server, peer):
+def test_servers_are_compared_at_each_concurrency(server, peer, caplog):
     servers = ["--url", f"ours={server.url}", "--url", f"{peer.url}/v1", "--api-key", "k"]
     result = bench(*servers, "--per-task", 1, "--max-tokens", 12, "--concurrency", 1, "--concurrency", 3, "--json")
     ours, theirs, ours_busy, theirs_busy = json.loads(result.stdout)["results"]
@@ -60,6 +60,7 @@ def test_servers_are_compared_at_each_concurrency(server, peer):
     assert 0 < ours["first_token_s"]["p50"] < ours["latency_s"]["p50"] <= ours["latency_s"]["p99"]
     assert (theirs["tokens"], theirs["tokens_per_step"], theirs_busy["requests"]) == (35, 2, 6)
     assert peer.seen == [("theirs", "Bearer k")] * 12
+    assert caplog.text.count("refuses cache_salt") == 1
 
 
 def test_names_from_users_stay_text_in_the_table(peer, tmp_path):

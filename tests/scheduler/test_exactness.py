@@ -71,9 +71,11 @@ def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
 @pytest.mark.parametrize("drafter", ["lookup", "self", "model", "auto"])
 def test_every_drafter(tiny, requests, expected, drafter, draft_tokens):
     draft_model = str(tiny) if drafter == "model" else None
-    scheduler = fix_costs(real_scheduler(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=draft_tokens))
-    results = [run(scheduler, msg)[0] for msg in requests]
-    assert results == expected
+    drafting = {"drafter": drafter, "draft_model": draft_model, "draft_tokens": draft_tokens}
+    scheduler = fix_costs(real_scheduler(tiny, **drafting, kv_cache_tokens=160))
+    results = run(scheduler, *requests)
+    assert results == [run(scheduler, msg)[0] for msg in requests] == expected
+    assert scheduler.totals.preemptions
     assert_accepted_and_rejected(results)
 
 

@@ -44,7 +44,7 @@ def test_an_edited_prediction_changes_neither_the_reply_nor_its_count(server, pl
 
 def test_a_prediction_past_a_stop_string_or_the_context_is_rejected(server, text):
     reply = server.whole(CHAT, **ASK, **predicting(text + " and" * 9000), stop=".")
-    assert counts(reply) == (reply["usage"]["completion_tokens"], 8192 - reply["usage"]["completion_tokens"])
+    assert counts(reply) == (reply["usage"]["completion_tokens"], 9048 - reply["usage"]["completion_tokens"])
 
 
 @pytest.mark.parametrize(

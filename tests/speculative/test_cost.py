@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from freetoken.models.runner import Span
@@ -28,7 +30,7 @@ class Machine:
 
 def test_wrong_first_timings_are_corrected_in_use():
     machine, loads = Machine(), [Load.at(position, rows) for position in (10, 3000) for rows in (1, 3, 4, 6, 8)]
-    cost = StepCost({1: 10, 4: 25, 8: 26}, 0.0003, 0.002, machine.pace)
+    cost = StepCost({1: 10, 4: 25, 8: 26}, 0.0003, 0.002, machine.pace, anchor=True)
 
     def truth(load):
         return max(10, 2.5 * load.rows) + 0.001 * load.keys + 0.001 * load.pairs
@@ -40,7 +42,16 @@ def test_wrong_first_timings_are_corrected_in_use():
 
 def test_a_slow_spell_or_a_stall_does_not_make_one_model_look_dear():
     machine = Machine()
-    used, idle = StepCost({1: 10}, pace=machine.pace), StepCost({1: 3}, pace=machine.pace)
+    used, idle = StepCost({1: 10}, pace=machine.pace, anchor=True), StepCost({1: 3}, pace=machine.pace)
     for seconds in [20] * 50 + [10] * 50 + [5000] + [10] * 50:
         machine.run(used, Load(1), seconds)
         assert used(Load(1)) / idle(Load(1)) == pytest.approx(10 / 3, rel=0.2)
+
+
+@pytest.mark.parametrize("traffic", [(2, 3, 4, 5), (1, 1, 1, 2, 4), (16, 32)], ids=str)
+def test_noise_does_not_make_the_costs_drift(traffic):
+    machine, rng, truth = Machine(), random.Random(0), StepCost({1: 10, 4: 10, 8: 20})
+    cost = StepCost({1: 10, 4: 10, 8: 20}, pace=machine.pace, anchor=True)
+    for rows in rng.choices(traffic, k=40_000):
+        machine.run(cost, Load(rows), truth(Load(rows)) * rng.lognormvariate(0, 0.1))
+    assert [cost(Load(rows)) / truth(Load(rows)) for rows in traffic] == pytest.approx([1] * len(traffic), abs=0.2)

@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 
 from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
+from freetoken.speculative.cost import Pace, StepCost
 from tests.scheduler.test_controls import controls, prompts
 from tests.support.engine import fix_costs, real_scheduler, request, run
 from tests.support.models import save_tiny_llama, save_watermark
@@ -26,16 +27,14 @@ def acceptance(results):
     return sum(each.accepted for each in results) / sum(each.accepted + each.rejected for each in results)
 
 
-@settings(max_examples=120)
+@settings(max_examples=20)
 @given(
     asked=st.lists(st.tuples(prompts, controls, prompts), min_size=1, max_size=4),
-    drafter=st.sampled_from(["auto", "self", "model", "auto with a model"]),
     marked=st.booleans(),
     rows=st.integers(2, 70),
     slack=st.integers(16, 100),
-    length=st.none() | st.integers(1, 9),
 )
-def mixtures_match(folder, mark, seen, asked, drafter, marked, rows, slack, length):
+def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
     requests = [
         request(uid, prompt, prediction=prediction, max_tokens=40, logprobs=2, guidance_scale=scale, **each)
         for uid, (prompt, each, prediction) in enumerate(asked)
@@ -44,27 +43,28 @@ def mixtures_match(folder, mark, seen, asked, drafter, marked, rows, slack, leng
     watermark = mark if marked else None
     expected = [run(real_scheduler(folder, watermark=watermark), msg)[0] for msg in requests]
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
-    scheduler = real_scheduler(
-        folder,
-        watermark=watermark,
-        drafter=drafter.split()[0],
-        draft_model=str(folder) if "model" in drafter else None,
-        draft_tokens=length,
-        max_num_batched_tokens=rows,
-        kv_cache_tokens=largest + slack,
-    )
+    limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
+    scheduler = real_scheduler(folder, watermark=watermark, **drafting, **limits)
     results = run(fix_costs(scheduler), *requests)
     assert results == expected
     assert run(scheduler, *requests) == expected  # now from the prefix caches and the store of replies
     scheduler.speculator.model.cache.pool.check_empty()
-    if sum(each.accepted for each in results) > 0 and sum(each.rejected for each in results) > 0:
-        seen.update([(drafter, length is None)], ["preemption"] * scheduler.totals.preemptions)
+    seen += results
 
 
-def test_no_drafter_changes_an_answer_under_any_mix_of_controls(tiny_bytes, tmp_path):
-    seen = set()
-    mixtures_match(tiny_bytes, save_watermark(tmp_path), seen)
-    assert len(seen) == 9, f"drafts were both accepted and rejected only with {seen}"
+@pytest.fixture(scope="module")
+def cousin(tmp_path_factory):
+    """The tiny byte model's weights with other rotations, so that it is often right and often wrong."""
+    rope = {"rope_type": "default", "rope_theta": 3000.0}
+    return str(save_tiny_llama(tmp_path_factory.mktemp("cousin"), vocab_size=260, rope_parameters=rope))
+
+
+@pytest.mark.parametrize("length", [None, 5])
+@pytest.mark.parametrize(("drafter", "has_model"), [("auto", False), ("self", False), ("auto", True), ("model", True)])
+def test_no_drafter_changes_an_answer_under_any_controls(tiny_bytes, cousin, tmp_path, drafter, has_model, length):
+    drafting, seen = {"drafter": drafter, "draft_model": cousin if has_model else None, "draft_tokens": length}, []
+    mixtures_match(tiny_bytes, save_watermark(tmp_path), drafting, seen)
+    assert 0 < acceptance(seen) < 1
 
 
 @pytest.mark.parametrize("drafter", ["self", "model"])
@@ -115,6 +115,27 @@ def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(tiny, tmp_path):
     passes = recorded(scheduler)
     run(scheduler, request(0, range(9), max_tokens=200))
     assert 0 < len(passes) < 70
+
+
+@pytest.mark.parametrize("drafter", ["self", "model"])
+def test_a_model_that_was_timed_too_slow_is_found_out_in_use(tiny, drafter):
+    scheduler = real_scheduler(tiny, drafter=drafter, draft_model=str(tiny) if drafter == "model" else None)
+    speculator, target, passes, steps = scheduler.speculator, scheduler._model.__call__, recorded(scheduler), []
+    pace = Pace(lambda: 20.0 * len(steps) + 4.0 * len(passes))
+    scheduler._model = lambda spans: steps.append(spans) or target(spans)
+    speculator.planner.cost = StepCost({8: 20}, pace=pace, anchor=True)
+    speculator.model.cost = StepCost({8: 22}, pace=pace)
+    msg = request(0, [1], temperature=1, seed=0, max_tokens=250)
+    results = [run(scheduler, msg)[0] for _ in range(8)]
+    assert results == run(real_scheduler(tiny), msg) * 8
+    assert results[0].accepted <= 1 < 100 < results[-1].accepted
+
+
+def test_the_copy_that_auto_makes_takes_nothing_from_the_context(tiny, cpu, monkeypatch):
+    monkeypatch.setattr("freetoken.scheduler.build._free_memory", lambda device: 350_000)
+    plain, auto = (build_scheduler(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
+    assert auto.speculator.model
+    assert auto.limits == plain.limits
 
 
 def test_one_pass_settles_several_tokens_that_a_cheap_drafter_guessed(tiny):

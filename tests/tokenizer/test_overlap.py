@@ -20,7 +20,7 @@ def test_it_is_the_longest_common_subsequence(prediction, reply):
             else max(longest(i - 1, j), longest(i, j - 1))
         )
 
-    overlap = Overlap(prediction)
+    overlap = Overlap(prediction, len(prediction) + 5)
     for token in reply:
         overlap.add(token)
     assert overlap.length == longest(len(prediction), len(reply))

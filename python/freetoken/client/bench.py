@@ -1,5 +1,6 @@
 """Timing OpenAI-compatible servers on the same prompts, from the client's side."""
 
+import logging
 import time
 import uuid
 from collections import defaultdict
@@ -8,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
-from freetoken.client.connection import Connection, Json, Refused
+from freetoken.client.connection import BadRequest, Connection, Json
 from freetoken.client.figures import Figures, Timing
 from freetoken.client.prompts import Prompt
 from freetoken.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
@@ -41,9 +44,10 @@ class Contestant:
         warm_up = Prompt("Say good morning.", "")
         try:
             self.ask(warm_up, max_tokens=8)
-        except Refused:
+        except BadRequest:
             self._isolates = False
             self.ask(warm_up, max_tokens=8)
+            log.warning("%s refuses cache_salt, so its caches may speed up prompts that repeat.", name)
 
     def ask(self, prompt: Prompt, **changes: object) -> Timing:
         body = {"messages": [{"role": "user", "content": prompt.text}], "stream": True} | self._fields | changes

@@ -12,8 +12,8 @@ from freetoken.errors import StartupError
 Json: TypeAlias = dict[str, Any]
 
 
-class Refused(StartupError):
-    """The server answered with an error."""
+class BadRequest(StartupError):
+    """The server found fault with what it was sent."""
 
 
 class Connection:
@@ -46,7 +46,7 @@ class Connection:
                     if data != b"[DONE]":
                         chunk = json.loads(data)
                         if not isinstance(chunk, dict) or chunk.get("error"):
-                            raise Refused(f"{self.url}{path} failed part way: {data[:300]!r}")
+                            raise StartupError(f"{self.url}{path} failed part way: {data[:300]!r}")
                         yield chunk
 
     @contextlib.contextmanager
@@ -55,7 +55,8 @@ class Connection:
             with self._http.stream(method, self.url + path, json=body) as response:
                 if response.is_error:
                     response.read()
-                    raise Refused(f"{self.url}{path} answered {response.status_code}: {response.text[:300]!r}")
+                    kind = BadRequest if response.status_code in (400, 422) else StartupError
+                    raise kind(f"{self.url}{path} answered {response.status_code}: {response.text[:300]!r}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise StartupError(

@@ -50,7 +50,7 @@ class Decoder:
         bits: int | None = None,
         original: "Decoder | None" = None,
     ) -> None:
-        """With `bits` the weights are quantized. A copy made for drafting borrows its `original`'s two ends."""
+        """With `bits` the weights are quantized. A copy made for drafting uses its `original`'s embedding and head."""
         self.config = config
         self.kernels = kernels
         self.dtype = dtype
@@ -62,6 +62,8 @@ class Decoder:
             raise StartupError(f"the checkpoint has more layers than the {config.layers} in config.json")
         hidden, inner = config.hidden_size, config.intermediate_size
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        # Most of the harm of 4 bits is done in the head and in the first and last layers.
+        careful, outer = 8 if bits else None, (0, config.layers - 1)
 
         def norm(name: str) -> Tensor:
             return checkpoint.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True)
@@ -84,8 +86,6 @@ class Decoder:
         def table(prefix: str, name: str) -> Matrix:
             return matrix(prefix, bits if original else careful, hidden, **{name: config.vocab_size})
 
-        # Most of the harm of 4 bits is done in the head and in the first and last layers.
-        careful, outer = bits and 8, (0, config.layers - 1)
         self._embedding: Matrix = original._embedding if original else table("model.", "embed_tokens")
         self._layers = [layer(f"model.layers.{i}", careful if i in outer else bits) for i in range(config.layers)]
         self._norm = norm("model.norm")

@@ -37,7 +37,7 @@ def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) ->
     free = _free_memory(kernels.device) - target.weight_bytes
     limits = _choose_limits(settings, config.context, target.token_bytes, free)
     drafters = choose_drafters(settings, target, kernels, free - limits.pages * PAGE_SIZE * target.token_bytes)
-    if drafters and drafters.model:
+    if drafters and drafters.model and (settings.draft_model or settings.drafter == "self"):  # asked for: make room
         token_bytes = target.token_bytes + (0 if drafters.is_copy else drafters.model.token_bytes)
         limits = _choose_limits(settings, config.context, token_bytes, free - drafters.model.weight_bytes)
     if limits.context < config.context and not settings.max_model_len:

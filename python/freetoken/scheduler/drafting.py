@@ -73,7 +73,7 @@ def build_speculator(
 
     def cost(source: ModelSource, by_rows: dict[int, float]) -> StepCost:
         products = source.config.cached_values * source.config.heads / source.config.kv_heads
-        return StepCost(by_rows, source.token_bytes * per_byte, products * per_product, pace)
+        return StepCost(by_rows, source.token_bytes * per_byte, products * per_product, pace, anchor=source is target)
 
     model = None
     if drafters.model:

@@ -12,6 +12,7 @@ from freetoken.models.runner import Span
 
 _KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # row counts between which cost is a straight line
 _PACE_RATE, _SHAPE_RATE = 0.2, 0.06
+_STALE = 200  # passes of other models
 _OUTLIER = 1.3  # a pass that is off by more was interrupted, and counts as off by this much
 
 
@@ -43,13 +44,22 @@ class Pace:
 
     clock: Callable[[], float]
     factor: float = 1.0
+    passes: int = 0
 
 
 class StepCost:
-    """Seconds for a load, at the pace of the start. Without a `pace` it stays as it was given."""
+    """Seconds for a load, at the pace of the start. Without a `pace` it stays as it was given.
+
+    Only cost times pace is ever observed, so the two could drift apart. The target's one-row cost is the `anchor`.
+    """
 
     def __init__(
-        self, by_rows: Mapping[int, float], per_key: float = 0, per_pair: float = 0, pace: Pace | None = None
+        self,
+        by_rows: Mapping[int, float],
+        per_key: float = 0,
+        per_pair: float = 0,
+        pace: Pace | None = None,
+        anchor: bool = False,
     ) -> None:
         counts = sorted(by_rows)
         seconds = np.minimum.accumulate([by_rows[count] for count in counts][::-1])[::-1]  # noise only ever adds
@@ -57,10 +67,17 @@ class StepCost:
         self._per_key = per_key
         self._per_pair = per_pair
         self._pace = pace
+        self._anchor = self._knots[0] if anchor else None
+        self._timed_at = 0
 
     def __call__(self, load: Load) -> float:
         matmuls = sum(weight * self._knots[index] for index, weight in _weights(load.rows))
         return matmuls + load.keys * self._per_key + load.pairs * self._per_pair
+
+    @property
+    def stale(self) -> bool:
+        """A model that looks too dear is not run, and so would never be found to be cheaper."""
+        return self._pace is not None and self._pace.passes - self._timed_at > _STALE
 
     @contextlib.contextmanager
     def timing(self, load: Load) -> Iterator[None]:
@@ -68,16 +85,31 @@ class StepCost:
         yield
         if self._pace and load.rows:
             ratio = (self._pace.clock() - start) / self._pace.factor / self(load)
-            ratio = min(max(ratio, 1 / _OUTLIER), _OUTLIER)
-            self._pace.factor *= ratio**_PACE_RATE
-            self._correct(load, ratio ** (_SHAPE_RATE / self(load)))
+            self._learn(self._pace, load, min(max(ratio, 1 / _OUTLIER), _OUTLIER))
 
-    def _correct(self, load: Load, per_second: float) -> None:
+    def _learn(self, pace: Pace, load: Load, ratio: float) -> None:
+        if self.stale:
+            self._scale(ratio**0.5)
+        else:
+            pace.factor *= ratio**_PACE_RATE
+            self._reshape(load, ratio**_SHAPE_RATE)
+        if self._anchor:
+            pace.factor *= self._knots[0] / self._anchor
+            self._scale(self._anchor / self._knots[0])
+        self._timed_at = pace.passes = pace.passes + 1
+
+    def _scale(self, factor: float) -> None:
+        self._knots = [seconds * factor for seconds in self._knots]
+        self._per_key *= factor
+        self._per_pair *= factor
+
+    def _reshape(self, load: Load, factor: float) -> None:
         """Each term takes the blame in proportion to its part in the estimate."""
-        self._per_key *= per_second ** (load.keys * self._per_key)
-        self._per_pair *= per_second ** (load.pairs * self._per_pair)
+        whole = self(load)
+        self._per_key *= factor ** (load.keys * self._per_key / whole)
+        self._per_pair *= factor ** (load.pairs * self._per_pair / whole)
         for index, weight in _weights(load.rows):
-            self._knots[index] *= per_second ** (weight * self._knots[index])
+            self._knots[index] *= factor ** (weight * self._knots[index] / whole)
         # More rows cost no less, and no more than in proportion. So what is seen corrects what is never tried.
         seen = _weights(load.rows)[0][0]
         for index, rows in enumerate(_KNOTS):

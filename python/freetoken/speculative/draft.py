@@ -50,14 +50,14 @@ class Draft:
 
     def settle(self, guesses: Iterable[Guess]) -> list[Guess]:
         """Add guesses, and return them calibrated."""
-        line = self._read(guesses, floor=0)
+        line, stopped = self._read(guesses, floor=0)
         self.settled = self.settled + [guess.token for guess in line]
         self._chances += [guess.chance for guess in line]
         self.reach = math.prod(self._chances)
-        if self._guessed[-1][1][len(line) :]:  # a stop token, after which nothing needs drafting
+        if stopped:
             self.limit = len(self.settled)
         floor = 0 if self.fixed else _HOPELESS
-        tails = [self._read(each.guess(self.query, self.settled), floor) for each in self._drafters if self.open]
+        tails = [self._read(each.guess(self.query, self.settled), floor)[0] for each in self._drafters if self.open]
         self.tail = max(tails, key=_expected_length, default=[])
         return line
 
@@ -74,17 +74,19 @@ class Draft:
                 if guess.token != truth[offset]:
                     break
 
-    def _read(self, guesses: Iterable[Guess], floor: float) -> list[Guess]:
+    def _read(self, guesses: Iterable[Guess], floor: float) -> tuple[list[Guess], bool]:
+        """The guesses, calibrated, and whether they were cut short: by the floor, or by a token that ends the reply."""
         raw: list[Guess] = []
-        line, reach = [], self.reach
+        line: list[Guess] = []
+        reach = self.reach
         self._guessed.append((self.settled, raw))
         for _, guess in zip(range(len(self.settled), self.limit), guesses, strict=False):
             raw.append(guess)
             chance = self._calibration.chance(self.query.uid, guess)
             if (reach := reach * chance) < floor or (guess.token in self.query.stop_ids and not self.fixed):
-                break
+                return line, True
             line.append(Guess(guess.token, chance))
-        return line
+        return line, False
 
 
 def _expected_length(line: list[Guess]) -> float:

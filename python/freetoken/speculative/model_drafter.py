@@ -14,12 +14,11 @@ from freetoken.models.runner import Span
 from freetoken.speculative.cost import Load, StepCost
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.draft_cache import DraftCache, shared_length
-from freetoken.speculative.drafter import Guess
+from freetoken.speculative.drafter import Guess, Query
 from freetoken.speculative.planner import Bid
 
 _MOST_PROBES = 3  # tokens of the tail that a pass checks
 _WORTH_PROBING = 0.15
-_HORIZON = 128  # tokens over which catching up must pay for itself
 _HOPE = 0.85  # how often the model is taken to be right, until a request shows otherwise
 _JUDGING, _FORGIVING = 0.08, 0.008  # how fast that moves: with each of its tokens, and back with each idle step
 _LEADS = (0.15, 0.4, 0.8, 1.5, 3.0)  # the bounds of the classes in which its tokens are calibrated
@@ -63,12 +62,12 @@ class ModelDrafter:
             draft.reach * state.accuracy * (1 - unaided),
             Load.at(position, 1 + probes),
             draft.load(1),
-            catching_up * gain / min(draft.query.room, _HORIZON),
+            catching_up * gain / _tokens_to_come(draft.query),
         )
 
-    def extend(self, drafts: list[Draft]) -> None:
+    def extend(self, drafts: list[Draft], rows: int | None = None) -> None:
         """One pass. A draft that is further behind than the pass has rows only catches up."""
-        jobs, rows = [], self.rows
+        jobs, rows = [], rows or self.rows
         for draft in drafts:
             if span := self._next_span(draft, rows):
                 jobs.append((draft, span))
@@ -117,6 +116,11 @@ class ModelDrafter:
             if token != rival.token:
                 return
             tokens.append(token)
+
+
+def _tokens_to_come(query: Query) -> int:
+    """Over which catching up must pay for itself. A reply that has gone on for long is likely to go on further."""
+    return min(query.room, 32 + 2 * (len(query.tokens) - query.prompt_length))
 
 
 def _probes(draft: Draft) -> list[int]:

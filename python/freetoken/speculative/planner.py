@@ -3,6 +3,7 @@
 Whatever is expected to yield more tokens than its time is worth raises that rate, and nothing else does.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
@@ -20,6 +21,12 @@ class Bid(NamedTuple):
     drafting: Load
     verifying: Load
     seconds: float = 0.0  # anything else that it would cost
+
+
+class _Option(NamedTuple):
+    load: Load = Load()
+    tokens: float = 0.0
+    seconds: float = 0.0
 
 
 class Planner:
@@ -56,15 +63,14 @@ class Plan:
         """The bids to run a pass for, perhaps none, when the drafts so far would add `drafted` to the step."""
         order = sorted(range(len(bids)), key=lambda index: self._price * bids[index].seconds - bids[index].tokens)
         drafting, verifying = Load(), self._load.plus(drafted)
-        before, worth, best = self._cost(verifying), 0.0, (0.0, 0, 0.0)
-        for count, bid in enumerate((bids[index] for index in order), start=1):
+        before, tokens, options = self._cost(verifying), 0.0, [_Option()]
+        for bid in (bids[index] for index in order):
             drafting, verifying = drafting.plus(bid.drafting), verifying.plus(bid.verifying)
-            worth += bid.tokens - self._price * bid.seconds
-            seconds = pass_cost(drafting)
-            if (profit := worth - self._price * (seconds + self._cost(verifying) - before)) > best[0]:
-                best = profit, count, seconds
-        self.seconds += best[2]
-        return order[: best[1]]
+            tokens += bid.tokens - self._price * bid.seconds
+            options.append(_Option(drafting, tokens, pass_cost(drafting) + self._cost(verifying) - before))
+        best = self._best(options)
+        self.seconds += pass_cost(options[best].load)
+        return order[:best]
 
     def lengths(self, chances: Sequence[Sequence[float]], loads: Sequence[Load], fixed: Load, spare: int) -> list[int]:
         """How much of each draft to verify, in `spare` rows beside the `fixed` ones. `loads` are for one token."""
@@ -72,15 +78,18 @@ class Plan:
         worths = [(worth, draft) for draft, each in enumerate(chances) for worth in accumulate(each, mul)]
         worths.sort(key=lambda pair: -pair[0] / loads[pair[1]].rows)
         load = self._load.plus(fixed)
-        before, tokens, best = self._cost(load), 0.0, (0.0, 0, 0.0, 0.0)
-        for count, (worth, draft) in enumerate(worths, start=1):
+        before, tokens, options = self._cost(load), 0.0, [_Option()]
+        for worth, draft in worths:
             if (spare := spare - loads[draft].rows) < 0:
                 break
             load, tokens = load.plus(loads[draft]), tokens + worth
-            seconds = self._cost(load) - before
-            if (profit := tokens - self._price * seconds) > best[0]:
-                best = profit, count, tokens, seconds
-        self.tokens += best[2]
-        self.seconds += best[3]
-        chosen = [draft for _, draft in worths[: best[1]]]
-        return [chosen.count(draft) for draft in range(len(chances))]
+            options.append(_Option(load, tokens, self._cost(load) - before))
+        best = self._best(options)
+        self.tokens += options[best].tokens
+        self.seconds += options[best].seconds
+        chosen = Counter(draft for _, draft in worths[:best])
+        return [chosen[draft] for draft in range(len(chances))]
+
+    def _best(self, options: list[_Option]) -> int:
+        profits = [option.tokens - self._price * option.seconds for option in options]
+        return profits.index(max(profits))

@@ -63,6 +63,8 @@ class Speculator:
             winners = plan.winners([model.bid(draft, self.planner.gain) for draft in bidders], drafted, model.cost)
             running = [draft for draft in running if draft.fixed] + [bidders[index] for index in winners]
             if not running:
+                if model.cost.stale:
+                    model.extend(bidders[:1], rows=1)
                 return
             model.extend(running)
 

@@ -46,7 +46,11 @@ class Encoder:
                 raise RequestError(message, "guidance_scale")
             for choice in range(msg.n):
                 seed = None if params.seed is None else (params.seed + choice) % 2**64
-                requests.append(GenerateMsg(msg.uid + len(requests), ids, replace(params, seed=seed), twin, predicted))
+                requests.append(
+                    GenerateMsg(
+                        msg.uid + len(requests), ids, replace(params, seed=seed), twin, predicted, len(prediction)
+                    )
+                )
         return requests
 
     def _complete(self, params: SamplingParams, constraint: Constraint | None) -> SamplingParams:

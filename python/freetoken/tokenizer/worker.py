@@ -90,7 +90,7 @@ class TokenizerWorker:
             prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
             given = prompt if isinstance(prompt, str) else None
             echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
-            overlap = Overlap(request.prediction_ids) if request.prediction_ids else None
+            overlap = Overlap(request.prediction_ids, request.prediction_length) if request.prediction_ids else None
             continues = not isinstance(prompt, Chat)
             choices.append((request, Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap)))
         return choices
