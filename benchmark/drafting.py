@@ -23,8 +23,9 @@ def start_up(model: str, rounds: int, samples: Samples) -> None:
         seconds, resident = {}, {}
         for name, flags in FLAGS.items():
             start = time.perf_counter()
-            with serving(model, *flags) as (_, processes):
+            with serving(model, *flags) as (url, processes):
                 seconds[name] = time.perf_counter() - start
+                time_reply(url, "Hello", 8)  # so that both have touched their first KV pages
                 resident[name] = sum(process.memory_info().rss for process in processes)
         samples["start-up without drafts, s"].append(seconds["none"])
         samples["  added by drafts, s"].append(seconds["drafts"] - seconds["none"])

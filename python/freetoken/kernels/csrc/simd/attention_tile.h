@@ -7,12 +7,29 @@
 namespace freetoken {
 namespace {
 
-constexpr int kTileVectors = kRegisters * 3 / 4 / kTileQueries;
-constexpr int kTileWidth = kTileVectors * kLanes;
+// The fewer its queries, the wider a tile: it needs many sums in flight to hide the latency of each.
+constexpr int tile_vectors(int queries) { return lesser(std::bit_floor(kRegisters * 3u / 4 / queries), 64 / kLanes); }
+
+// Adds `scalar(q)` times `vector(v)` to each sum, keeping whichever are fewer in registers.
+template <int Queries, int Vectors, class Scalar, class Vector>
+[[gnu::always_inline]] inline void add_products(Vec (&sums)[Queries][Vectors], Scalar scalar, Vector vector) {
+  constexpr bool kByVector = Queries < Vectors;
+  constexpr int kKept = lesser(Queries, Vectors), kPassing = Queries + Vectors - kKept;
+  Vec kept[kKept];
+  UNROLL for (int i = 0; i < kKept; ++i) kept[i] = kByVector ? splat(scalar(i)) : vector(i);
+  UNROLL for (int j = 0; j < kPassing; ++j) {
+    const Vec passing = kByVector ? vector(j) : splat(scalar(j));
+    UNROLL for (int i = 0; i < kKept; ++i) {
+      Vec& sum = kByVector ? sums[i][j] : sums[j][i];
+      sum = multiply_add(kept[i], passing, sum);
+    }
+  }
+}
 
 // Lanes span keys. Scores past a query's length come from stale slots, and nothing reads them.
 template <class T, int Queries>
 void score_keys(const AttentionTile& tile) {
+  constexpr int kTileVectors = tile_vectors(Queries), kTileWidth = kTileVectors * kLanes;
   const int length = tile.length[Queries - 1], last_page = (length - 1) / kPage;
   const auto column = [&](int key) {
     const int64_t page = tile.pages[lesser(key / kPage, last_page)];
@@ -26,15 +43,8 @@ void score_keys(const AttentionTile& tile) {
     }
     Vec sums[Queries][kTileVectors] = {};
     for (int64_t d = 0; d < tile.head_dim; ++d) {
-      Vec k[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        if (v * kLanes % kPage == 0) __builtin_prefetch(upcoming[v] + d * kPage, 0, 2);
-        k[v] = load(keys[v] + d * kPage);
-      }
-      UNROLL for (int q = 0; q < Queries; ++q) {
-        const Vec x = splat(tile.query[q][d]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[q][v] = multiply_add(x, k[v], sums[q][v]);
-      }
+      UNROLL for (int v = 0; v < kTileVectors; v += kPage / kLanes) __builtin_prefetch(upcoming[v] + d * kPage, 0, 2);
+      add_products(sums, [&](int q) { return tile.query[q][d]; }, [&](int v) { return load(keys[v] + d * kPage); });
     }
     UNROLL for (int q = 0; q < Queries; ++q) {
       float* scores = tile.scores + q * tile.score_stride + first;
@@ -46,6 +56,7 @@ void score_keys(const AttentionTile& tile) {
 // Lanes span the head's dimensions, from `first`.
 template <class T, int Queries>
 void mix_values(const AttentionTile& tile, const float* totals, int first) {
+  constexpr int kTileVectors = tile_vectors(Queries), kTileWidth = kTileVectors * kLanes;
   const int64_t width = round_up(tile.head_dim, kValuePad);
   const int length = tile.length[Queries - 1], shared = tile.length[0], last_page = (length - 1) / kPage;
   const auto page = [&](int key) {
@@ -55,23 +66,23 @@ void mix_values(const AttentionTile& tile, const float* totals, int first) {
   UNROLL for (int v = 0; v < kTileVectors; ++v) offsets[v] = lesser(first + v * kLanes, width - kLanes);
 
   Vec sums[Queries][kTileVectors] = {};
-  const auto add_key = [&](int key, const T* row, bool seen_by_all) __attribute__((always_inline)) {
-    Vec values[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) values[v] = load(row + offsets[v]);
-    UNROLL for (int q = 0; q < Queries; ++q) {
-      if (!seen_by_all && key >= tile.length[q]) continue;  // not a weight of 0: 0 times NaN is NaN
-      const Vec weight = splat(tile.scores[q * tile.score_stride + key]);
-      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[q][v] = multiply_add(weight, values[v], sums[q][v]);
-    }
-  };
+  const auto weight = [&](int q, int key) { return tile.scores[q * tile.score_stride + key]; };
   for (int key = 0; key < shared;) {
     const T *row = page(key), *upcoming = page(key + 2 * kPage) + first;
     for (const int end = lesser(key + kPage, shared); key < end; ++key, row += width, upcoming += width) {
       UNROLL for (int i = 0; i < kTileWidth; i += kCacheLine / sizeof(T)) __builtin_prefetch(upcoming + i, 0, 2);
-      add_key(key, row, true);
+      add_products(sums, [&](int q) { return weight(q, key); }, [&](int v) { return load(row + offsets[v]); });
     }
   }
-  for (int key = shared; key < length; ++key) add_key(key, page(key) + key % kPage * width, false);
+  for (int key = shared; key < length; ++key) {
+    const T* row = page(key) + key % kPage * width;
+    UNROLL for (int q = 0; q < Queries; ++q) {
+      if (key >= tile.length[q]) continue;  // not a weight of 0: 0 times NaN is NaN
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        sums[q][v] = multiply_add(splat(weight(q, key)), load(row + offsets[v]), sums[q][v]);
+      }
+    }
+  }
 
   UNROLL for (int q = 0; q < Queries; ++q) {
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -90,7 +101,9 @@ void attend(const AttentionTile& tile) {
         float* scores = tile.scores + q * tile.score_stride;
         totals[q] = exp_sum(scores, row_max(scores, tile.length[q]), scores, tile.length[q]);
       }
-      for (int first = 0; first < tile.head_dim; first += kTileWidth) mix_values<T, Queries>(tile, totals, first);
+      for (int first = 0; first < tile.head_dim; first += tile_vectors(Queries) * kLanes) {
+        mix_values<T, Queries>(tile, totals, first);
+      }
     });
   });
 }
