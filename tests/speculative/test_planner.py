@@ -33,6 +33,14 @@ def test_it_backs_off_as_the_batch_fills():
     assert drafted == [4, 3, 1, 0]
 
 
+def test_drafters_are_not_even_asked_while_no_draft_could_pay():
+    asked = []
+    speculator = Speculator([FunctionDrafter(lambda query: asked.append(query.uid) or [1])], COST)
+    assert speculator.draft([query([1], uid) for uid in range(16)], Load(16), 99) == {}
+    assert asked == []
+    assert speculator.draft([query([1], 7)], Load(1), 99) == {7: [1]}
+
+
 def test_a_run_of_good_steps_raises_the_price_of_time():
     planner = Planner(COST)
     for _ in range(50):

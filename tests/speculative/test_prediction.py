@@ -2,6 +2,7 @@ import pytest
 
 from freetoken.speculative.prediction import PredictionDrafter
 from tests.support.drafts import guessed, query
+from tests.support.engine import real_scheduler, request, run
 
 TEXT = tuple(range(100, 140))
 
@@ -44,3 +45,13 @@ def test_it_goes_on_from_a_draft():
 
 def test_without_a_prediction_it_has_no_guess():
     assert after([1, 2], ()) == []
+
+
+def test_an_edited_prediction_saves_most_steps_and_changes_nothing(tiny):
+    options = {"temperature": 2, "seed": 0, "max_tokens": 100, "logprobs": 1}
+    (unaided,) = run(real_scheduler(tiny, drafter="lookup", draft_tokens=16), request(0, [1], **options))
+    edited = [*unaided.tokens[:30], 5, 5, 5, *unaided.tokens[30:60], *unaided.tokens[70:]]
+    (result,) = run(real_scheduler(tiny, drafter="lookup", draft_tokens=16), request(0, [1], (), edited, **options))
+    assert result == unaided
+    assert len(result.steps) < 25 < 90 < len(unaided.steps)
+    assert result.rejected

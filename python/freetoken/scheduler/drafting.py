@@ -24,7 +24,8 @@ from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-_TIMED_ROWS = (1, 4, 8, 16)
+_TIMED_ROWS = (16, 8, 4, 1)  # the first step is a cold one, which matters least to the largest
+_RETIMING_S = 1.0  # within this, steps are timed twice; longer ones are steady enough
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ def _time_steps(runners: list[Runner], limits: Limits) -> list[dict[int, float]]
     """In pages that nobody holds yet. Models take turns, as they will in use, so that none has the caches to itself."""
     most = min(limits.rows, *(runner.decoder.context for runner in runners))
     timings: list[dict[int, float]] = [{} for _ in runners]
+    deadline = time.perf_counter() + _RETIMING_S
     for rows in [min(rows, most) for rows in _TIMED_ROWS] * 2:
+        if rows in timings[0] and time.perf_counter() > deadline:
+            continue
         for runner, seconds in zip(runners, timings, strict=True):
             start = time.perf_counter()
             runner([Span([0] * rows, 0, list(range(pages_for(rows))), rows)])[0][0, 0].item()

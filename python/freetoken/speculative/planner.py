@@ -12,6 +12,8 @@ from typing import NamedTuple
 from freetoken.speculative.cost import Load, StepCost
 
 _MEMORY = 16  # steps, roughly
+_LOOK_AHEAD = (1, 4, 16)  # extra rows; cost may rise in stairs, so the next row alone says too little
+_BARELY = 0.85
 
 
 class Bid(NamedTuple):
@@ -58,6 +60,13 @@ class Plan:
         self._cost = cost
         self._price = price
         self._load = load
+
+    def saturated(self) -> bool:
+        """Whether rows cost so much that even a sure token would barely pay, and guessing would cost more than that."""
+        before = self._cost(self._load)
+        return all(
+            self._price * (self._cost(self._load.plus(Load(rows))) - before) > _BARELY * rows for rows in _LOOK_AHEAD
+        )
 
     def winners(self, bids: Sequence[Bid], drafted: Load, pass_cost: StepCost) -> list[int]:
         """The bids to run a pass for, perhaps none, when the drafts so far would add `drafted` to the step."""

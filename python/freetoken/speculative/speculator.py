@@ -27,15 +27,20 @@ class Speculator:
         """Drafts by uid, in `spare_rows` rows at most, for a step that has this `load` without them."""
         for draft in self._drafts.values():
             draft.review()
-        self._drafts = {query.uid: new for query in queries if (new := self._begin(query, spare_rows))}
-        if not (drafts := list(self._drafts.values())):
+        self._drafts = {}
+        if not queries:
             return {}
         decoding = total(Load.at(len(query.tokens), query.width) for query in queries)
         plan = self.planner.begin(len(queries), decoding, load)
+        unconstrained = not any(self._fixed_length(query) for query in queries)
+        if plan.saturated():
+            queries = [query for query in queries if self._fixed_length(query)]
+        self._drafts = {query.uid: new for query in queries if (new := self._begin(query, spare_rows))}
+        drafts = list(self._drafts.values())
         if self.model:
             self._run_model(self.model, drafts, plan, spare_rows)
         chosen = self._cut(drafts, plan, spare_rows)
-        if not any(draft.fixed for draft in drafts):
+        if unconstrained:
             self.planner.record(plan)
         return chosen
 
@@ -48,8 +53,11 @@ class Speculator:
         if self.model:
             self.model.forget(uid)
 
+    def _fixed_length(self, query: Query) -> int | None:
+        return self._length if query.length is None else query.length
+
     def _begin(self, query: Query, spare_rows: int) -> Draft | None:
-        length = self._length if query.length is None else query.length
+        length = self._fixed_length(query)
         limit = min(query.room, spare_rows // query.width, MAX_DRAFT_TOKENS if length is None else length)
         return Draft(query, limit, length is not None, self._drafters, self._calibration) if limit else None
 

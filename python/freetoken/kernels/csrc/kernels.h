@@ -54,7 +54,9 @@ struct Matrix {
   int64_t columns(int64_t panel) const { return std::min(panel_width, outputs - panel * panel_width); }
   int64_t strip_width() const { return panel_width / 2; }
   int64_t float_strip_bytes() const { return depth() * strip_width() * size_of(dtype); }
-  int64_t strip_bytes() const { return bits ? depth() / kGroup * group_bytes(bits, strip_width()) : float_strip_bytes(); }
+  int64_t strip_bytes() const {
+    return bits ? depth() / kGroup * group_bytes(bits, strip_width()) : float_strip_bytes();
+  }
   int64_t bytes() const { return 2 * panels() * strip_bytes(); }
   char* strip(int64_t index) const { return data + (index % 2 * panels() + index / 2) * strip_bytes(); }
 };
@@ -80,9 +82,11 @@ struct Placement {
   const int32_t* pages(int64_t row) const { return page_table + sequences[row] * max_pages; }
 };
 
-// matmul.cpp
+// pack.cpp
 void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix);
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
+
+// matmul.cpp
 void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate);
 void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out);
 

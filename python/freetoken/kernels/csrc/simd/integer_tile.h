@@ -26,7 +26,9 @@ void stage_integers(int bits, const float* x, int rows, int64_t inputs, void* st
   for (int64_t first = 0; first < inputs; first += kGroup) {
     for (int r = 0; r < rows; ++r, ++group) {
       float values[kGroup];
-      for (int k = 0; k < kGroup; k += kLanes) write(values + k, load_some(x + r * inputs + first + k, inputs - first - k));
+      for (int k = 0; k < kGroup; k += kLanes) {
+        write(values + k, load_some(x + r * inputs + first + k, inputs - first - k));
+      }
       int32_t largest = 0, sum = 0;  // compared as bits, so that a NaN wins and reaches the output
       _Pragma("GCC unroll 1") for (float value : values) {
         const int32_t size = std::bit_cast<int32_t>(value) & 0x7fffffff;
@@ -110,7 +112,7 @@ template <int Bits>
 Words load_levels(const uint8_t* group, int quad) {
   constexpr int kStored = kQuads * Bits / 8;
   const Words packed = read<Words>(group + quad % kStored * 4 * kStrip);
-  return Bits == 8 ? packed : packed >> quad / kStored * 4 & 0x0f0f0f0f;
+  return Bits == 8 ? packed : (packed >> (quad / kStored * 4)) & 0x0f0f0f0f;
 }
 
 // The registers hold a group's integer sums, so the running totals live in memory.

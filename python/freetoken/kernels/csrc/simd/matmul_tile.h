@@ -19,7 +19,8 @@ struct PanelCursor {
   const T* left;
   int64_t apart;
 
-  explicit PanelCursor(const MatmulTile& tile) : left(reinterpret_cast<const T*>(tile.strip)), apart(tile.apart / sizeof(T)) {}
+  explicit PanelCursor(const MatmulTile& tile)
+      : left(reinterpret_cast<const T*>(tile.strip)), apart(tile.apart / sizeof(T)) {}
 
   // Vector `v` of the panel's columns, where a column takes `per_column` elements.
   const T* at(int v, int per_column = 1) const {
