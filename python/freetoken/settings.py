@@ -9,6 +9,7 @@ DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
 
 MAX_DRAFT_TOKENS = 32
+CPU_ROWS, GPU_ROWS = 256, 1024  # in a step, by default
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,7 +21,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
     kv_cache_tokens: int | None = None
     drafter: DrafterName = "auto"
     draft_model: str | None = None  # as `model` is

@@ -5,6 +5,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from freetoken.kernels.reference import gumbel_noise
 from freetoken.sampling.noise import noise_key
+from tests.support.sampling import pick
 
 VOCAB = 49152
 
@@ -23,7 +24,7 @@ def test_log_softmax_matches_float64_wherever_the_row_lies(native, size):
 
 def test_ties_go_to_the_lowest_id(kernels):
     logits = torch.tensor([1.0, 3, 2, 3, 2, 0])
-    assert kernels.argmax(logits) == 1
+    assert pick(kernels, logits).token == 1
     assert kernels.top_tokens(logits, 3) == [1, 3, 2]
     assert kernels.top_tokens(logits, 0) == []
     assert kernels.top_tokens(logits, 9) == [1, 3, 2, 4, 0, 5]
@@ -66,7 +67,7 @@ def test_truncation_keeps_ties_and_copes_with_masked_tokens(kernels):
 @pytest.mark.parametrize("spread", [0.0, 3.0])
 def test_draws_use_the_reference_noise(native, reference, spread):
     logits, keys = row(spread=spread), [noise_key(1, index) for index in range(100)] + [0, 2**64 - 1]
-    assert [native.draw(logits, key) for key in keys] == [reference.draw(logits, key) for key in keys]
+    assert [pick(native, logits, key) for key in keys] == [pick(reference, logits, key) for key in keys]
 
 
 def test_the_smallest_and_largest_uniforms_give_finite_noise():
@@ -81,16 +82,16 @@ def test_the_smallest_and_largest_uniforms_give_finite_noise():
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
 def test_a_row_with_nothing_finite_gives_no_token(kernels, value):
     logits = torch.full((100,), value)
-    assert kernels.argmax(logits) == kernels.draw(logits, 1) == -1
+    assert pick(kernels, logits).token == pick(kernels, logits, 1).token == -1
 
 
 @pytest.mark.parametrize("noisy", [False, True])
 def test_lead_is_the_winner_and_its_margin(cpu, reference, noisy):
     for seed in range(30):
         logits, key = row(seed), noise_key(seed, 0) if noisy else None
-        token, lead = cpu.lead(logits, key, 1.0)
-        assert token == (cpu.draw(logits, key) if noisy else cpu.argmax(logits))
-        assert (token, lead) == pytest.approx(reference.lead(logits, key, 1.0), abs=1e-5)
+        token, lead = pick(cpu, logits, key, 1.0)
+        assert token == pick(cpu, logits, key).token
+        assert (token, lead) == pytest.approx(pick(reference, logits, key, 1.0), abs=1e-5)
     for kernels in (cpu, reference):
-        assert kernels.lead(torch.tensor([-torch.inf, 2.0]), key, 3.0) == pytest.approx((1, 3.0))
-        assert kernels.lead(torch.full([4], -torch.inf), key, 3.0)[0] == -1
+        assert pick(kernels, torch.tensor([-torch.inf, 2.0]), key, 3.0) == pytest.approx((1, 3.0))
+        assert pick(kernels, torch.full([4], -torch.inf), key, 3.0).token == -1

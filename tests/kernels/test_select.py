@@ -5,14 +5,17 @@ import torch
 
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
+from freetoken.kernels.check import ModelShape
 from freetoken.kernels.select import select_kernels
 from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
 from tests.support.engine import request, run
 
+SHAPE = ModelShape(torch.float16, heads=6, kv_heads=2, head_dim=12, vocab_size=131)
+
 
 def test_the_cpu_gets_its_fastest_cpp_kernels():
-    assert select_kernels("cpu", 2).name == f"cpu-{_native.supported_isas()[0]}"
+    assert select_kernels("cpu", 2, SHAPE).name == f"cpu-{_native.supported_isas()[0]}"
 
 
 @pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])
@@ -30,4 +33,4 @@ def test_without_the_extension_torch_serves_and_says_so(tiny, monkeypatch, caplo
 @pytest.mark.parametrize("name", ["abacus", f"cuda:{torch.cuda.device_count()}"])
 def test_an_absent_device_is_named(name):
     with pytest.raises(StartupError, match=f"--device {name}"):
-        select_kernels(name, 1)
+        select_kernels(name, 1, SHAPE)

@@ -4,7 +4,7 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from freetoken.message import SamplingParams
-from freetoken.sampling.sampler import Sampler, SamplingSetup
+from tests.support.sampling import sampler
 
 LOGITS = torch.linspace(0, -5, 40)[torch.randperm(40, generator=torch.Generator().manual_seed(0))]
 
@@ -40,7 +40,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(cpu, controls):
     ):
         scores = warper(None, scores)
 
-    sample = Sampler(params, SamplingSetup(cpu))
+    sample = sampler(params, cpu)
     draws = [sample(LOGITS, range(index)) for index in range(60_000)]
     assert p_value(draws, scores[0].softmax(0)) > 1e-3
     assert p_value(draws, (scores[0] * 1.1).softmax(0)) < 1e-3, "the test is too weak to see a 10% error"
@@ -51,7 +51,7 @@ def test_neighbouring_seeds_and_positions_are_independent(cpu):
     single = logits.double().softmax(0)
 
     def draw(seed, index):
-        return Sampler(SamplingParams(seed=seed), SamplingSetup(cpu))(logits, range(index))
+        return sampler(SamplingParams(seed=seed), cpu)(logits, range(index))
 
     triples = [draw(seed, 0) * 16 + draw(seed, 1) * 4 + draw(seed + 1, 0) for seed in range(0, 30_000, 2)]
     assert p_value(triples, torch.kron(single, torch.kron(single, single))) > 1e-3
@@ -60,24 +60,24 @@ def test_neighbouring_seeds_and_positions_are_independent(cpu):
 def test_the_tail_of_a_real_vocabulary_gets_its_true_share(cpu):
     logits = torch.full((49152,), -14.0)
     logits[1234] = 0
-    sample, head = Sampler(SamplingParams(seed=5), SamplingSetup(cpu)), logits.double().softmax(0)[1234]
+    sample, head = sampler(SamplingParams(seed=5), cpu), logits.double().softmax(0)[1234]
     draws = [int(sample(logits, range(index)) != 1234) for index in range(10_000)]
     assert p_value(draws, torch.stack([head, 1 - head])) > 1e-3
 
 
 def test_sampling_keeps_no_state_and_leaves_the_logits_alone(kernels):
     logits = LOGITS.clone()
-    sample = Sampler(SamplingParams(temperature=1.3, top_p=0.95, logit_bias={1: 1}), SamplingSetup(kernels))
+    sample = sampler(SamplingParams(temperature=1.3, top_p=0.95, logit_bias={1: 1}), kernels)
     forwards = [sample(logits, range(index)) for index in range(50)]
     assert [sample(logits, range(index)) for index in reversed(range(50))] == forwards[::-1]
     assert torch.equal(logits, LOGITS)
 
 
 def test_requests_without_a_seed_differ(cpu):
-    first, second = Sampler(SamplingParams(), SamplingSetup(cpu)), Sampler(SamplingParams(), SamplingSetup(cpu))
+    first, second = sampler(SamplingParams(), cpu), sampler(SamplingParams(), cpu)
     assert any(first(LOGITS, range(index)) != second(LOGITS, range(index)) for index in range(50))
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-40])
 def test_no_temperature_is_greedy(kernels, temperature):
-    assert Sampler(SamplingParams(temperature=temperature), SamplingSetup(kernels))(LOGITS + 9, []) == LOGITS.argmax()
+    assert sampler(SamplingParams(temperature=temperature), kernels)(LOGITS + 9, []) == LOGITS.argmax()

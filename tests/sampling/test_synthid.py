@@ -12,9 +12,9 @@ from transformers import SynthIDTextWatermarkingConfig
 from freetoken.errors import StartupError
 from freetoken.message import SamplingParams
 from freetoken.sampling.detection import binomial_tail, detect
-from freetoken.sampling.sampler import Sampler, SamplingSetup
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
 from tests.support.models import WATERMARK, save_watermark
+from tests.support.sampling import sampler
 
 MARK = Watermark(WatermarkConfig(**WATERMARK))
 each_variant = pytest.mark.parametrize(
@@ -67,14 +67,14 @@ def test_the_tournament_matches_torch_at_a_real_vocabulary_and_keeps_masks(nativ
 
 def test_over_contexts_the_mark_leaves_the_distribution_alone(cpu):
     logits = torch.linspace(0, -3, 12)
-    sample = Sampler(SamplingParams(seed=1), SamplingSetup(cpu, watermark=MARK.processor(12, cpu)))
+    sample = sampler(SamplingParams(seed=1), cpu, watermark=MARK.processor(12, cpu))
     rng = random.Random(0)
     draws = [sample(logits, rng.choices(range(1, 50_000), k=3 + index % 200)) for index in range(4000)]
     assert chisquare(np.bincount(draws), logits.double().softmax(0) * 4000).pvalue > 1e-3
 
 
 def test_marked_tokens_are_detected_and_only_with_the_right_keys(cpu):
-    sample, reply = Sampler(SamplingParams(seed=1), SamplingSetup(cpu, watermark=MARK.processor(500, cpu))), []
+    sample, reply = sampler(SamplingParams(seed=1), cpu, watermark=MARK.processor(500, cpu)), []
     for _ in range(100):
         reply.append(sample(torch.linspace(0, -50, 500), reply))
     assert detect(MARK, reply).p_value < 1e-9

@@ -7,7 +7,7 @@ from freetoken.speculative.drafter import Query
 
 
 def query(tokens, uid=0, salt="", **fields):
-    return Query(uid, Sequence(tokens, salt), **{"prompt_length": 0, "room": 99, "choose": None} | fields)
+    return Query(uid, Sequence(tokens, salt), **{"prompt_length": 0, "room": 99, "choice": None} | fields)
 
 
 def guessed(drafter, asked, draft=(), limit=3):

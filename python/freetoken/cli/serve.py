@@ -7,7 +7,15 @@ import typer
 from typer import Argument, Option
 
 from freetoken.cli.failure import one_line_failures
-from freetoken.settings import MAX_DRAFT_TOKENS, DrafterName, DtypeName, EngineSettings, QuantizationName
+from freetoken.settings import (
+    CPU_ROWS,
+    GPU_ROWS,
+    MAX_DRAFT_TOKENS,
+    DrafterName,
+    DtypeName,
+    EngineSettings,
+    QuantizationName,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULTS = EngineSettings(model=DEFAULT_MODEL)
@@ -31,8 +39,12 @@ def serve(
     ] = None,
     max_num_seqs: Annotated[int, Option(min=1, help="Requests that run at once.")] = _DEFAULTS.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int, Option(min=1, max=65536, help="Tokens in one step, drafts included.")
-    ] = _DEFAULTS.max_num_batched_tokens,
+        int | None,
+        Option(min=1, max=65536, show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU", help="Tokens in one step."),
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of a GPU's memory to use; the KV cache takes what the weights leave.")
+    ] = _DEFAULTS.gpu_memory_utilization,
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, show_default="from the context and free memory", help="The KV cache's size.")
     ] = None,
@@ -56,12 +68,15 @@ def serve(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
+        gpu_memory_utilization=gpu_memory_utilization,
         kv_cache_tokens=kv_cache_tokens,
         drafter=drafter,
         draft_model=draft_model,
         draft_tokens=draft_tokens,
         watermark=str(watermark) if watermark else None,
     )
+    if not 0 < gpu_memory_utilization <= 1:
+        raise typer.BadParameter("it must be above 0 and at most 1", param_hint="--gpu-memory-utilization")
     _check_drafting(settings)
     with one_line_failures(status=1):
         raise typer.Exit(launch(settings, host, port, served_model_name))

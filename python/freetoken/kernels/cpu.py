@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from freetoken.kernels import _native
-from freetoken.kernels.interface import Batch
+from freetoken.kernels.interface import Batch, Pick
+from freetoken.kernels.stepwise import Stepwise
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -47,7 +48,7 @@ def _placement(batch: Batch) -> _native.Placement:
     return _native.Placement(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
 
-class CpuKernels:
+class CpuKernels(Stepwise):
     device = torch.device("cpu")
     row_invariant = True
 
@@ -118,11 +119,5 @@ class CpuKernels:
         self._backend.tournament(logits.numpy(), bits.contiguous().numpy(), out.numpy())
         return out
 
-    def argmax(self, logits: Tensor) -> int:
-        return self._backend.argmax(logits.numpy())
-
-    def draw(self, logits: Tensor, key: int) -> int:
-        return self._backend.draw(logits.numpy(), key)
-
-    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
-        return self._backend.lead(logits.numpy(), key, most)
+    def _pick(self, logits: Tensor, key: int | None, most: float) -> Pick:
+        return Pick(*self._backend.lead(logits.numpy(), key, most))

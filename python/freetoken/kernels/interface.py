@@ -1,8 +1,8 @@
 """What a back end provides. `reference.py` is the same in plain torch, and the one to read for meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ KvLayer: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of one step, flat, as int32. A sequence's rows are neighbours, in order of position."""
+    """The rows of one step, flat, as int32. A sequence's rows are neighbours, in order of position.
+
+    Rows that only fill a `bucket` have position and sequence -1. They leave the cache alone.
+    """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -25,8 +28,29 @@ class Batch:
     page_table: Tensor  # [sequences, pages]
 
 
+class Shaping(NamedTuple):
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Choice(NamedTuple):
+    """How to take a token from a row: shape it, add the Gumbel noise of a 64-bit `key`, and take the highest."""
+
+    logits: Tensor
+    key: int | None = None
+    shaping: Shaping = Shaping()
+    most: float = 0.0  # a lead need not be measured beyond this
+
+
+class Pick(NamedTuple):
+    token: int  # -1 if the highest is not finite; of equals, the lowest id
+    lead: float  # over the next
+
+
 class Kernels(Protocol):
-    """Activations are contiguous float32 `[rows, width]`, and logits are one float32 row.
+    """Activations are contiguous `[rows, width]`, in float32 or `operand_dtype`, and logits are one float32 row.
 
     Model kernels write into `out` and allocate nothing that outlives them, so that `capture` can replay them.
     """
@@ -34,6 +58,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     row_invariant: bool  # whether a row's bits are independent of the rows that ride with it
+    asynchronous: bool  # whether calls only queue their work, so that reading a result is a wait worth avoiding
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         """A copy of `[outputs, inputs]` weights of one dtype, stacked along their outputs, perhaps in 4 or 8 bits."""
@@ -42,8 +67,17 @@ class Kernels(Protocol):
 
     def copy_page(self, cache: KvLayer, source: int, target: int) -> None: ...
 
+    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """For activations that only a matmul will read."""
+
+    def bucket(self, rows: int) -> int:
+        """What a step of so many rows is padded to, so that few sizes need capturing."""
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """A faster way to call `step`, which must do nothing but call model kernels on tensors that stay put."""
+        """A faster way to call `step`, which must do nothing but call model kernels on tensors that stay put.
+
+        Capturing may run it.
+        """
 
     # Model kernels
 
@@ -52,7 +86,7 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         """`x @ weights.T`, added to `out` if `accumulate`.
 
-        With bfloat16 weights `x` is rounded to bfloat16, and with quantized ones to 8 bits.
+        `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized.
         """
 
     def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
@@ -85,11 +119,5 @@ class Kernels(Protocol):
     def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
         """Log-probabilities of winning a knock-out between samples, in whose round r a token scores `bits[r]`."""
 
-    def argmax(self, logits: Tensor) -> int:
-        """The likeliest token, or -1 if no logit is finite."""
-
-    def draw(self, logits: Tensor, key: int) -> int:
-        """`argmax` after adding the Gumbel noise of a 64-bit `key`: a sample from the softmax."""
-
-    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
-        """`draw`, or `argmax` if there is no key, and by how much that token wins, up to `most`."""
+    def choose(self, choices: Sequence[Choice]) -> list[Pick]:
+        """With noise, a pick is a sample from the softmax. All queued work has ended when this returns."""

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import GROUP_SIZE, PAGE_SIZE, Batch
+from freetoken.kernels.interface import GROUP_SIZE, PAGE_SIZE, Batch, Pick
+from freetoken.kernels.stepwise import Stepwise
 
 _WORD = 0xFFFFFFFF
 
@@ -60,7 +61,7 @@ class Quantized(NamedTuple):
         return (self.levels[outputs] * self.scales[outputs].float()).flatten(1)[:, : self.inputs]
 
 
-class ReferenceKernels:
+class ReferenceKernels(Stepwise):
     name = "torch"
     row_invariant = False
 
@@ -146,16 +147,7 @@ class ReferenceKernels:
             chances = chances * (1 + scores - (scores * chances).sum())
         return chances.clamp(min=0).log()
 
-    def argmax(self, logits: Tensor) -> int:
-        token = int(logits.argmax())
-        return token if logits[token].isfinite() else -1
-
-    def draw(self, logits: Tensor, key: int) -> int:
-        return self.argmax(logits.cpu() + gumbel_noise(key, len(logits)))  # not every device has float64
-
-    def lead(self, logits: Tensor, key: int | None, most: float) -> tuple[int, float]:
-        scores = logits if key is None else logits.cpu() + gumbel_noise(key, len(logits))
-        if (token := self.argmax(scores)) < 0:
-            return token, 0.0
+    def _pick(self, logits: Tensor, key: int | None, most: float) -> Pick:
+        scores = logits if key is None else logits.cpu() + gumbel_noise(key, len(logits))  # some devices lack float64
         first, second = F.pad(scores, (0, 1), value=-math.inf).topk(2).values.tolist()
-        return token, min(first - second, most)
+        return Pick(int(scores.argmax()), min(first - second, most)) if math.isfinite(first) else Pick(-1, 0.0)

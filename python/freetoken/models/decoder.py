@@ -101,14 +101,14 @@ class Decoder:
         ]
 
     def new_activations(self, rows: int) -> Activations:
-        c = self.config
+        c, operand = self.config, self.kernels.operand_dtype(self.dtype)
         return Activations(
             hidden=self._buffer(rows, c.hidden_size),
-            normed=self._buffer(rows, c.hidden_size),
+            normed=self._buffer(rows, c.hidden_size, operand),
             qkv=self._buffer(rows, (c.heads + 2 * c.kv_heads) * c.head_dim),
-            attended=self._buffer(rows, c.heads * c.head_dim),
+            attended=self._buffer(rows, c.heads * c.head_dim, operand),
             gate_up=self._buffer(rows, 2 * c.intermediate_size),
-            gated=self._buffer(rows, c.intermediate_size),
+            gated=self._buffer(rows, c.intermediate_size, operand),
         )
 
     def forward(self, batch: Batch, cache: list[KvLayer], x: Activations) -> None:
@@ -135,5 +135,5 @@ class Decoder:
             self.kernels.refine(states, self._original._head, _CONTENDERS, out)
         return out
 
-    def _buffer(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=torch.float32, device=self.kernels.device)
+    def _buffer(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(rows, width, dtype=dtype, device=self.kernels.device)

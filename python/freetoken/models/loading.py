@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from freetoken.kernels.check import ModelShape
 from freetoken.kernels.interface import GROUP_SIZE, Kernels
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import load_config
@@ -19,6 +20,11 @@ class ModelSource:
         self.dtype_name = dtype if dtype != "auto" else config.dtype if config.dtype in _DTYPES else "float32"
         self.bits = bits
         self._dtype = _DTYPES[self.dtype_name]
+
+    @property
+    def shape(self) -> ModelShape:
+        config = self.config
+        return ModelShape(self._dtype, config.heads, config.kv_heads, config.head_dim, config.vocab_size)
 
     @property
     def bytes_per_weight(self) -> float:

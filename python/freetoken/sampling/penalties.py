@@ -1,7 +1,7 @@
 """`repetition_penalty`, `presence_penalty` and `frequency_penalty`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,12 +9,17 @@ from torch import Tensor
 from freetoken.sampling.processor import Processor
 
 
+def _send(values: Iterable[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
+    return torch.tensor(list(values), dtype=dtype).to(device, non_blocking=True)
+
+
 def repetition(penalty: float, prompt: Sequence[int], device: torch.device) -> Processor:
     """transformers' rule, over the prompt and the reply."""
-    in_prompt = torch.tensor(list(set(prompt)), device=device)
+    in_prompt = _send(set(prompt), torch.int64, device)
 
     def process(logits: Tensor, reply: Sequence[int]) -> Tensor:
-        seen = torch.cat([in_prompt, torch.tensor(list(set(reply)), dtype=torch.int64, device=device)])
+        seen = torch.cat([in_prompt, _send(set(reply), torch.int64, device)])
         scores = logits[seen]
         return logits.scatter(0, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
@@ -26,8 +31,7 @@ def occurrence(presence: float, frequency: float, device: torch.device) -> Proce
 
     def process(logits: Tensor, reply: Sequence[int]) -> Tensor:
         counts = Counter(reply)
-        tokens = torch.tensor(list(counts), dtype=torch.int64, device=device)
-        amounts = [-presence - frequency * count for count in counts.values()]
-        return logits.index_add(0, tokens, torch.tensor(amounts, dtype=torch.float32, device=device))
+        amounts = _send((-presence - frequency * count for count in counts.values()), torch.float32, device)
+        return logits.index_add(0, _send(counts, torch.int64, device), amounts)
 
     return process

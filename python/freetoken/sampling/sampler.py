@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Kernels
+from freetoken.kernels.interface import Choice, Kernels, Shaping
 from freetoken.message import SamplingParams
 from freetoken.sampling.bias import bias
 from freetoken.sampling.grammar import Grammars
@@ -15,10 +15,11 @@ from freetoken.sampling.min_tokens import min_tokens
 from freetoken.sampling.noise import noise_key
 from freetoken.sampling.penalties import occurrence, repetition
 from freetoken.sampling.processor import Processor
-from freetoken.sampling.shaping import temperature, truncation
+from freetoken.sampling.shaping import shaping
 
 _GREEDY_BELOW = 1e-5  # dividing by less could overflow
 _DECISIVE_LEAD = 5.0
+_UNSHAPED = Shaping()
 
 
 @dataclass(frozen=True)
@@ -39,27 +40,28 @@ class Sampler:
         self.stop_ids = frozenset([*params.stop_token_ids, *eos])
         self._kernels = setup.kernels
         self._guidance_scale = params.guidance_scale
-        self._temperature = params.temperature
         self._greedy = params.temperature < _GREEDY_BELOW
+        self.temperature = 1.0 if self._greedy else params.temperature
         self._seed = secrets.randbits(63) if params.seed is None else params.seed
         self._processors = list(self._choose_processors(params, setup, prompt))
+        self._shaping = (
+            _UNSHAPED if self._greedy else Shaping(self.temperature, params.top_k, params.top_p, params.min_p)
+        )
+        if setup.watermark:  # it comes after the shaping, which so cannot be left to the draw
+            self._processors += [shaping(self._shaping, setup.kernels)] * (self._shaping != _UNSHAPED)
+            self._processors.append(setup.watermark)
+            self._shaping = _UNSHAPED
 
-    def __call__(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> int:
-        """The token that follows `reply`. The same arguments always give the same one."""
+    def choice(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> Choice:
+        """Of the token that follows `reply`. The same arguments always give the same one."""
         if unconditional is not None:
             logits = guide(logits, unconditional, self._guidance_scale, self._kernels)
         for process in self._processors:
             logits = process(logits, reply)
-        if self._greedy:
-            token = self._kernels.argmax(logits)
-        else:
-            token = self._kernels.draw(logits, noise_key(self._seed, len(reply)))
-        if token < 0:
-            raise FloatingPointError("the model's logits are not finite")
-        return token
+        return Choice(logits, self._key(reply), self._shaping)
 
-    def guess(self, logits: Tensor, reply: list[int], draft: list[int]) -> tuple[int, float]:
-        """For a draft model's logits: the token to follow `draft`, or -1, and its lead in those logits' units.
+    def guess(self, logits: Tensor, reply: list[int], draft: list[int]) -> Choice:
+        """Of the token to follow `draft`, from a draft model's logits.
 
         It meets the noise that the target will, so the two agree far more often than independent samples would.
         """
@@ -67,10 +69,10 @@ class Sampler:
         for process in self._processors:
             if process is not self.grammar or (self.grammar.has_mask() and not draft):  # it knows one position only
                 logits = process(logits, reply)
-        if self._greedy:
-            return self._kernels.lead(logits, None, _DECISIVE_LEAD)
-        token, lead = self._kernels.lead(logits, noise_key(self._seed, len(reply)), _DECISIVE_LEAD / self._temperature)
-        return token, lead * self._temperature
+        return Choice(logits, self._key(reply), self._shaping, _DECISIVE_LEAD / self.temperature)
+
+    def _key(self, reply: Sequence[int]) -> int | None:
+        return None if self._greedy else noise_key(self._seed, len(reply))
 
     def _choose_processors(
         self, params: SamplingParams, setup: SamplingSetup, prompt: Sequence[int]
@@ -87,10 +89,3 @@ class Sampler:
             yield min_tokens(params.min_tokens, self.stop_ids, device)
         if self.grammar:
             yield self.grammar
-        if not self._greedy:
-            if params.temperature != 1:
-                yield temperature(params.temperature)
-            if params.top_k > 0 or params.top_p < 1 or params.min_p > 0:
-                yield truncation(params.top_k, params.top_p, params.min_p, setup.kernels)
-        if setup.watermark:
-            yield setup.watermark

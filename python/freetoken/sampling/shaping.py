@@ -1,12 +1,8 @@
-"""`temperature`, `top_k`, `top_p` and `min_p`."""
+"""`temperature`, `top_k`, `top_p` and `min_p`, for when a processor follows them. Otherwise they join the draw."""
 
-from freetoken.kernels.interface import Kernels
+from freetoken.kernels.interface import Kernels, Shaping
 from freetoken.sampling.processor import Processor
 
 
-def temperature(value: float) -> Processor:
-    return lambda logits, reply: logits / value
-
-
-def truncation(top_k: int, top_p: float, min_p: float, kernels: Kernels) -> Processor:
-    return lambda logits, reply: kernels.truncate(logits, top_k, top_p, min_p)
+def shaping(shape: Shaping, kernels: Kernels) -> Processor:
+    return lambda logits, reply: kernels.truncate(logits / shape.temperature, shape.top_k, shape.top_p, shape.min_p)

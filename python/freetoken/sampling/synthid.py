@@ -72,7 +72,7 @@ class Watermark:
                 bits = slices[self._slots(context, vocabulary[:1])[:, 0] * inverse % size]
             else:
                 bits = self.g_values(context, vocabulary)
-            return kernels.tournament(logits, torch.from_numpy(bits).to(kernels.device))
+            return kernels.tournament(logits, torch.from_numpy(bits).to(kernels.device, non_blocking=True))
 
         return process
 

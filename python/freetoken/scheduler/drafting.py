@@ -24,7 +24,8 @@ from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-_TIMED_ROWS = (16, 8, 4, 1)  # the first step is a cold one, which matters least to the largest
+# The first step is a cold one, which matters least to the largest. A GPU takes far more rows before they cost much.
+_TIMED_ROWS, _TIMED_GPU_ROWS = (16, 8, 4, 1), (256, 128, 64, 16, 1)
 _RETIMING_S = 1.0  # within this, steps are timed twice; longer ones are steady enough
 
 
@@ -59,7 +60,10 @@ def choose_drafters(
     if name == "self" or (name == "auto" and target.bits != 4 and copy.weight_bytes < free_bytes):
         return Drafters(lookup, length, copy, is_copy=True)
     if name == "auto" and target.bits != 4:
-        log.warning("Self-drafting is off: its %.1f GB do not fit beside the KV cache.", copy.weight_bytes / 1e9)
+        log.warning(
+            "Self-drafting is off: its %.1f GB do not fit beside the KV cache. --drafter self shrinks the cache.",
+            copy.weight_bytes / 1e9,
+        )
     return Drafters(lookup, length)
 
 
@@ -80,6 +84,7 @@ def build_speculator(
     if drafters.model:
         model = ModelDrafter(
             _Resized(runners[1], target.config.vocab_size),
+            runner.decoder.kernels,
             TargetsCache(pool) if drafters.is_copy else OwnCache(PagePool(limits.pages)),
             cost(drafters.model, timings[1]),
             limits.rows,
@@ -119,8 +124,9 @@ def _time_steps(runners: list[Runner], limits: Limits) -> list[dict[int, float]]
     """In pages that nobody holds yet. Models take turns, as they will in use, so that none has the caches to itself."""
     most = min(limits.rows, *(runner.decoder.context for runner in runners))
     timings: list[dict[int, float]] = [{} for _ in runners]
+    counts = _TIMED_GPU_ROWS if runners[0].decoder.kernels.asynchronous else _TIMED_ROWS
     deadline = time.perf_counter() + _RETIMING_S
-    for rows in [min(rows, most) for rows in _TIMED_ROWS] * 2:
+    for rows in [min(rows, most) for rows in counts] * 2:
         if rows in timings[0] and time.perf_counter() > deadline:
             continue
         for runner, seconds in zip(runners, timings, strict=True):

@@ -1,9 +1,13 @@
 """A request as the scheduler holds it: one choice of one prompt."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
+from freetoken.kernels.interface import Choice, Pick
 from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
 from freetoken.models.pages import Sequence
+from freetoken.sampling.lines import Line
 from freetoken.sampling.logprobs import logprobs_of
 from freetoken.sampling.sampler import Sampler, SamplingSetup
 from freetoken.speculative.drafter import Query
@@ -49,7 +53,8 @@ class Request:
             self.sequence,
             prompt_length=len(self._prompt),
             room=self.tokens_left - 1,  # a step always adds one token of the target's own
-            choose=lambda logits, draft: self._sampler.guess(logits, self.reply, draft),
+            choice=lambda logits, draft: self._sampler.guess(logits, self.reply, draft),
+            temperature=self._sampler.temperature,
             length=self.params.speculation,
             width=len(self.sequences),
             stop_ids=self._sampler.stop_ids,
@@ -62,12 +67,21 @@ class Request:
         tokens = self._prompt[len(self._prompt_logprobs) + 1 :][: len(logits)]
         self._prompt_logprobs += self._logprobs(logits, tokens)
 
-    def verify(self, draft: list[int], logits: list[Tensor], now: float) -> DetokenizeMsg:
-        """Extend the reply from each sequence's logits: one row for its last token, and one for each draft."""
+    def line(self, draft: list[int], logits: list[Tensor]) -> Line:
+        """From each sequence's logits: one row for its last token, and one for each draft."""
+        text, (own, *twin) = self.reply + draft, logits
+
+        def choice(row: int) -> Choice:
+            return self._sampler.choice(own[row], text[: len(text) - len(draft) + row], *(each[row] for each in twin))
+
+        return Line(map(choice, range(len(draft) + 1)), stateful=self._sampler.grammar is not None)
+
+    def verify(self, draft: list[int], picks: Iterator[Pick], logits: Tensor, now: float) -> DetokenizeMsg:
+        """Extend the reply with the picks of its `line`, as far as they bear the draft out."""
         assert self.admitted_at is not None
         prompt_logprobs = [] if self.reply else self._prompt_logprobs
         if self.tokens_left:
-            tokens = walk(draft, lambda row: self._commit(*(each[row] for each in logits)), self._must_pause)
+            tokens = walk(draft, lambda row: self._commit(next(picks).token), self._must_pause)
         else:
             tokens, self.finish_reason = [], "length"
         return DetokenizeMsg(
@@ -75,7 +89,7 @@ class Request:
             tokens,
             finished=self.finish_reason is not None,
             finish_reason=self.finish_reason,
-            logprobs=self._logprobs(logits[0], tokens),
+            logprobs=self._logprobs(logits, tokens),
             prompt_logprobs=prompt_logprobs,
             drafted=len(draft),
             cached_tokens=self.cached_tokens,
@@ -86,8 +100,9 @@ class Request:
     def _must_pause(self) -> bool:
         return self.finish_reason is not None or not self.can_sample()
 
-    def _commit(self, logits: Tensor, unconditional: Tensor | None = None) -> int:
-        token = self._sampler(logits, self.reply, unconditional)
+    def _commit(self, token: int) -> int:
+        if token < 0:
+            raise FloatingPointError("the model's logits are not finite")
         self.reply.append(token)
         for sequence in self.sequences:
             sequence.tokens.append(token)

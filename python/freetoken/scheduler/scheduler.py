@@ -1,19 +1,22 @@
 """Continuous batching. There are no prefill and decode phases: a step spends a budget of rows on tokens that are
 known but not yet computed, oldest request first, and what is left on drafts."""
 
+import contextlib
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from freetoken.errors import RequestError
-from freetoken.kernels.interface import PAGE_SIZE
+from freetoken.kernels.interface import PAGE_SIZE, Pick
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
 from freetoken.models.pages import PagePool, Sequence
 from freetoken.models.runner import Span
+from freetoken.sampling.lines import pick_lines
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import Totals
@@ -83,17 +86,20 @@ class Scheduler:
             time.sleep(0.001)  # every request is waiting for its grammar
             return []
         self._add_drafts(batch)
-        spans = [work.spans() for work in batch]
-        logits = iter(self._forward([span for each in spans for span in each], all(work.decodes for work in batch)))
+        picks = self._forward(batch)
         now = time.monotonic()
-        shares = [[next(logits) for _ in each] for each in spans]
-        return [msg for work, share in zip(batch, shares, strict=True) if (msg := self._update(work, share, now))]
+        return [msg for work, own in zip(batch, picks, strict=True) if (msg := self._update(work, own, now))]
 
-    def _forward(self, spans: list[Span], decoding: bool) -> list[Tensor]:
-        if not (self.speculator and decoding):  # prompt rows need no logits, so they would make drafts look cheap
-            return self._model(spans)
-        with self.speculator.planner.cost.timing(Load.of(spans)):
-            return self._model(spans)
+    def _forward(self, batch: list[Work]) -> list[Iterator[Pick]]:
+        by_work = [work.spans() for work in batch]
+        spans = [span for each in by_work for span in each]
+        # Prompt rows need no logits, so timing them would make drafts look cheap.
+        timed = self.speculator if all(work.decodes for work in batch) else None
+        with timed.planner.cost.timing(Load.of(spans)) if timed else contextlib.nullcontext():
+            logits = iter(self._model(spans))
+            for work, each in zip(batch, by_work, strict=True):
+                work.logits = [next(logits) for _ in each]
+            return pick_lines(self.sampling.kernels, [work.line() for work in batch])
 
     def _schedule(self) -> list[Work]:
         batch: list[Work] = []
@@ -158,16 +164,15 @@ class Scheduler:
                 del work.draft[self.pool.room(sequence) - len(sequence.tokens) :]
                 self.pool.grow(sequence, len(sequence.tokens) + len(work.draft))
 
-    def _update(self, work: Work, logits: list[Tensor], now: float) -> Message | None:
+    def _update(self, work: Work, picks: Iterator[Pick], now: float) -> Message | None:
         request, msg = work.request, None
         if not request.reply:
             self.totals.prefilled += sum(work.rows)
         try:
             if work.scored:
-                request.score_prompt(logits[0][: work.scored])
-                logits[0] = logits[0][work.scored :]
+                request.score_prompt(work.logits[0][: work.scored])
             if work.samples:
-                msg = request.verify(work.draft, logits, now)
+                msg = request.verify(work.draft, picks, work.logits[0][work.scored :], now)
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("request %d failed while sampling", request.uid)

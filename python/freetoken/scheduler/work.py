@@ -1,6 +1,9 @@
 """One request's part in a step."""
 
+from torch import Tensor
+
 from freetoken.models.runner import Span
+from freetoken.sampling.lines import Line
 from freetoken.scheduler.request import Request
 
 
@@ -8,6 +11,7 @@ class Work:
     def __init__(self, request: Request, budget: int) -> None:
         self.request = request
         self.draft: list[int] = []
+        self.logits: list[Tensor] = []  # for each span, once the model has run
         # Sampling needs the last row of every sequence in one step. Until it can happen, those rows are kept back.
         self.samples = sum(sequence.pending for sequence in request.sequences) <= budget and request.can_sample()
         self.rows: list[int] = []  # of known tokens, for each sequence
@@ -33,3 +37,8 @@ class Work:
             for sequence, rows in zip(self.request.sequences, self.rows, strict=True)
             if rows
         ]
+
+    def line(self) -> Line:
+        if not self.samples:
+            return Line()
+        return self.request.line(self.draft, [self.logits[0][self.scored :], *self.logits[1:]])

@@ -10,7 +10,7 @@ import numpy as np
 
 from freetoken.models.runner import Span
 
-_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # row counts between which cost is a straight line
+_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)  # row counts between which cost is a straight line
 _PACE_RATE, _SHAPE_RATE = 0.2, 0.06
 _STALE = 200  # passes of other models
 _OUTLIER = 1.3  # a pass that is off by more was interrupted, and counts as off by this much

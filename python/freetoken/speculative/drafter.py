@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from freetoken.kernels.interface import Choice
 from freetoken.models.pages import Sequence
 
 
@@ -17,8 +18,8 @@ class Query:
     sequence: Sequence  # the target's; for one uid, its tokens only ever grow
     prompt_length: int
     room: int  # drafts that fit before the reply must end
-    # (logits, the draft before them) -> the token that the request would choose, and its lead over the next
-    choose: Callable[[Tensor, list[int]], tuple[int, float]]
+    choice: Callable[[Tensor, list[int]], Choice]  # that the request would make from these logits, after this draft
+    temperature: float = 1.0  # that its leads have been divided by
     length: int | None = None  # fixed by the request
     width: int = 1  # rows that each token takes
     stop_ids: Collection[int] = ()

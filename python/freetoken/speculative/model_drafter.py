@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from freetoken.kernels.interface import Kernels, Pick
 from freetoken.models.pages import Sequence
 from freetoken.models.runner import Span
+from freetoken.sampling.lines import Line, pick_lines
 from freetoken.speculative.cost import Load, StepCost
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.draft_cache import DraftCache, shared_length
@@ -34,6 +36,7 @@ class _State:
 @dataclass
 class ModelDrafter:
     model: Callable[[list[Span]], list[Tensor]]  # with the target's vocabulary
+    kernels: Kernels
     cache: DraftCache
     cost: StepCost
     rows: int  # in one pass
@@ -74,10 +77,13 @@ class ModelDrafter:
                 rows -= len(span.tokens)
             if not (span and span.logits):
                 self._states[draft.query.uid].sequence = None
-        spans = [span for _, span in jobs]
+        if not jobs:
+            return
+        drafts, spans = [draft for draft, _ in jobs], [span for _, span in jobs]
         with self.cost.timing(Load.of(spans)):
-            for (draft, _), logits in zip(jobs, self.model(spans) if spans else [], strict=True):
-                self._settle(draft, logits)
+            lines = list(map(_line, drafts, self.model(spans)))
+            for draft, picks in zip(drafts, pick_lines(self.kernels, lines), strict=True):
+                self._settle(draft, picks)
 
     def forget(self, uid: int) -> None:
         self._states.pop(uid, None)
@@ -95,27 +101,30 @@ class ModelDrafter:
         state.written = text
         return Span(text[kept:], sequence.computed + kept, sequence.pages, max(0, len(text) - len(known) + 1))
 
-    def _settle(self, draft: Draft, logits: Tensor) -> None:
+    def _settle(self, draft: Draft, picks: Iterator[Pick]) -> None:
         state, before = self._states[draft.query.uid], len(draft.settled)
-        for guess in draft.settle(self._walk(draft, logits)):
+        for guess in draft.settle(self._walk(draft, picks)):
             state.accuracy += _JUDGING * (guess.chance - state.accuracy)
         if len(draft.settled) == before:
             state.sequence = None
 
-    def _walk(self, draft: Draft, logits: Tensor) -> Iterator[Guess]:
+    def _walk(self, draft: Draft, picks: Iterator[Pick]) -> Iterator[Guess]:
         """The model's own tokens, for as long as the rows were computed from them."""
-        tokens = list(draft.settled)
-        for row in range(logits.shape[0]):
-            token, lead = draft.query.choose(logits[row], tokens)
+        for row, (token, lead) in enumerate(picks):
             if token < 0:
                 return
+            lead *= draft.query.temperature
             rival = draft.tail[row] if row < len(draft.tail) else Guess(-1, 0.0)
             support = 0 if rival.chance < 0.3 else 1 if rival.token == token else -1
             odds = math.exp(min(self.sharpness * lead + support - 0.3, 5))
             yield Guess(token, odds / (1 + odds), "model", (bisect(_LEADS, lead), support))
             if token != rival.token:
                 return
-            tokens.append(token)
+
+
+def _line(draft: Draft, logits: Tensor) -> Line:
+    tokens, settled = draft.tokens, len(draft.settled)
+    return Line(draft.query.choice(logits[row], tokens[: settled + row]) for row in range(logits.shape[0]))
 
 
 def _tokens_to_come(query: Query) -> int:

@@ -201,8 +201,6 @@ void bind_sampling_kernels(nb::class_<Backend>& backend) {
   }, exact, exact, exact);
 
   backend.def("top_tokens", [](Backend&, Floats x, int64_t count) { return top_tokens(logits(x), count); });
-  backend.def("argmax", [](Backend& self, Floats x) { return argmax(self.context, logits(x)); });
-  backend.def("draw", [](Backend& self, Floats x, uint64_t key) { return draw(self.context, logits(x), key); });
   backend.def("lead", [](Backend& self, Floats x, std::optional<uint64_t> key, double most) {
     return lead(self.context, logits(x), key, most);
   }, nb::arg(), nb::arg().none(), nb::arg());

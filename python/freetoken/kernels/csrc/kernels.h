@@ -104,8 +104,6 @@ void log_softmax(Context& context, Logits logits, float* out);
 std::vector<int64_t> top_tokens(Logits logits, int64_t count);
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out);
 void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out);
-int64_t argmax(Context& context, Logits logits);
-int64_t draw(Context& context, Logits logits, uint64_t key);
 std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most);
 
 }  // namespace freetoken

@@ -103,13 +103,6 @@ void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t ro
   std::transform(out, out + n, out, [](float chance) { return chance > 0 ? std::log(chance) : kNever; });
 }
 
-int64_t argmax(Context& context, Logits logits) {
-  const float top = context.isa.max(logits.data(), logits.size());
-  return std::isfinite(top) ? std::find(logits.begin(), logits.end(), top) - logits.begin() : -1;
-}
-
-int64_t draw(Context& context, Logits logits, uint64_t key) { return lead(context, logits, key, 0).first; }
-
 // The noise is defined by `gumbel_noise` in reference.py.
 std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most) {
   const uint32_t low = key.value_or(0), high = key.value_or(0) >> 32;
@@ -117,8 +110,10 @@ std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<u
   const auto score_of = [&](int64_t token) {
     return logits[token] - (key ? std::log(-std::log1p(-(bits_of(token) + 0.5) * 0x1p-32)) : 0);
   };
-  const int64_t likeliest = argmax(context, logits);
-  if (likeliest < 0) return {-1, 0};
+  const float top = context.isa.max(logits.data(), logits.size());
+  if (!std::isfinite(top)) return {-1, 0};
+  const int64_t likeliest = std::find(logits.begin(), logits.end(), top) - logits.begin();
+  if (!key && most == 0) return {likeliest, 0};
   int64_t winner = likeliest;
   double best = score_of(winner), second = best - most;
   // Noise is below ln 2 times one more than the leading zeros of its bits, so few tokens need logarithms.

@@ -1,0 +1,95 @@
+"""The Triton kernels behind the interface. On a CPU they run in Triton's interpreter, for tests."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from freetoken.kernels.cuda import attention, matmul, matrix, pointwise, sampling
+from freetoken.kernels.cuda.matrix import Matrix
+from freetoken.kernels.interface import PAGE_SIZE, Batch, Choice, Pick
+
+
+class KvLayer(NamedTuple):
+    keys: Tensor  # [pages, heads, PAGE_SIZE, head_dim]
+    values: Tensor
+
+
+class CudaKernels:
+    name = "triton"
+    row_invariant = True
+    asynchronous = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
+        return matrix.pack(parts, bits or 0, self.device)
+
+    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
+        shape = (pages, heads, PAGE_SIZE, head_dim)
+        return KvLayer(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in KvLayer._fields))
+
+    def copy_page(self, cache: KvLayer, source: int, target: int) -> None:
+        for half in cache:
+            half[target] = half[source]
+
+    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def bucket(self, rows: int) -> int:
+        """Never more than the matmul's tiles hold anyway."""
+        tallest = matmul.TILES[-1].rows
+        return int(triton.next_power_of_2(rows) if rows <= tallest else triton.cdiv(rows, tallest) * tallest)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        if self.device.type != "cuda":
+            return step
+        step()  # this compiles and loads the kernels, which a capture would not allow
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._graph_memory):
+            step()
+        return graph.replay
+
+    @cached_property
+    def _graph_memory(self) -> Any:
+        """Graphs run one at a time and leave nothing in their scratch memory, so they can all share it."""
+        return torch.cuda.graph_pool_handle()
+
+    embed = staticmethod(matrix.embed)
+    rms_norm = staticmethod(pointwise.rms_norm)
+    silu_mul = staticmethod(pointwise.silu_mul)
+    log_softmax = staticmethod(sampling.log_softmax)
+    truncate = staticmethod(sampling.truncate)
+    tournament = staticmethod(sampling.tournament)
+
+    def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
+        matmul.matmul(x, matrix, out, accumulate)
+
+    def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
+        if len(x):
+            highest = out.topk(min(count, matrix.outputs), sorted=False).indices
+            weights = torch.empty(*highest.shape, matrix.inputs, dtype=torch.float32, device=self.device)
+            self.embed(highest.flatten(), matrix, weights)
+            out.scatter_(1, highest, (weights * x[:, None]).sum(-1))
+
+    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
+        pointwise.rope_store(qkv, rotations, batch, *cache)
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor) -> None:
+        attention.attention(qkv, batch, *cache, scale, out)
+
+    def top_tokens(self, logits: Tensor, count: int) -> list[int]:
+        return (
+            logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
+        )  # exact, as it adds nothing
+
+    def choose(self, choices: Sequence[Choice]) -> list[Pick]:
+        if choices:
+            return sampling.choose(choices)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return []

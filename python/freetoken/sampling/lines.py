@@ -1,0 +1,30 @@
+"""Taking tokens from the rows of a pass: one by one as a walk reaches them, or on a GPU all at once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from freetoken.kernels.interface import Choice, Kernels, Pick
+
+
+class Line(NamedTuple):
+    """One request's rows. Each choice is made, when it is read, as if the draft before it had been accepted."""
+
+    choices: Iterable[Choice] = ()
+    stateful: bool = False  # a choice cannot be made until the token before it is committed
+
+
+def pick_lines(kernels: Kernels, lines: Sequence[Line]) -> list[Iterator[Pick]]:
+    """Waits for an asynchronous device exactly once; only a stateful line waits again, as it is read.
+
+    Choices are pure functions, so those that are made ahead and never reached leave no trace.
+    """
+    lazily: list[Iterator[Pick]] = [(kernels.choose([choice])[0] for choice in line.choices) for line in lines]
+    if not kernels.asynchronous:
+        return lazily
+    ahead = [[] if line.stateful else list(line.choices) for line in lines]
+    picks = iter(kernels.choose([choice for choices in ahead for choice in choices]))
+    return [
+        later if line.stateful else iter(list(islice(picks, len(choices))))
+        for line, choices, later in zip(lines, ahead, lazily, strict=True)
+    ]
