@@ -11,9 +11,9 @@ from torch import Tensor
 from freetoken.kernels.interface import PAGE_SIZE, Batch, Choice, Kernels, Shaping
 from freetoken.kernels.reference import ReferenceKernels
 
-_ROWS = 272  # with the cuts below, these meet every size of tile and both ways of splitting
-_CUTS = (0, 100, 160, 192, 208, 261, 262, 267, _ROWS)
-_TOLERANCE = 0.04  # of the result's root mean square; 16-bit rounding does a tenth of this
+# Where rows are cut into batches. The many meet every size of tile, and both ways of going through splits.
+_FEW, _MANY = (0, 1, 5), (0, 100, 200, 233, 250, 251, 272)
+_TOLERANCE = 0.04  # of a row's length, which leaves room for activations rounded to 8 bits
 
 Rows = Callable[[Kernels, int, int], Tensor]  # one back end's results for rows `first` to `end`
 
@@ -34,17 +34,20 @@ class KernelFault(Exception):
 
 def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     reference, trial = ReferenceKernels(kernels.device), _Trial(shape, kernels.device)
-    cases = {f"matmul at {bits or shape.dtype.itemsize * 8} bits": trial.layer(bits) for bits in (None, 8, 4)}
-    for name, rows in (cases | {"attention": trial.attention()}).items():
-        pieces = torch.cat([rows(kernels, first, end) for first, end in pairwise(_CUTS)])
-        _compare(name, pieces, rows(reference, 0, _ROWS))
-        if not torch.equal(pieces, rows(kernels, 0, _ROWS)):
+    cases = {"attention": (trial.attention(), _MANY)}
+    for bits in (None, 8, 4):
+        cases[f"matmul of {f'int{bits}' if bits else shape.dtype}"] = (trial.matmul(bits), _MANY)
+        cases[f"embedding of {f'int{bits}' if bits else shape.dtype}, activation or norm"] = (trial.others(bits), _FEW)
+    for name, (rows, cuts) in cases.items():
+        pieces = torch.cat([rows(kernels, first, end) for first, end in pairwise(cuts)])
+        _compare(name, pieces, rows(reference, 0, cuts[-1]))
+        if not torch.equal(pieces, rows(kernels, 0, cuts[-1])):
             raise KernelFault(f"{name} gives a row other bits in another batch")
     _check_sampling(kernels, reference, trial.random(3, shape.vocab_size) * 3)
 
 
 def _compare(name: str, result: Tensor, expected: Tensor) -> None:
-    error = float((result - expected).square().mean(-1).max().sqrt() / expected.square().mean().sqrt())
+    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
     if not error < _TOLERANCE:
         raise KernelFault(f"{name} differs from the reference by {error:.0%}")
 
@@ -73,42 +76,43 @@ class _Trial:
     def random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._device)
 
-    def layer(self, bits: int | None) -> Rows:
-        """Embedding, norm, activation and matmul, as a captured step."""
-        dtype, width, outputs = self._shape.dtype, 1024, 128
-        table, weights = self.random(_ROWS, 2 * width).to(dtype), self.random(outputs, width).to(dtype)
-        gain, tokens = self.random(width), torch.arange(_ROWS, dtype=torch.int32, device=self._device)
+    def matmul(self, bits: int | None) -> Rows:
+        x, weights = self.random(_MANY[-1], 1024), self.random(128, 1024).to(self._shape.dtype)
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            new = partial(torch.zeros, end - first, device=self._device)
-            embedded, gated, out = new(2 * width), new(width), new(outputs)
-            normed = new(width, dtype=kernels.operand_dtype(dtype))
-            ids, matrices = tokens[first:end].clone(), [kernels.pack(each, bits=bits) for each in (table, weights)]
-
-            def step() -> None:
-                kernels.embed(ids, matrices[0], embedded)
-                kernels.silu_mul(embedded, gated)
-                kernels.rms_norm(gated, gain, 1e-5, normed)
-                kernels.matmul(normed, matrices[1], out, accumulate=True)
-
+            out = torch.zeros(end - first, len(weights), device=self._device)
+            step = partial(kernels.matmul, x[first:end], kernels.pack(weights, bits=bits), out, accumulate=True)
             replay = kernels.capture(step) if first == 0 else step
-            out.fill_(1)
+            out.fill_(10)
             replay()
             return out
 
         return rows
 
+    def others(self, bits: int | None) -> Rows:
+        table, gain = self.random(_FEW[-1], 512).to(self._shape.dtype), self.random(256)
+
+        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
+            new = partial(torch.empty, end - first, device=self._device)
+            embedded, gated, normed = new(512), new(256), new(256, dtype=kernels.operand_dtype(table.dtype))
+            kernels.embed(self._range(first, end), kernels.pack(table, bits=bits), embedded)
+            kernels.silu_mul(embedded, gated)
+            kernels.rms_norm(gated, gain, 1e-5, normed)
+            return normed.float()
+
+        return rows
+
     def attention(self) -> Rows:
         dtype, heads, kv_heads, head_dim, _ = self._shape
-        qkv, angles = self.random(_ROWS, (heads + 2 * kv_heads) * head_dim), self.random(_ROWS, head_dim // 2)
-        rotations, pages = torch.cat([angles.cos(), angles.sin()], 1), _ROWS // PAGE_SIZE
-        page_table = torch.arange(pages, dtype=torch.int32, device=self._device).flip(0)[None]
+        length, pages = _MANY[-1], _MANY[-1] // PAGE_SIZE
+        qkv, angles = self.random(length, (heads + 2 * kv_heads) * head_dim), self.random(length, head_dim // 2)
+        rotations, page_table = torch.cat([angles.cos(), angles.sin()], 1), self._range(0, pages).flip(0)[None]
         caches = {}
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
             if first == 0:
                 caches[kernels] = kernels.new_kv_layer(pages, kv_heads, head_dim, dtype)
-            positions = torch.arange(first, end, dtype=torch.int32, device=self._device)
+            positions = self._range(first, end)
             batch, own = Batch(positions, positions, torch.zeros_like(positions), page_table), qkv[first:end].clone()
             out = torch.empty(end - first, heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
             kernels.rope_store(own, rotations, batch, caches[kernels])
@@ -116,3 +120,6 @@ class _Trial:
             return out.float()
 
         return rows
+
+    def _range(self, first: int, end: int) -> Tensor:
+        return torch.arange(first, end, dtype=torch.int32, device=self._device)

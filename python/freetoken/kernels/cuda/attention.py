@@ -53,12 +53,11 @@ def _attend_split(
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Over the split's keys up to position `last`, `KEYS` at a time."""
-    BLOCKS: tl.constexpr = _STRETCH // KEYS
     dim = tl.arange(0, queries.shape[1])[None, :]
     top, mass, mix = _empty(queries.shape[0], queries.shape[1])
     whole, rest = last // (_SPLITS * _STRETCH), last % (_SPLITS * _STRETCH) + 1 - split * _STRETCH
-    for block in range(whole * BLOCKS + tl.cdiv(tl.minimum(tl.maximum(rest, 0), _STRETCH), KEYS)):
-        key = (block // BLOCKS * _SPLITS + split) * _STRETCH + block % BLOCKS * KEYS + tl.arange(0, KEYS)
+    for done in range(0, whole * _STRETCH + tl.minimum(tl.maximum(rest, 0), _STRETCH), KEYS):
+        key = done + (done // _STRETCH * (_SPLITS - 1) + split) * _STRETCH + tl.arange(0, KEYS)
         page = tl.load(pages + key // _PAGE, key <= last, other=0).to(tl.int64)
         slots = (page * KV_HEADS * _PAGE + key % _PAGE)[:, None] * HEAD_DIM + dim
         written = (key <= last)[:, None] & (dim < HEAD_DIM)
@@ -145,7 +144,7 @@ def _finish(
         share_mass = tl.load(totals + 2 * index + 1, used, other=0.0)
         share_mix = tl.load(mixes + index[:, None] * HEAD_DIM + dim, used[:, None] & (dim < HEAD_DIM), other=0.0)
         top, mass, mix = _merge(top, mass, mix, share_top, share_mass, share_mix)
-    mix /= tl.where(position < 0, 1.0, mass)[:, None]
+    mix /= tl.where(mass == 0, 1.0, mass)[:, None]  # padding has no keys
     tl.store(out + (row * heads + head)[:, None] * HEAD_DIM + dim, mix, (head < heads)[:, None] & (dim < HEAD_DIM))
 
 

@@ -25,6 +25,10 @@ class CudaKernels:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        if triton.knobs.runtime.interpret:
+            from freetoken.kernels.cuda.interpreter import sum_dots_in_order
+
+            sum_dots_in_order()
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         return matrix.pack(parts, bits or 0, self.device)

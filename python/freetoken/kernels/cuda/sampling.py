@@ -16,8 +16,7 @@ from freetoken.kernels.interface import Choice, Pick, Shaping
 
 _BLOCK, _WARPS = tl.constexpr(4096), 16
 _NEVER, _ALWAYS = tl.constexpr(-math.inf), tl.constexpr(math.inf)
-# A row of the table that describes choices. It is float64, which holds each half of a key exactly.
-_FIELDS = tl.constexpr(7)
+_FIELDS = tl.constexpr(7)  # in a row of `_describe`
 
 
 @triton.jit
@@ -72,10 +71,10 @@ def _cutoff(
 
 
 @triton.jit
-def _floor(
-    logits: tl.tensor, size: tl.tensor, factor: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, log_min_p: tl.tensor
-) -> tl.tensor:
+def _floor(logits: tl.tensor, size: tl.tensor, factor: tl.tensor, fields: tl.tensor) -> tl.tensor:
     """The lowest score that survives truncation."""
+    top_k, top_p = tl.load(fields + 1).to(tl.float32), tl.load(fields + 2).to(tl.float32)
+    log_min_p = tl.load(fields + 3).to(tl.float32)
     floor = tl.full([], _NEVER, tl.float32)
     if (top_k > 0) | (top_p < 1) | (log_min_p > _NEVER):
         top = _highest(logits, size, factor)
@@ -108,9 +107,9 @@ def _choose(logits: tl.tensor, table: tl.tensor, out: tl.tensor, size: tl.tensor
     """Writes each row's token, or -1, and its lead."""
     row = tl.program_id(0)
     logits, fields = logits + row.to(tl.int64) * size, table + row * _FIELDS
-    factor, top_k = tl.load(fields).to(tl.float32), tl.load(fields + 1).to(tl.float32)
-    floor = _floor(logits, size, factor, top_k, tl.load(fields + 2).to(tl.float32), tl.load(fields + 3).to(tl.float32))
-    noisy, low, high = tl.load(fields + 4) != 0, tl.load(fields + 5).to(tl.uint32), tl.load(fields + 6).to(tl.uint32)
+    factor = tl.load(fields).to(tl.float32)
+    floor = _floor(logits, size, factor, fields)
+    noisy, high, low = tl.load(fields + 4) != 0, tl.load(fields + 5).to(tl.uint32), tl.load(fields + 6).to(tl.uint32)
 
     best, second = tl.full([_BLOCK], _NEVER, tl.float32), tl.full([_BLOCK], _NEVER, tl.float32)
     holder = tl.zeros([_BLOCK], tl.int32)
@@ -128,38 +127,34 @@ def _choose(logits: tl.tensor, table: tl.tensor, out: tl.tensor, size: tl.tensor
     tl.store(out + 2 * row + 1, tl.where(found, top - rival, 0.0))
 
 
-def _limits(top_k: int, top_p: float, min_p: float, size: int) -> tuple[float, float, float]:
-    return float(top_k if top_k < size else 0), float(top_p), math.log(min_p) if min_p else -math.inf
-
-
-def _describe(key: int | None, shaping: Shaping, size: int) -> tuple[float, ...]:
-    high, low = divmod(key or 0, 2**32)
-    return 1 / shaping.temperature, *_limits(*shaping[1:], size), key is not None, low, high
+def _describe(choices: Sequence[Choice]) -> Tensor:
+    """A row for each, on the device. It is float64, which holds each half of a key exactly."""
+    table = []
+    for logits, key, (temperature, top_k, top_p, min_p), _ in choices:
+        truncation = (top_k if top_k < len(logits) else 0, top_p, math.log(min_p) if min_p else -math.inf)
+        table.append((1 / temperature, *truncation, key is not None, *divmod(key or 0, 2**32)))
+    return torch.from_numpy(np.array(table, np.float64)).to(choices[0].logits.device, non_blocking=True)
 
 
 def choose(choices: Sequence[Choice]) -> list[Pick]:
     logits = torch.stack([choice.logits for choice in choices])
-    table = np.array([_describe(choice.key, choice.shaping, logits.shape[1]) for choice in choices], np.float64)
     out = torch.empty(len(choices), 2, dtype=torch.float64, device=logits.device)
-    on_device = torch.from_numpy(table).to(logits.device, non_blocking=True)
-    _choose[(len(choices),)](logits, on_device, out, logits.shape[1], num_warps=_WARPS)
+    _choose[(len(choices),)](logits, _describe(choices), out, logits.shape[1], num_warps=_WARPS)
     results = zip(out.tolist(), choices, strict=True)
     return [Pick(int(token), min(lead, choice.most)) for (token, lead), choice in results]
 
 
 @triton.jit(do_not_specialize_on_alignment=["logits"])
-def _truncate(
-    logits: tl.tensor, out: tl.tensor, size: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, log_min_p: tl.tensor
-) -> None:
-    floor = _floor(logits, size, 1.0, top_k, top_p, log_min_p)
+def _truncate(logits: tl.tensor, fields: tl.tensor, out: tl.tensor, size: tl.tensor) -> None:
+    floor = _floor(logits, size, 1.0, fields)
     for start in range(0, size, _BLOCK):
         token, score = _scores(logits, size, start, 1.0)
         tl.store(out + token, tl.where(score < floor, _NEVER, score), token < size)
 
 
 def truncate(logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    out = torch.empty_like(logits)
-    _truncate[(1,)](logits, out, len(logits), *_limits(top_k, top_p, min_p, len(logits)), num_warps=_WARPS)
+    out, fields = torch.empty_like(logits), _describe([Choice(logits, shaping=Shaping(1.0, top_k, top_p, min_p))])
+    _truncate[(1,)](logits, fields, out, len(logits), num_warps=_WARPS)
     return out
 
 
