@@ -10,7 +10,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 131
 
 
-def save_tiny_llama(folder, shard_size="1GB", **overrides):
+def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, **overrides):
     """Random weights, in sizes that fill no vector, tile or panel evenly."""
     shape = {
         "vocab_size": TINY_VOCAB,
@@ -28,7 +28,7 @@ def save_tiny_llama(folder, shard_size="1GB", **overrides):
     for name, weight in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
@@ -40,9 +40,9 @@ def save_watermark(folder, **changes):
     return str(folder / "watermark.json")
 
 
-def save_tiny_byte_llama(folder):
+def save_tiny_byte_llama(folder, **overrides):
     """With a tokenizer of single bytes and an EOS, which a grammar needs."""
     vocab = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
     tokenizer = GPT2Tokenizer(vocab=vocab | {"<|endoftext|>": 256}, merges=[])
     tokenizer.save_pretrained(folder)
-    return save_tiny_llama(folder, vocab_size=260, eos_token_id=256)
+    return save_tiny_llama(folder, vocab_size=260, eos_token_id=256, **overrides)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch, KvLayer
+from freetoken.kernels.interface import PAGE_SIZE, Batch, Kernels, KvLayer
 from freetoken.models.decoder import Decoder
 
 
@@ -28,10 +28,10 @@ class _Indices:
     A step evicts everything from the processor's caches, and after that a torch call costs several NumPy ones.
     """
 
-    def __init__(self, device: torch.device, *shape: int) -> None:
+    def __init__(self, kernels: Kernels, *shape: int) -> None:
+        self._shared = kernels.device.type == "cpu" and not kernels.asynchronous
         self.array = np.zeros(shape, np.int32)
-        self.tensor = torch.from_numpy(self.array).to(device)
-        self._shared = device.type == "cpu"
+        self.tensor = torch.from_numpy(self.array).to(kernels.device, copy=not self._shared)
 
     def upload(self, rows: int | None = None, columns: int | None = None) -> None:
         """The array is not pinned, so it has been read by the time that this returns."""
@@ -46,8 +46,8 @@ class Runner:
         kernels = decoder.kernels
         max_rows = kernels.bucket(max_rows)
         self._activations = decoder.new_activations(max_rows)
-        self._rows = _Indices(kernels.device, 4, max_rows)  # tokens, positions, sequences, and which need logits
-        self._page_table = _Indices(kernels.device, max_rows, math.ceil(decoder.context / PAGE_SIZE))
+        self._rows = _Indices(kernels, 4, max_rows)  # tokens, positions, sequences, and which need logits
+        self._page_table = _Indices(kernels, max_rows, math.ceil(decoder.context / PAGE_SIZE))
         self._steps: dict[int, tuple[Callable[[], None], Tensor]] = {}  # by bucket
         if kernels.asynchronous:
             self._prepare(max_rows)

@@ -56,14 +56,14 @@ class Grammar:
     The scheduler asks whether the next mask is `ready`, and if not serves other requests meanwhile.
     """
 
-    def __init__(self, open_lane: Callable[[], _Lane], size: int, device: torch.device) -> None:
+    def __init__(self, open_lane: Callable[[], _Lane], size: int) -> None:
         self._open_lane = open_lane
         self._size = size
-        self._device = device
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
+        barred = self._state.result().barred.to(logits.device, non_blocking=True)
         # The grammar has the last word: if it leaves only EOS, then `min_tokens` gives way.
-        return logits.clamp(min=_LAST_RESORT).masked_fill_(self._state.result().barred, -torch.inf)
+        return logits.clamp(min=_LAST_RESORT).masked_fill_(barred, -torch.inf)
 
     def ready(self) -> bool:
         """A failure is ready too, and is raised when the mask is used."""
@@ -102,17 +102,16 @@ class Grammar:
         if matcher.is_error():
             raise RequestError(f"the grammar cannot go on: {problem_with(matcher)}", code="grammar_failed")
         barred = np.unpackbits(~bits, count=self._size, bitorder="little").view(bool)
-        return _State(matcher, torch.from_numpy(barred).to(self._device), forced)
+        return _State(matcher, torch.from_numpy(barred), forced)
 
 
 class Grammars:
     """Starts grammars for one model, and keeps the last few compiled."""
 
-    def __init__(self, matchers: Matchers, device: torch.device) -> None:
+    def __init__(self, matchers: Matchers) -> None:
         threading.stack_size(_STACK_BYTES)
         self._size = matchers.vocab_size
-        self._device = device
         self._lane_for = lru_cache(16)(partial(_Lane, matchers))
 
     def start(self, grammar: str) -> Grammar:
-        return Grammar(partial(self._lane_for, grammar), self._size, self._device)
+        return Grammar(partial(self._lane_for, grammar), self._size)

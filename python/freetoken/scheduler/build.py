@@ -53,7 +53,7 @@ def _build(settings: EngineSettings, kernels: Kernels | None) -> tuple[Scheduler
     sampling = SamplingSetup(
         kernels,
         config.eos_token_ids,
-        Grammars(Matchers(tokenizer_file, config.vocab_size, eos), kernels.device),
+        Grammars(Matchers(tokenizer_file, config.vocab_size, eos)),
         watermark.processor(config.vocab_size, kernels) if watermark else None,
     )
     ready = ReadyMsg(

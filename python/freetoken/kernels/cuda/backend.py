@@ -87,9 +87,8 @@ class CudaKernels:
         attention.attention(qkv, batch, *cache, scale, out)
 
     def top_tokens(self, logits: Tensor, count: int) -> list[int]:
-        return (
-            logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
-        )  # exact, as it adds nothing
+        """A library sort will do, since it adds nothing up."""
+        return logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
 
     def choose(self, choices: Sequence[Choice]) -> list[Pick]:
         if choices:

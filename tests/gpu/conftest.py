@@ -1,0 +1,36 @@
+"""These tests need nothing from the conftest above, so they also run from a source tree with no C++ extension."""
+
+import pytest
+import torch
+
+from freetoken.kernels.reference import ReferenceKernels
+from tests.support.device import DEVICE, DTYPES
+from tests.support.models import save_tiny_byte_llama
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def triton():
+    from freetoken.kernels.cuda.backend import CudaKernels
+
+    kernels = CudaKernels(DEVICE)
+    assert kernels.name == "triton"
+    return kernels
+
+
+@pytest.fixture(scope="session")
+def twin():
+    return ReferenceKernels(DEVICE)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The interpreter takes its time over each program, and there are some for each layer, key head and row."""
+    shape = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    return save_tiny_byte_llama(tmp_path_factory.mktemp("small"), dtype=DTYPES[-1], **shape)
