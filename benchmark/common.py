@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import IO, Any
 
 import httpx
 import psutil
@@ -30,12 +30,12 @@ def fresh_prompt(words: int) -> str:
 
 
 @contextlib.contextmanager
-def serving(*flags: str) -> Iterator[tuple[str, list[psutil.Process]]]:
+def serving(*flags: str, log: IO[str] | int = subprocess.DEVNULL) -> Iterator[tuple[str, list[psutil.Process]]]:
     """The URL and processes of a new `freetoken serve`, once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, command = f"http://127.0.0.1:{port}", [sys.executable, "-m", "freetoken", "serve", "--port", str(port)]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.DEVNULL) as process, httpx.Client() as client:
+    with subprocess.Popen([*command, *flags], stderr=log) as process, httpx.Client() as client:
         try:
             while process.poll() is None:
                 with contextlib.suppress(httpx.TransportError):

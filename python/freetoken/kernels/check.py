@@ -34,7 +34,7 @@ class KernelFault(Exception):
 
 def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     reference, trial = ReferenceKernels(kernels.device), _Trial(shape, kernels.device)
-    cases = {"attention": (trial.attention(), _MANY)}
+    cases: dict[str, tuple[Rows, tuple[int, ...]]] = {"attention": (trial.attention(), _MANY)}
     for bits in (None, 8, 4):
         cases[f"matmul of {f'int{bits}' if bits else shape.dtype}"] = (trial.matmul(bits), _MANY)
         cases[f"embedding of {f'int{bits}' if bits else shape.dtype}, activation or norm"] = (trial.others(bits), _FEW)

@@ -1,0 +1,1 @@
+"""The whole check of the GPU back end: `python -m benchmark.gpu`."""

@@ -1,0 +1,74 @@
+"""The first promise, at full size: in the scheduler, and through the real server."""
+
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmark.common import serving
+from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
+from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams
+from freetoken.scheduler.build import build_scheduler
+from freetoken.scheduler.scheduler import Scheduler
+from freetoken.settings import EngineSettings
+
+Replies = dict[int, list[tuple[int, Logprobs]]]
+
+
+def _run(scheduler: Scheduler, *requests: GenerateMsg) -> Replies:
+    replies: Replies = defaultdict(list)
+    for request in requests:
+        scheduler.add(request)
+    while scheduler.busy:
+        for msg in scheduler.step():
+            assert isinstance(msg, DetokenizeMsg), msg
+            replies[msg.uid] += zip(msg.token_ids, msg.logprobs, strict=True)
+    return replies
+
+
+def check_exactness(folder: Path, size: Size) -> dict[str, int]:
+    """Random weights are hard to draft for, so the replies are also given as predictions, with mistakes."""
+    settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill)
+    scheduler, _ = build_scheduler(settings, KERNELS)
+    prompts = [[(7 * n + index * index) % 256 for index in range(n)] for n in (size.prompt, 5 * size.prefill // 2)]
+
+    def request(uid: int, speculation: int | None, prediction: tuple[int, ...] = ()) -> GenerateMsg:
+        sampling = SamplingParams(
+            temperature=0.8 * uid,
+            top_p=0.9,
+            seed=1,
+            max_tokens=size.reply,
+            ignore_eos=True,
+            logprobs=2,
+            speculation=speculation,
+            cache_salt=str(speculation),
+        )
+        return GenerateMsg(uid, prompts[uid], sampling, prediction_ids=prediction)
+
+    plain = _run(scheduler, request(0, 0)) | _run(scheduler, request(1, 0))
+    assert not scheduler.totals.drafted
+    guesses = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
+    for speculation in (4, None):
+        drafted = _run(scheduler, *(request(uid, speculation, guesses[uid]) for uid in plain))
+        assert drafted == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
+    totals = scheduler.totals
+    assert 0 < totals.accepted < totals.drafted, f"drafts were not both accepted and rejected: {totals}"
+    return {"drafted": totals.drafted, "accepted": totals.accepted}
+
+
+def ask_server(folder: Path, size: Size) -> dict[str, Any]:
+    """Without a card, the server runs on the CPU's own kernels."""
+    body = {"prompt": list(range(size.prompt)), "max_tokens": size.reply, "ignore_eos": True, "speculation": 4}
+    with tempfile.TemporaryFile("w+") as file:
+        try:
+            with serving(str(folder), "--device", str(DEVICE), log=file) as (url, _):
+                reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status().json()
+        finally:
+            file.seek(0)
+            print(log := file.read())
+    assert reply["usage"]["completion_tokens"] == size.reply, reply
+    assert not ON_CARD or ("triton kernels" in log and reply["timings"]["draft_n"])
+    return {"log": re.findall(r"(?:Serving|The GPU kernels) .*", log), "timings": reply["timings"]}
