@@ -35,16 +35,20 @@ class Stages:
         versions = {name: version(name) for name in ("torch", "triton", "transformers")}
         self.results: dict[str, Any] = {}
         self._about = {"card": card, "tiny": tiny, "python": sys.version.split()[0], **versions}
-        self._folder, self._out, self._deadline = folder, out, time.monotonic() + seconds
+        self._folder, self._out = folder, out
+        self._deadline, self._tests_deadline = (time.monotonic() + share * seconds for share in (1, 0.4))
         path = [str(ROOT / "python"), str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
         self._env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "TRITON_INTERPRET": "0" if card else "1"}
 
     def test(self, name: str, *options: str) -> None:
         file = f"tests/gpu/test_{name}.py"
-        self._run(file, "pytest", file, "-qm", "gpu", "--tb=short", "--confcutdir=tests/gpu", *options)
+        self._run(
+            file, self._tests_deadline, "pytest", file, "-qm", "gpu", "--tb=short", "--confcutdir=tests/gpu", *options
+        )
 
     def measure(self, name: str) -> None:
-        self._run(name, "benchmark.gpu.stages", name, str(self._folder), "tiny" if self._about["tiny"] else "full")
+        size = "tiny" if self._about["tiny"] else "full"
+        self._run(name, self._deadline, "benchmark.gpu.stages", name, str(self._folder), size)
         with contextlib.suppress(FileNotFoundError):
             self.results[name] |= json.loads((self._folder / f"{name}.result").read_text())
         self.write()
@@ -52,16 +56,18 @@ class Stages:
     def write(self) -> None:
         steps = self.results.get("steps", {})
         goals = {name: met(steps[name]) for name, met in GOALS.items() if name in steps and not self._about["tiny"]}
-        self._out.write_text(json.dumps(self._about | {"stages": self.results, "goals_met": goals}, indent=2) + "\n")
+        self._out.write_text(
+            json.dumps(self._about | {"stages": self.results.copy(), "goals_met": goals}, indent=2) + "\n"
+        )
 
-    def _run(self, name: str, *module: str) -> None:
+    def _run(self, name: str, deadline: float, *module: str) -> None:
         start, command = time.monotonic(), [sys.executable, "-m", *module]
         with tempfile.TemporaryFile("w+") as log:
             with subprocess.Popen(
                 command, cwd=ROOT, env=self._env, stdout=log, stderr=log, start_new_session=True
             ) as process:
                 try:
-                    process.wait(max(0, self._deadline - start))
+                    process.wait(max(0, deadline - start))
                 except subprocess.TimeoutExpired:
                     print("out of time", file=log, flush=True)
                 finally:
@@ -88,9 +94,11 @@ def main() -> int:
         stages = Stages(Path(folder), args.out, args.seconds, args.tiny)
         stages.write()
         with ThreadPoolExecutor(len(TESTS)) as pool:  # they spend their time compiling
-            tests = [("matrices", "-k", "captured")] if args.tiny else [(name,) for name in TESTS]
-            list(pool.map(lambda test: stages.test(*test), tests))
-        for name in ("checkpoint", "exactness", "steps", "transformers", "server"):
+            tests = [("matrices", "-k", "refine")] if args.tiny else [(name,) for name in TESTS]
+            testing = pool.map(lambda test: stages.test(*test), tests)
+            stages.measure("checkpoint")
+            list(testing)
+        for name in ("exactness", "steps", "transformers", "server"):
             stages.measure(name)
     print(args.out.read_text())
     return 0 if all(stage["passed"] for stage in stages.results.values()) else 1

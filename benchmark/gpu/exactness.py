@@ -29,7 +29,7 @@ def _run(scheduler: Scheduler, *requests: GenerateMsg) -> Replies:
     return replies
 
 
-def check_exactness(folder: Path, size: Size) -> dict[str, int]:
+def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
     """Random weights are hard to draft for, so the replies are also given as predictions, with mistakes."""
     settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill)
     scheduler, _ = build_scheduler(settings, KERNELS)
@@ -51,12 +51,15 @@ def check_exactness(folder: Path, size: Size) -> dict[str, int]:
     plain = _run(scheduler, request(0, 0)) | _run(scheduler, request(1, 0))
     assert not scheduler.totals.drafted
     guesses = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
-    for speculation in (4, None):
+    totals, counts = scheduler.totals, {}
+    for name, speculation in {"forced": 4, "planned": None}.items():
+        totals.drafted = totals.accepted = 0
         drafted = _run(scheduler, *(request(uid, speculation, guesses[uid]) for uid in plain))
-        assert drafted == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
-    totals = scheduler.totals
-    assert 0 < totals.accepted < totals.drafted, f"drafts were not both accepted and rejected: {totals}"
-    return {"drafted": totals.drafted, "accepted": totals.accepted}
+        assert drafted == plain, f"{name} drafts or the batch changed a reply"
+        if speculation or ON_CARD:  # in the interpreter, no draft pays
+            assert 0 < totals.accepted < totals.drafted, f"{name} drafts were not both accepted and rejected: {totals}"
+        counts[name] = {"drafted": totals.drafted, "accepted": totals.accepted}
+    return counts
 
 
 def ask_server(folder: Path, size: Size) -> dict[str, Any]:

@@ -50,11 +50,16 @@ def time_steps(folder: Path, size: Size) -> dict[str, Any]:
     prefill = step(runner, 0, size.prefill, 1)
     by_rows = {rows: step(runner, size.prompt, rows, rows) for rows in size.rows}
     scheduler = Scheduler(runner, SamplingSetup(KERNELS), Limits(context, len(pages), 1, size.prefill))
-    request = GenerateMsg(0, list(range(size.prompt)), SamplingParams(temperature=0, max_tokens=size.reply))
-    token, matmuls = seconds_per_token(scheduler, request), _time_matmuls(size)
+
+    def decode(temperature: float) -> float:
+        sampling = SamplingParams(temperature=temperature, top_p=0.9, max_tokens=size.reply)
+        return seconds_per_token(scheduler, GenerateMsg(0, list(range(size.prompt)), sampling))
+
+    sampled, token, matmuls = decode(0.8), decode(0), _time_matmuls(size)
     return {
         "copy_rate_gb_s": copy_rate / 1e9,
         "decode_tok_s": 1 / token,
+        "decode_tok_s_with_top_p": 1 / sampled,
         "decode_share_of_copy_rate": weight_bytes / token / copy_rate,
         "step_ms_by_rows": {rows: each * 1000 for rows, each in by_rows.items()},
         "cost_of_8_rows": by_rows[8] / by_rows[1],

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+KernelsName = Literal["auto", "torch"]
 DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
 
@@ -16,6 +17,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
     revision: str | None = None
     device: str = "auto"
+    kernels: KernelsName = "auto"
     dtype: DtypeName = "auto"
     quantization: QuantizationName | None = None
     threads: int | None = None

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from freetoken.errors import StartupError
 from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.cuda import backend
 from freetoken.kernels.interface import Batch
@@ -67,15 +68,16 @@ class OtherNoise(Sound):
 def start(small, monkeypatch):
     """As if `--device cuda` had found a card with this capability, and these were its kernels."""
 
-    def start(kernels, capability=(8, 0)):
+    def start(back_end, capability=(8, 0), synchronize=lambda device: None, **settings):
         monkeypatch.setattr("freetoken.kernels.select._find_device", lambda name: torch.device("cuda"))
         monkeypatch.setattr(
             "freetoken.kernels.select.ReferenceKernels", lambda device: ReferenceKernels(torch.device("cpu"))
         )
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "The card")
-        monkeypatch.setattr(backend, "CudaKernels", lambda device: kernels())
-        return build_scheduler(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256))
+        monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+        monkeypatch.setattr(backend, "CudaKernels", lambda device: back_end())
+        return build_scheduler(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256, **settings))
 
     return start
 
@@ -115,3 +117,12 @@ def test_after_a_failed_check_torch_serves_without_drafts_and_says_so(start, cap
     assert "Drafts are off" in caplog.text
     assert "torch kernels" in ready.summary
     assert (result.tokens, result.accepted) == ([5] * 9, 0)
+
+
+def test_a_crash_that_takes_the_card_down_names_the_way_round_it(start):
+    def crash(*args):
+        raise RuntimeError("CUDA error: an illegal memory access\nand advice")
+
+    with pytest.raises(StartupError, match=r"illegal memory access\): start with --kernels torch"):
+        start(crash, synchronize=crash)
+    assert "torch kernels" in start(crash, synchronize=crash, kernels="torch")[1].summary

@@ -57,7 +57,7 @@ def test_no_drafter_changes_a_bit(small, scheduler, expected, drafter, length):
 
 def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(scheduler, expected):
     tight = scheduler(right_then_wrong(PLAIN, expected), kv_cache_tokens=48)
-    assert run(tight, *PLAIN) == expected
+    assert run(tight, *PLAIN[::-1]) == expected[::-1]
     (again,) = run(tight, PLAIN[0])
     assert again == expected[0]
     assert again.steps[0].cached_tokens

@@ -8,7 +8,7 @@ import torch
 from freetoken.errors import StartupError
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.interface import PAGE_SIZE
-from freetoken.message import Constraint, DetokenizeMsg
+from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
 from freetoken.sampling.synthid import Watermark
 from freetoken.tokenizer.constraint import translate
 from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
@@ -66,6 +66,30 @@ def test_a_verify_step_waits_for_the_card_once(small):
         messages = scheduler.step()
         assert card.waits - before == 1
     assert [(type(msg), msg.drafted, len(msg.token_ids)) for msg in messages] == [(DetokenizeMsg, 3, 3)] * 3
+
+
+def test_the_fake_card_counts_a_blocking_upload_as_a_wait():
+    with fake_card() as card:
+        torch.ones(1).to(CARD, non_blocking=True)
+        assert card.waits == 0
+        torch.ones(1).to(CARD)
+        torch.tensor([1], device=CARD)
+        assert card.waits == 2
+
+
+def test_a_processor_that_fails_ends_its_own_request_and_only_if_its_row_is_reached(small, monkeypatch):
+    def failing(by_token, device):
+        return lambda logits, reply: 1 / 0 if by_token.keys() & reply else logits
+
+    monkeypatch.setattr("freetoken.sampling.sampler.bias", failing)
+    with fake_card():
+        scheduler = on_card(small, drafting(lambda query: [9, 9]))
+        scheduler.add(request(0, [1], logit_bias={ANSWER: 1.0}))
+        scheduler.add(request(1, [2], logit_bias={9: 1.0}))
+        scheduler.step()
+        failed, spared = scheduler.step()
+    assert isinstance(failed, ErrorMsg)
+    assert (spared.token_ids, spared.drafted) == ([ANSWER], 2)
 
 
 def test_every_graph_is_captured_before_the_first_request(small):

@@ -21,7 +21,7 @@ def edit(path, **changes):
 
 def test_every_eos_id_of_the_checkpoint_counts(folder):
     edit(folder / "config.json", eos_token_id=0)
-    edit(folder / "generation_config.json", eos_token_id=[7, 9])
+    edit(folder / "generation_config.json", eos_token_id=[7, 9, 10**6])
     assert load_config(folder).eos_token_ids == {0, 7, 9}
 
 

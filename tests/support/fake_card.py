@@ -22,11 +22,13 @@ class _Reads(TorchFunctionMode):
     waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
         on_card = bool(args) and isinstance(args[0], Tensor) and args[0].is_cuda
-        if on_card and function in _NEED_A_DRIVER:
-            return _NEED_A_DRIVER[function](*args, **kwargs or {})
-        result = function(*args, **kwargs or {})
-        self.waits += on_card and isinstance(result, Tensor) and result.is_cpu
+        result = (_NEED_A_DRIVER.get(function, function) if on_card else function)(*args, **kwargs)
+        if isinstance(result, Tensor) and function in (Tensor.to, Tensor.cpu, Tensor.copy_, torch.tensor):
+            source = args[function is Tensor.copy_]
+            crosses = getattr(source, "is_cuda", False) != result.is_cuda
+            self.waits += crosses and not (result.is_cuda and kwargs.get("non_blocking"))
         return result
 
     def synchronize(self, device=None):
@@ -67,7 +69,6 @@ def fake_card(free=80 << 30, total=80 << 30):
     cuda = {
         "mem_get_info": lambda device: (free, total),
         "synchronize": reads.synchronize,
-        "graph_pool_handle": mock.DEFAULT,
         "graph": mock.DEFAULT,
         "CUDAGraph": mock.DEFAULT,
     }

@@ -14,6 +14,7 @@ from freetoken.settings import (
     DrafterName,
     DtypeName,
     EngineSettings,
+    KernelsName,
     QuantizationName,
 )
 
@@ -31,6 +32,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     device: Annotated[str, Option(help="auto, cpu, or a torch device such as cuda:1.")] = _DEFAULTS.device,
+    kernels: Annotated[KernelsName, Option(help="torch is slow, for a device on which ours fail.")] = _DEFAULTS.kernels,
     dtype: Annotated[DtypeName, Option(help="Of weights and the KV cache; auto is the model's.")] = _DEFAULTS.dtype,
     quantization: Annotated[QuantizationName | None, Option(help="Of the weights, done at load.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="physical cores", help="CPU threads.")] = None,
@@ -62,6 +64,7 @@ def serve(
         model=model_argument or model,
         revision=revision,
         device=device,
+        kernels=kernels,
         dtype=dtype,
         quantization=quantization,
         threads=threads,

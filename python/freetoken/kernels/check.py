@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from freetoken.kernels.interface import PAGE_SIZE, Batch, Choice, Kernels, Shaping
@@ -13,6 +14,7 @@ from freetoken.kernels.reference import ReferenceKernels
 
 # Where rows are cut into batches. The many meet every size of tile, and both ways of going through splits.
 _FEW, _MANY = (0, 1, 5), (0, 100, 200, 233, 250, 251, 272)
+_SECOND = 240  # the row at which a second sequence begins
 _TOLERANCE = 0.04  # of a row's length, which leaves room for activations rounded to 8 bits
 
 Rows = Callable[[Kernels, int, int], Tensor]  # one back end's results for rows `first` to `end`
@@ -104,20 +106,22 @@ class _Trial:
 
     def attention(self) -> Rows:
         dtype, heads, kv_heads, head_dim, _ = self._shape
-        length, pages = _MANY[-1], _MANY[-1] // PAGE_SIZE
+        length, pages = _MANY[-1], _SECOND // PAGE_SIZE
         qkv, angles = self.random(length, (heads + 2 * kv_heads) * head_dim), self.random(length, head_dim // 2)
-        rotations, page_table = torch.cat([angles.cos(), angles.sin()], 1), self._range(0, pages).flip(0)[None]
+        rotations, page_table = torch.cat([angles.cos(), angles.sin()], 1), self._range(0, 2 * pages).view(-1, 2).T
         caches = {}
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
             if first == 0:
-                caches[kernels] = kernels.new_kv_layer(pages, kv_heads, head_dim, dtype)
-            positions = self._range(first, end)
-            batch, own = Batch(positions, positions, torch.zeros_like(positions), page_table), qkv[first:end].clone()
-            out = torch.empty(end - first, heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
+                caches[kernels] = kernels.new_kv_layer(2 * pages, kv_heads, head_dim, dtype)
+            index, padding = self._range(first, end), (0, kernels.bucket(end - first) - (end - first))
+            positions, sequences = (F.pad(each, padding, value=-1) for each in (index % _SECOND, index // _SECOND))
+            batch = Batch(positions, positions, sequences, page_table.contiguous())
+            own = F.pad(qkv[first:end].clone(), (0, 0, *padding))
+            out = torch.empty(len(own), heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
             kernels.rope_store(own, rotations, batch, caches[kernels])
             kernels.attention(own, batch, caches[kernels], head_dim**-0.5, out)
-            return out.float()
+            return out[: end - first].float()
 
         return rows
 

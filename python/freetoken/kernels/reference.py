@@ -12,6 +12,7 @@ from freetoken.kernels.interface import GROUP_SIZE, PAGE_SIZE, Batch, Pick
 from freetoken.kernels.stepwise import Stepwise
 
 _WORD = 0xFFFFFFFF
+_QUERIES_AT_ONCE = 64  # their scores are all held in memory
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -115,16 +116,16 @@ class ReferenceKernels(Stepwise):
     def attention(self, qkv: Tensor, batch: Batch, cache: Tensor, scale: float, out: Tensor) -> None:
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[-1]))
         for sequence in batch.sequences.unique().tolist():
-            rows = batch.sequences == sequence
-            positions = batch.positions[rows]
-            length = int(positions.max()) + 1
+            own = (batch.sequences == sequence).nonzero().flatten()
+            length = int(batch.positions[own].max()) + 1
             pages = batch.page_table[sequence, : math.ceil(length / PAGE_SIZE)]
             keys, values = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2).float()
-            visible = torch.arange(length, device=self.device) <= positions[:, None]
-            mixed = F.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            )
-            out[rows] = mixed.transpose(0, 1).flatten(1)
+            for rows in own.split(_QUERIES_AT_ONCE):
+                visible = torch.arange(length, device=self.device) <= batch.positions[rows, None]
+                mixed = F.scaled_dot_product_attention(
+                    queries[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+                )
+                out[rows] = mixed.transpose(0, 1).flatten(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)

@@ -13,9 +13,13 @@ from freetoken.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device_name: str, threads: int, shape: ModelShape) -> Kernels:
+def select_kernels(device_name: str, threads: int, shape: ModelShape, own: bool = True) -> Kernels:
     device = _find_device(device_name)
-    kernels = _cpu(threads) if device.type == "cpu" else _cuda(device, shape) if device.type == "cuda" else None
+    kernels = None
+    if own and device.type == "cpu":
+        kernels = _cpu(threads)
+    elif own and device.type == "cuda":
+        kernels = _cuda(device, shape)
     torch.set_num_threads(1 if kernels else threads)  # torch's idle threads spin, on the cores that ours need
     return kernels or ReferenceKernels(device)
 
@@ -44,6 +48,7 @@ def _cuda(device: torch.device, shape: ModelShape) -> Kernels | None:
         kernels = CudaKernels(device)
         check_kernels(kernels, shape)
     except Exception as error:  # Triton may be missing, or fail in its compiler, in the C compiler or in the driver
+        _require_usable(device)
         log.error(
             "THE GPU KERNELS FAILED THEIR CHECK (%s). Using the torch back end, which is much slower.",
             error,
@@ -52,6 +57,15 @@ def _cuda(device: torch.device, shape: ModelShape) -> Kernels | None:
         return None
     log.info("The GPU kernels passed in %.1f s.", time.perf_counter() - start)
     return kernels
+
+
+def _require_usable(device: torch.device) -> None:
+    """After a kernel's bad access, every CUDA call in this process fails."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+        raise StartupError(f"the GPU kernels crashed in their check ({reason}): start with --kernels torch") from error
 
 
 def _find_device(name: str) -> torch.device:

@@ -49,6 +49,7 @@ def load_config(folder: Path) -> ModelConfig:
     try:
         heads = raw["num_attention_heads"]
         rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+        eos = _as_list(raw.get("eos_token_id")) + _as_list(generation.get("eos_token_id"))
         fields = {
             "vocab_size": raw["vocab_size"],
             "hidden_size": raw["hidden_size"],
@@ -62,7 +63,7 @@ def load_config(folder: Path) -> ModelConfig:
             "context": raw.get("max_position_embeddings", 2048),
             "tied_head": raw.get("tie_word_embeddings", False),
             "dtype": raw.get("dtype") or raw.get("torch_dtype"),
-            "eos_token_ids": _as_list(raw.get("eos_token_id")) + _as_list(generation.get("eos_token_id")),
+            "eos_token_ids": [token for token in eos if 0 <= token < raw["vocab_size"]],  # no other can be sampled
             "sampling": {name: value for name, value in generation.items() if value is not None}
             | ({"temperature": 0} if generation.get("do_sample") is False else {}),
         }

@@ -22,9 +22,25 @@ def pick_lines(kernels: Kernels, lines: Sequence[Line]) -> list[Iterator[Pick]]:
     lazily: list[Iterator[Pick]] = [(kernels.choose([choice])[0] for choice in line.choices) for line in lines]
     if not kernels.asynchronous:
         return lazily
-    ahead = [[] if line.stateful else list(line.choices) for line in lines]
-    picks = iter(kernels.choose([choice for choices in ahead for choice in choices]))
+    ahead = [_make(() if line.stateful else line.choices) for line in lines]
+    picks = iter(kernels.choose([choice for choices, _ in ahead for choice in choices]))
     return [
-        later if line.stateful else iter(list(islice(picks, len(choices))))
-        for line, choices, later in zip(lines, ahead, lazily, strict=True)
+        later if line.stateful else _replay(list(islice(picks, len(choices))), failure)
+        for line, (choices, failure), later in zip(lines, ahead, lazily, strict=True)
     ]
+
+
+def _make(choices: Iterable[Choice]) -> tuple[list[Choice], Exception | None]:
+    made: list[Choice] = []
+    try:
+        for choice in choices:
+            made.append(choice)
+    except Exception as failure:  # it is one request's, and only if its walk gets that far
+        return made, failure
+    return made, None
+
+
+def _replay(picks: list[Pick], failure: Exception | None) -> Iterator[Pick]:
+    yield from picks
+    if failure:
+        raise failure

@@ -38,7 +38,7 @@ def _build(settings: EngineSettings, kernels: Kernels | None) -> tuple[Scheduler
     target = ModelSource(settings.model, settings.dtype, _BITS[settings.quantization])
     config, threads = target.config, settings.threads or default_threads()
     watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
-    kernels = kernels or select_kernels(settings.device, threads, target.shape)
+    kernels = kernels or select_kernels(settings.device, threads, target.shape, own=settings.kernels == "auto")
 
     limits, drafters = plan_memory(settings, target, kernels)
     decoder = target.load(kernels, limits.context)

@@ -25,10 +25,11 @@ _GPU_SCRATCH = 512 << 20  # graphs, partial sums, and weights on their way in
 def plan_memory(settings: EngineSettings, target: ModelSource, kernels: Kernels) -> tuple[Limits, Drafters | None]:
     """A copy that nobody asked for gets only what the context leaves. On a GPU, the cache then takes all the rest."""
     on_gpu = kernels.device.type == "cuda"
+    fills = on_gpu and kernels.row_invariant  # the torch back end needs room whose size is not known ahead
     rows = settings.max_num_batched_tokens or (GPU_ROWS if on_gpu else CPU_ROWS)
     free = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     free -= _working_bytes(target.config, rows) if on_gpu else 0
-    sizing = _Sizing(settings, target.config.context, rows, on_gpu)
+    sizing = _Sizing(settings, target.config.context, rows, on_gpu, fills)
 
     limits = sizing.limits(free, target.token_bytes)
     drafters = choose_drafters(settings, target, kernels, free - limits.pages * PAGE_SIZE * target.token_bytes)
@@ -36,7 +37,7 @@ def plan_memory(settings: EngineSettings, target: ModelSource, kernels: Kernels)
     if drafters and drafters.model and (on_gpu or settings.draft_model or settings.drafter == "self"):
         free -= drafters.model.weight_bytes
         token_bytes += 0 if drafters.is_copy else drafters.model.token_bytes
-    limits = sizing.limits(free, token_bytes, take_all=on_gpu)
+    limits = sizing.limits(free, token_bytes, take_all=fills)
     if limits.context < target.config.context and not settings.max_model_len:
         log.warning("The context is cut from %d to the KV cache's %d tokens.", target.config.context, limits.context)
     return limits, drafters
@@ -62,6 +63,7 @@ class _Sizing:
     longest: int
     rows: int
     on_gpu: bool
+    fills: bool  # the memory is ours alone, and all else that needs it has been counted
 
     def limits(self, free_bytes: int, token_bytes: int, take_all: bool = False) -> Limits:
         settings = self.settings
@@ -70,7 +72,7 @@ class _Sizing:
             raise StartupError(f"--max-model-len {context} is more than the model's {self.longest}")
         affordable = free_bytes // token_bytes // PAGE_SIZE * PAGE_SIZE
         wanted = max(context, _MOST_TOKENS if take_all else _USUAL_TOKENS)
-        allowed = affordable if self.on_gpu else affordable // 2  # the host's memory is not ours alone
+        allowed = affordable if self.fills else affordable // 2
         tokens = settings.kv_cache_tokens or max(min(wanted, allowed), PAGE_SIZE)
         if tokens > affordable:
             raise self._shortage(tokens, tokens * token_bytes - free_bytes)

@@ -71,7 +71,7 @@ def _attend_split(
     return top, mass, mix
 
 
-@triton.jit(do_not_specialize=["rows", "spread"])
+@triton.jit(do_not_specialize=["rows", "spread", "table_width"])
 def _attend(
     qkv: tl.tensor,
     positions: tl.tensor,

@@ -1,8 +1,7 @@
 """The Triton kernels behind the interface. On a CPU they run in Triton's interpreter, for tests."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -25,10 +24,12 @@ class CudaKernels:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        # Graphs run one at a time and leave nothing in their scratch memory, so they all share that of the first.
+        self._first_graph: torch.cuda.CUDAGraph | None = None
         if triton.knobs.runtime.interpret:
-            from freetoken.kernels.cuda.interpreter import sum_dots_in_order
+            from freetoken.kernels.cuda.interpreter import mend_interpreter
 
-            sum_dots_in_order()
+            mend_interpreter()
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         return matrix.pack(parts, bits or 0, self.device)
@@ -54,14 +55,10 @@ class CudaKernels:
             return step
         step()  # this compiles and loads the kernels, which a capture would not allow
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_memory):
+        with torch.cuda.graph(graph, self._first_graph.pool() if self._first_graph else None):
             step()
+        self._first_graph = self._first_graph or graph
         return graph.replay
-
-    @cached_property
-    def _graph_memory(self) -> Any:
-        """Graphs run one at a time and leave nothing in their scratch memory, so they can all share it."""
-        return torch.cuda.graph_pool_handle()
 
     embed = staticmethod(matrix.embed)
     rms_norm = staticmethod(pointwise.rms_norm)

@@ -3,14 +3,23 @@
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
+
+_patch_tensor = interpreter._patch_lang_tensor
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:
+    """A tensor core treats every element of a tile alike. The BLAS that the interpreter would call does not."""
     left, right = (np.ascontiguousarray(each.data, total.data.dtype) for each in (a, b))
-    return TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, total.dtype.scalar)
+    return interpreter.TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, total.dtype.scalar)
 
 
-def sum_dots_in_order() -> None:
-    """A tensor core treats every element of a tile alike. The BLAS that the interpreter calls for `tl.dot` does not."""
-    InterpreterBuilder.create_dot = _dot
+def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 makes a loop's bound by `int` of an array, which newer NumPy refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+
+def mend_interpreter() -> None:
+    interpreter.InterpreterBuilder.create_dot = _dot
+    interpreter._patch_lang_tensor = _patch_tensor_and_index

@@ -36,7 +36,7 @@ def silu_mul(gate_up: Tensor, out: Tensor) -> None:
     _silu_mul[len(out), triton.cdiv(out.shape[1], 1024)](gate_up, out, out.shape[1], 1024)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width"])
 def _rope_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
