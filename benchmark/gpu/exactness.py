@@ -13,6 +13,7 @@ from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
 from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams
 from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Scheduler
+from freetoken.scheduler.status import Totals
 from freetoken.settings import EngineSettings
 
 Replies = dict[int, list[tuple[int, Logprobs]]]
@@ -51,14 +52,19 @@ def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
     plain = _run(scheduler, request(0, 0)) | _run(scheduler, request(1, 0))
     assert not scheduler.totals.drafted
     guesses = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
-    totals, counts = scheduler.totals, {}
-    for name, speculation in {"forced": 4, "planned": None}.items():
-        totals.drafted = totals.accepted = 0
-        drafted = _run(scheduler, *(request(uid, speculation, guesses[uid]) for uid in plain))
-        assert drafted == plain, f"{name} drafts or the batch changed a reply"
-        if speculation or ON_CARD:  # in the interpreter, no draft pays
-            assert 0 < totals.accepted < totals.drafted, f"{name} drafts were not both accepted and rejected: {totals}"
-        counts[name] = {"drafted": totals.drafted, "accepted": totals.accepted}
+
+    def together(speculation: int | None) -> dict[str, int]:
+        totals = scheduler.totals = Totals()
+        replies = _run(scheduler, *(request(uid, speculation, guesses[uid]) for uid in plain))
+        assert replies == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
+        assert totals.drafted or not (speculation or ON_CARD), "nothing was drafted"  # in the interpreter, nothing pays
+        return {"drafted": totals.drafted, "accepted": totals.accepted}
+
+    counts = {"self": together(4), "planned": together(None)}
+    assert scheduler.speculator and scheduler.speculator.model
+    scheduler.speculator.model = None  # it would overrule the predictions
+    counts["predicted"] = predicted = together(3)
+    assert 0 < predicted["accepted"] < predicted["drafted"], f"drafts were not both accepted and rejected: {predicted}"
     return counts
 
 

@@ -11,7 +11,7 @@ def check(pytestconfig, out, *flags):
 def test_the_gpu_check_runs_whole_in_its_tiny_mode(pytestconfig, tmp_path):
     status, stages = check(pytestconfig, tmp_path / "gpu.json")
     assert (status, len(stages)) == (0, 6)
-    assert 0 < stages["exactness"]["forced"]["accepted"] < stages["exactness"]["forced"]["drafted"]
+    assert 0 < stages["exactness"]["predicted"]["accepted"] < stages["exactness"]["predicted"]["drafted"]
     assert stages["steps"]["step_ms_by_rows"].keys() == {"1", "8"}
     assert stages["server"]["timings"]["predicted_n"] == 6
 
