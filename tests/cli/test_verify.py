@@ -18,17 +18,19 @@ if "freetoken.scheduler" in sys.orig_argv:
     from freetoken.sampling import sampler
     from freetoken.scheduler.request import Request
 
-    occurrence, verify, history = sampler.occurrence, Request.verify, {}
+    occurrence, verify = sampler.occurrence, Request.verify
 
     def stateful_occurrence(*args):
-        process = occurrence(*args)
-        return lambda logits, reply: process(logits, [*reply, *history.get(id(reply), [])])
+        def process(logits, reply):
+            return penalize(logits, [*reply, *process.history])
+
+        penalize, process.history = occurrence(*args), []
+        return process
 
     def careless_verify(self, draft, *args):
-        if not self.reply:
-            history[id(self.reply)] = []
         msg = verify(self, draft, *args)
-        history[id(self.reply)] += draft[len(msg.token_ids) - 1 :] * 20
+        for process in self._sampler._processors:
+            getattr(process, "history", []).extend(draft[len(msg.token_ids) - 1 :] * 20)
         return msg
 
     sampler.occurrence, Request.verify = stateful_occurrence, careless_verify
