@@ -34,6 +34,13 @@ class Shaping(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
 
+    def apply(self, logits: Tensor, truncate: Callable[[Tensor, int, float, float], Tensor]) -> Tensor:
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        if self.top_k > 0 or self.top_p < 1 or self.min_p > 0:
+            logits = truncate(logits, self.top_k, self.top_p, self.min_p)
+        return logits
+
 
 class Choice(NamedTuple):
     """How to take a token from a row: shape it, add the Gumbel noise of a 64-bit `key`, and take the highest."""

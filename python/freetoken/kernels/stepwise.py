@@ -19,14 +19,7 @@ class Stepwise(ABC):
         return rows
 
     def choose(self, choices: Sequence[Choice]) -> list[Pick]:
-        picks = []
-        for logits, key, (temperature, top_k, top_p, min_p), most in choices:
-            if temperature != 1:
-                logits = logits / temperature
-            if top_k > 0 or top_p < 1 or min_p > 0:
-                logits = self.truncate(logits, top_k, top_p, min_p)
-            picks.append(self._pick(logits, key, most))
-        return picks
+        return [self._pick(shaping.apply(logits, self.truncate), key, most) for logits, key, shaping, most in choices]
 
     @abstractmethod
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor: ...

@@ -48,8 +48,7 @@ class Sampler:
             _UNSHAPED if self._greedy else Shaping(self.temperature, params.top_k, params.top_p, params.min_p)
         )
         if setup.watermark:  # it comes after the shaping, which so cannot be left to the draw
-            self._processors += [shaping(self._shaping, setup.kernels)] * (self._shaping != _UNSHAPED)
-            self._processors.append(setup.watermark)
+            self._processors += [shaping(self._shaping, setup.kernels), setup.watermark]
             self._shaping = _UNSHAPED
 
     def choice(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> Choice:

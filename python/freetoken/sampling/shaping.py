@@ -5,4 +5,4 @@ from freetoken.sampling.processor import Processor
 
 
 def shaping(shape: Shaping, kernels: Kernels) -> Processor:
-    return lambda logits, reply: kernels.truncate(logits / shape.temperature, shape.top_k, shape.top_p, shape.min_p)
+    return lambda logits, reply: shape.apply(logits, kernels.truncate)

@@ -32,15 +32,15 @@ class Speculator:
             return {}
         decoding = total(Load.at(len(query.tokens), query.width) for query in queries)
         plan = self.planner.begin(len(queries), decoding, load)
-        unconstrained = not any(self._fixed_length(query) for query in queries)
+        fixed = [query for query in queries if self._fixed_length(query)]
         if plan.saturated():
-            queries = [query for query in queries if self._fixed_length(query)]
+            queries = fixed
         self._drafts = {query.uid: new for query in queries if (new := self._begin(query, spare_rows))}
         drafts = list(self._drafts.values())
         if self.model:
             self._run_model(self.model, drafts, plan, spare_rows)
         chosen = self._cut(drafts, plan, spare_rows)
-        if unconstrained:
+        if not fixed:
             self.planner.record(plan)
         return chosen
 
