@@ -1,5 +1,6 @@
 """Running the kernels with no card, under TRITON_INTERPRET=1. That is right for float16 and float32, not bfloat16."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,3 +24,6 @@ def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
 def mend_interpreter() -> None:
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_tensor = _patch_tensor_and_index
+    # Outside debug mode the verdict of an overflow check is thrown away, after taking a third of the time.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
