@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.server import Server
+
 CHAT = "/v1/chat/completions"
 ASK = {"messages": [{"role": "user", "content": "Why is the sea salty?"}], "max_tokens": 48}
 
@@ -29,6 +31,13 @@ def test_a_right_prediction_is_counted_as_accepted(server, plain, text):
     assert counts(reply) == (48, 0)
     assert counts(plain) == (0, 0)
     assert reply["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_right_prediction_is_drafted_in_long_runs(tmp_path, smol, text):
+    """At a fixed length, since the planner's depends on the machine's speed, and with no model to overrule it."""
+    with Server(tmp_path, smol, "--drafter", "lookup") as server:
+        reply = server.wait_until_ready().whole(CHAT, **ASK, **predicting(text), speculation=16)
+    assert reply["timings"]["draft_n_accepted"] > 36
 
 
 @pytest.mark.parametrize("speculation", [False, 4, True])
