@@ -5,21 +5,23 @@
 #include <thread>
 #include <vector>
 
-using Line = uint64_t __attribute__((vector_size(64)));
+// Two halves, because a vector wider than the machine's would be summed through memory.
+using Half = uint64_t __attribute__((vector_size(32)));
+struct Line {
+  Half low, high;
+};
 
 template <int Streams, int Ahead>
 static uint64_t sum(const Line* lines, size_t count) {
   const size_t stride = count / Streams;
-  Line total = {};
+  Half total = {};
   for (size_t i = 0; i < stride; ++i) {
     for (int s = 0; s < Streams; ++s) {
       if (Ahead) __builtin_prefetch(lines + s * stride + i + Ahead, 0, 2);
-      total += lines[s * stride + i];
+      total += lines[s * stride + i].low ^ lines[s * stride + i].high;
     }
   }
-  uint64_t result = 0;
-  for (int i = 0; i < 8; ++i) result += total[i];
-  return result;
+  return total[0] + total[1] + total[2] + total[3];
 }
 
 static constexpr uint64_t (*kWays[])(const Line*, size_t) = {sum<1, 0>,  sum<2, 0>,  sum<4, 0>,  sum<8, 0>,

@@ -50,7 +50,7 @@ def main() -> None:
             ours, theirs = samples[f"{phase}, freetoken, tok/s"], samples[f"{phase}, {name}, tok/s"]
             samples[f"{phase} against {name}"] = ratios(ours, theirs)
     config, tokens = load_config(folder), args.rounds * (SHORT_PROMPT + REPLY + LONG_PROMPT)  # all still cached
-    kv, weights = tokens * 4 * config.layers * config.kv_heads * config.head_dim, 2 * Checkpoint(folder).parameters
+    kv, weights = tokens * 2 * config.cached_values, 2 * Checkpoint(folder).parameters
     samples["resident in all processes, GB"] = [resident / 1e9]
     samples["  beyond 16-bit weights and KV, GB"] = [(resident - weights - kv) / 1e9]
     report(samples)

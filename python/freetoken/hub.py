@@ -14,16 +14,25 @@ from freetoken.settings import EngineSettings
 
 log = logging.getLogger("freetoken.hub")
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # only the first that there is
 
 
-def find_model(model: str, revision: str | None = None, weights: bool = True) -> Path:
+def find_model(model: str, revision: str | None = None, weights: bool = True, code: bool = False) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     if folder.exists():
-        raise StartupError(f"{model} is a file: give the folder that holds config.json and the safetensors weights")
+        kind = "a GGUF file, which is not supported" if folder.suffix == ".gguf" else "a file"
+        raise StartupError(f"{model} is {kind}: give the folder that holds config.json and the safetensors weights")
     log.info("Fetching %s", model)
-    wanted = _SMALL_FILES + ["model*.safetensors"] * weights
+    for pattern in _WEIGHTS:
+        folder = _download(model, revision, _SMALL_FILES + ["*.py"] * code + [pattern] * weights)
+        if not weights or any(folder.glob(pattern)):
+            return folder
+    raise StartupError(f"{model} has no weights in safetensors or PyTorch files, and GGUF is not supported")
+
+
+def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except GatedRepoError as error:
@@ -42,7 +51,7 @@ def find_model(model: str, revision: str | None = None, weights: bool = True) ->
 
 def _fetch(settings: EngineSettings, sockets: Path) -> None:
     """Print the settings again, with folders for the models."""
-    model = str(find_model(settings.model, settings.revision))
+    model = str(find_model(settings.model, settings.revision, code=settings.trust_remote_code))
     draft_model = settings.draft_model and str(find_model(settings.draft_model))
     print(json.dumps(asdict(settings) | {"model": model, "draft_model": draft_model}))
 

@@ -16,6 +16,7 @@ CPU_ROWS, GPU_ROWS = 256, 1024  # in a step, by default
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
     revision: str | None = None
+    trust_remote_code: bool = False
     device: str = "auto"
     kernels: KernelsName = "auto"
     dtype: DtypeName = "auto"

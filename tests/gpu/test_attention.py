@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from freetoken.kernels.cuda.attention import SPLITS, SPREAD_ROWS, STRETCH
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import NO_WINDOW, PAGE_SIZE, Batch
 from freetoken.kernels.reference import ReferenceKernels
 from tests.support.device import DEVICE, blank, each_dtype, ints, random
 
@@ -40,9 +40,9 @@ class Scene:
         kernels.rope_store(qkv, self.rotations, batch, cache)
         return qkv, batch
 
-    def attend(self, kernels, cache, rows):
+    def attend(self, kernels, cache, rows, window=NO_WINDOW):
         out = blank(len(rows), self.width)
-        kernels.attention(*self.store(kernels, cache, rows), cache, 0.2, out)
+        kernels.attention(*self.store(kernels, cache, rows), cache, 0.2, out, window)
         return out
 
 
@@ -72,6 +72,16 @@ def test_a_row_gets_the_same_bits_in_prefill_decoding_and_verification(triton, t
         assert torch.equal(scene.attend(triton, cache, chunk[first:end]), whole[first:end])
     shared = scene.attend(triton, cache, [*rows(1, edge, edge + 19), *chunk[28:32], (-1, -1)])
     assert torch.equal(shared[19:23], whole[28:32])
+
+
+@pytest.mark.parametrize(("edge", "window"), [(40, 1), (STRETCH, 21), (SPLITS * STRETCH + STRETCH, STRETCH + 5)])
+def test_so_does_a_row_with_a_window(triton, twin, edge, window):
+    scene = Scene(3, 1, 16, torch.float16, length=edge + SPREAD_ROWS)
+    cache, chunk = scene.cache(triton), rows(0, edge - 30, edge + SPREAD_ROWS - 20)
+    whole = scene.attend(triton, cache, chunk, window)
+    assert_close(whole, scene.attend(twin, scene.cache(twin), chunk, window), atol=TOLERANCE[torch.float16], rtol=0)
+    for first, end in [(29, 30), (50, 51), (32, 38)]:
+        assert torch.equal(scene.attend(triton, cache, chunk[first:end], window), whole[first:end])
 
 
 def test_padding_leaves_the_cache_alone_and_gives_zeros(triton):

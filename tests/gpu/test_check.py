@@ -32,10 +32,10 @@ class Sound(ReferenceKernels):
         for row in range(len(x)):
             super().matmul(x[row : row + 1], matrix.float(), out[row : row + 1], accumulate)
 
-    def attention(self, qkv, batch, cache, scale, out):
+    def attention(self, qkv, batch, cache, scale, out, window):
         for row in (slice(index, index + 1) for index in range(len(qkv))):
             own = Batch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
-            super().attention(qkv[row], own, cache, scale, out[row])
+            super().attention(qkv[row], own, cache, scale, out[row], window)
 
     def rms_norm(self, x, weight, eps, out):
         for row in range(len(x)):
@@ -84,7 +84,7 @@ def start(small, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_triton_kernels_pass(triton):
-    check_kernels(triton, SHAPE)
+    check_kernels(triton, SHAPE._replace(windowed=True, experts=True))
 
 
 def test_kernels_that_pass_are_used_with_drafts(start, caplog):

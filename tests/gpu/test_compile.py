@@ -35,4 +35,5 @@ def test_every_kernel_compiles_and_fits_a_consumer_card(compiled, architecture):
     assert {kernel["name"] for kernel in kernels} == launched
     assert all(kernel["binary_bytes"] for kernel in kernels)
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > CONSUMER_SHARED_BYTES] == []
-    assert {kernel["name"] for kernel in kernels if kernel["bfloat16_tensor_cores"]} == {"_multiply", "_attend"}
+    on_tensor_cores = {kernel["name"] for kernel in kernels if kernel["bfloat16_tensor_cores"]}
+    assert on_tensor_cores == {"_multiply", "_multiply_experts", "_attend"}

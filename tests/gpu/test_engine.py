@@ -12,7 +12,7 @@ from freetoken.models.runner import Runner, Span
 from freetoken.tokenizer.constraint import translate
 from tests.support.device import DEVICE
 from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
-from tests.support.models import save_watermark
+from tests.support.models import FAMILIES, save_tiny_llama, save_watermark
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
@@ -85,6 +85,26 @@ def test_a_quantized_target_is_exact_with_drafts(scheduler):
     (result,) = run(scheduler(right_then_wrong(PLAIN[1:], expected), quantization="int4"), PLAIN[1])
     assert [result] == expected
     assert result.accepted and result.rejected
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        FAMILIES["gemma3_text"] | {"family": "gemma3_text", "sliding_window": 3, "attention_bias": True},
+        FAMILIES["qwen3_moe"] | {"family": "qwen3_moe", "mlp_only_layers": [], "num_local_experts": 3},
+    ],
+    ids=lambda variant: variant["family"],
+)
+def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, twin, variant):
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    folder, msg = save_tiny_llama(tmp_path, dtype=torch.float32, **variant | shape), ask(0, [1, 2, 3, 4], max_tokens=6)
+    engine = partial(real_scheduler, folder, max_num_batched_tokens=4)
+    (plain,), (theirs,) = run(engine(triton), msg), run(engine(twin), msg)
+    assert plain.tokens == theirs.tokens
+    assert [each.chosen for each in plain.logprobs] == pytest.approx([e.chosen for e in theirs.logprobs], abs=1e-4)
+    (drafted,) = run(engine(triton, right_then_wrong([msg], [plain])), msg)
+    assert drafted == plain
+    assert drafted.accepted and drafted.rejected
 
 
 class Unpadded(CudaKernels):

@@ -4,7 +4,13 @@ from torch.testing import assert_close
 
 from freetoken.kernels.cuda.matmul import SPREAD_ROWS, TILES, slabs_in_split
 from freetoken.kernels.reference import Quantized
-from tests.support.device import blank, each_dtype, ints, random
+from tests.support.device import DTYPES, blank, each_dtype, ints, random
+from tests.support.kernels import (
+    POINTWISE,
+    assert_experts_are_right,
+    assert_pointwise_is_right,
+    assert_routes_ties_and_nan,
+)
 
 pytestmark = pytest.mark.gpu
 each_width = pytest.mark.parametrize("bits", [None, 8, 4])
@@ -75,18 +81,22 @@ def test_refine_makes_the_highest_values_exact(triton):
 
 
 @pytest.mark.parametrize("width", [1, 72, 1500])
-@pytest.mark.parametrize("kernel", ["rms_norm", "silu_mul"])
+@pytest.mark.parametrize("kernel", POINTWISE)
 def test_norms_and_activations_match_torch_and_are_row_invariant(triton, twin, kernel, width):
-    x, weight = random(5, width * (2 if kernel == "silu_mul" else 1)) * 5, random(width)
-    x[0] *= 100  # past the range of exp
+    assert_pointwise_is_right(triton, twin, kernel, 3, width)
 
-    def apply(kernels, rows):
-        out = blank(len(rows), width)
-        getattr(kernels, kernel)(rows, *((weight, 1e-5) if kernel == "rms_norm" else ()), out)
-        return out
 
-    assert_close(apply(triton, x), apply(twin, x), atol=1e-5, rtol=1e-5)
-    assert torch.equal(apply(triton, x), torch.cat([apply(triton, row[None].clone()) for row in x]))
+@pytest.mark.parametrize(
+    ("dtype", "bits", "rows", "total", "taken", "normalize"),
+    [(torch.float32, None, 3, 9, 4, False), (torch.float16, 4, 2, 1, 1, True), (DTYPES[-1], None, 70, 5, 2, True)],
+    ids=str,
+)
+def test_experts_match_torch_and_are_row_invariant(triton, twin, dtype, bits, rows, total, taken, normalize):
+    assert_experts_are_right(triton, twin, dtype, bits, rows, total, taken, normalize)
+
+
+def test_any_row_chooses_distinct_experts(triton):
+    assert_routes_ties_and_nan(triton)
 
 
 def test_a_captured_step_reads_its_inputs_anew(triton):

@@ -6,7 +6,13 @@ from torch.testing import assert_close
 
 from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, PAGE_SIZE, Batch
+from tests.support.kernels import (
+    POINTWISE,
+    assert_experts_are_right,
+    assert_pointwise_is_right,
+    assert_routes_ties_and_nan,
+)
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
@@ -26,8 +32,8 @@ def product(kernels, x, matrix, outputs):
     return out
 
 
-def test_both_sides_agree_on_the_page_size():
-    assert _native.PAGE_SIZE == PAGE_SIZE
+def test_both_sides_agree_on_the_layouts():
+    assert (_native.PAGE_SIZE, _native.EXPERT_ALIGN) == (PAGE_SIZE, EXPERT_ALIGN)
 
 
 @each_dtype
@@ -63,18 +69,21 @@ def test_embed_reads_back_every_16_bit_value(native, dtype):
 
 
 @pytest.mark.parametrize("width", [1, 15, 72, 961])
-@pytest.mark.parametrize("kernel", ["rms_norm", "silu_mul"])
+@pytest.mark.parametrize("kernel", POINTWISE)
 def test_norms_and_activations_match_torch_and_are_row_invariant(native, reference, kernel, width):
-    x, weight = torch.randn(19, width * (2 if kernel == "silu_mul" else 1)) * 5, torch.randn(width)
-    x[0] *= 100  # past the range of exp
+    assert_pointwise_is_right(native, reference, kernel, 19, width)
 
-    def apply(kernels, rows):
-        out = torch.empty(len(rows), width)
-        getattr(kernels, kernel)(rows, *((weight, 1e-5) if kernel == "rms_norm" else ()), out)
-        return out
 
-    assert_close(apply(native, x), apply(reference, x))
-    assert torch.equal(apply(native, x), torch.cat([apply(native, row[None]) for row in x]))
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.float16, 8), (torch.bfloat16, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "total", "taken", "normalize"), [(1, 1, 1, True), (70, 5, 2, True), (9, 33, 8, False)]
+)
+def test_experts_match_torch_and_are_row_invariant(native, reference, dtype, bits, rows, total, taken, normalize):
+    assert_experts_are_right(native, reference, dtype, bits, rows, total, taken, normalize)
+
+
+def test_any_row_chooses_distinct_experts(native):
+    assert_routes_ties_and_nan(native)
 
 
 class Attention:
@@ -93,13 +102,13 @@ class Attention:
         positions = ints([*range(start, end)] * 2)
         return Batch(positions, positions, ints([0] * (end - start) + [1] * (end - start)), self.pages)
 
-    def __call__(self, kernels, cuts):
+    def __call__(self, kernels, cuts, window=NO_WINDOW):
         cache, outs = kernels.new_kv_layer(*self.shape), []
         kernels.rope_store(torch.full((320, self.qkv.shape[2]), torch.nan), self.rotations, self.batch(0, 160), cache)
         for start, end in pairwise([0, *cuts, self.length]):
             qkv, out = self.qkv[:, start:end].flatten(0, 1).clone(), torch.empty(2 * (end - start), self.width)
             kernels.rope_store(qkv, self.rotations, self.batch(start, end), cache)
-            kernels.attention(qkv, self.batch(start, end), cache, 0.2, out)
+            kernels.attention(qkv, self.batch(start, end), cache, 0.2, out, window)
             outs.append(out.unflatten(0, (2, -1)))
         return torch.cat(outs, 1)
 
@@ -112,6 +121,16 @@ def test_attention_matches_torch_and_ignores_chunking(native, reference, dtype, 
     assert_close(whole, attention(reference, []), atol=2e-5, rtol=0)
     assert torch.equal(attention(native, range(1, 150)), whole)
     assert torch.equal(attention(native, [5, 16, 17, 63, 68, 129]), whole)
+
+
+@pytest.mark.parametrize("window", [1, 2, 5, 16, 37, 100])
+@pytest.mark.parametrize("shape", [(1, 1, 2), (6, 2, 12), (7, 1, 100)], ids=str)
+def test_so_does_attention_in_a_window(native, reference, shape, window):
+    attention = Attention(*shape, torch.bfloat16)
+    whole = attention(native, [], window)
+    assert_close(whole, attention(reference, [], window), atol=2e-5, rtol=0)
+    assert torch.equal(attention(native, range(1, 150), window), whole)
+    assert torch.equal(attention(native, [5, 16, 17, 63, 68, 129], window), whole)
 
 
 @each_dtype
@@ -155,6 +174,8 @@ def test_bad_shapes_and_indices_raise_instead_of_touching_memory(cpu):
         cpu.matmul(torch.zeros(2, 8), matrix, torch.zeros(8, 2).T)
     with pytest.raises(IndexError, match="vocabulary"):
         cpu.embed(ints([8]), matrix, torch.zeros(1, 8))
+    with pytest.raises(IndexError):
+        cpu.matmul_experts(torch.zeros(1, 8), matrix, ints([1])[None], torch.zeros(1, 8))
     for position, sequence, page in [(0, 0, 2), (16, 0, 0), (-1, 0, 0), (0, 1, 0)]:
         batch = Batch(ints([0]), ints([position]), ints([sequence]), ints([page])[None])
         with pytest.raises(IndexError, match="outside"):

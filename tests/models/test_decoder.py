@@ -9,40 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from freetoken.client.bench import OWN_PROMPTS
 from freetoken.client.prompts import read_prompts
 from tests.support.engine import real_scheduler, request, run
-from tests.support.models import save_tiny_llama
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def assert_generates_as_transformers(model, prompt, result, tokens, tolerance):
-    expected = model.generate(
-        torch.tensor([prompt]), max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
-    )
-    assert result.tokens == expected.sequences[0, len(prompt) :].tolist()
-    for token, ours, logits in zip(result.tokens, result.logprobs, expected.logits, strict=True):
-        theirs = logits[0].log_softmax(-1)
-        assert ours.chosen == pytest.approx(theirs[token].item(), abs=tolerance)
-        assert [value for _, value in ours.top] == pytest.approx(theirs.topk(5).values.tolist(), abs=tolerance)
-
-
-@pytest.mark.parametrize(
-    "variant",
-    [
-        {},
-        {"tie_word_embeddings": True},
-        {"shard_size": "40KB"},
-        {"head_dim": 20, "num_key_value_heads": 6},
-        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5000.0}},
-    ],
-    ids=lambda variant: "-".join(variant) or "plain",
-)
-def test_tiny_llamas_match_transformers(tmp_path, kernels, variant):
-    folder, prompt = save_tiny_llama(tmp_path, **variant), list(range(3, 60))
-    scheduler = real_scheduler(folder, kernels, dtype="float32", max_num_batched_tokens=25)
-    (result,) = run(scheduler, request(0, prompt, max_tokens=20, logprobs=5))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert_generates_as_transformers(model, prompt, result, 20, 1e-4)
+from tests.support.models import assert_generates_as_transformers
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])

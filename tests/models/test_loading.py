@@ -1,13 +1,16 @@
-import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from freetoken.errors import StartupError
 from freetoken.models.config import load_config
-from freetoken.models.rope import rope_frequencies, rope_table
+from freetoken.models.generation import load_generation
+from freetoken.models.rope import read_rope, rope_table
 from tests.support.engine import real_scheduler
+from tests.support.models import edit_json as edit
 
 
 @pytest.fixture
@@ -15,14 +18,10 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def test_every_eos_id_of_the_checkpoint_counts(folder):
     edit(folder / "config.json", eos_token_id=0)
     edit(folder / "generation_config.json", eos_token_id=[7, 9, 10**6])
-    assert load_config(folder).eos_token_ids == {0, 7, 9}
+    assert load_generation(folder, 131).eos_token_ids == {0, 7, 9}
 
 
 def test_older_spellings_are_read(folder):
@@ -30,7 +29,7 @@ def test_older_spellings_are_read(folder):
     edit(folder / "config.json", rope_parameters=None, dtype=None, head_dim=None, **older)
     config = load_config(folder)
     assert (config.dtype, config.head_dim) == ("float16", 12)
-    assert torch.equal(rope_frequencies(config.rope, 4), 1 / 77 ** torch.tensor([0, 0.5]) / 2)
+    assert torch.equal(rope_table(config.layers[0].rope, 4, 2)[1, 2:], (1 / 77 ** torch.tensor([0, 0.5]) / 2).sin())
 
 
 def test_a_config_saved_on_windows_is_read(folder, tiny):
@@ -40,18 +39,19 @@ def test_a_config_saved_on_windows_is_read(folder, tiny):
 
 
 def test_rotations_do_not_depend_on_the_context_length():
-    frequencies = rope_frequencies({"rope_type": "default", "rope_theta": 1e4}, 10)
-    assert torch.equal(rope_table(frequencies, 301)[:301], rope_table(frequencies, 5000)[:301])
+    rope = read_rope({"rope_theta": 1e4}, 5000)
+    assert torch.equal(rope_table(rope, 10, 301)[:301], rope_table(rope, 10, 5000)[:301])
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "gpt2", "architectures": None}, "has no tensor"),
+        ({"model_type": "unheard_of"}, "cannot load the model .*unheard_of"),
+        ({"attention_bias": True}, "no tensor .*q_proj.bias"),
+        ({"num_key_value_heads": 4}, "must divide"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1], "short_factor": [1]}}, "6 numbers"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"intermediate_size": 99}, "gate_proj.weight has shape"),
         ({"rope_scaling": "linear"}, "bad value"),
@@ -63,6 +63,25 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
     edit(folder / "config.json", **changes)
     with pytest.raises(StartupError, match=cause):
         real_scheduler(folder)
+
+
+def test_gguf_is_refused_by_name(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(StartupError, match="GGUF files, which are not supported"):
+        real_scheduler(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_loading_never_holds_two_copies_of_the_weights(smol):
+    code = f"""if True:
+        import re, pathlib
+        from freetoken.kernels.cpu import CpuKernels
+        from freetoken.models.loading import ModelSource
+        def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
+        before, source = peak(), ModelSource({str(smol)!r})
+        source.load(CpuKernels(1), 16)
+        print((peak() - before) / source.weight_bytes)"""
+    assert 0.9 < float(subprocess.check_output([sys.executable, "-c", code])) < 1.3
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -20,8 +20,17 @@ def launch_model_kernels(kernels, dtype):
         kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, 1024))
         for tile in matmul.TILES:
             kernels.matmul(torch.zeros(tile.rows, 1024), matrix, torch.zeros(tile.rows, 128), accumulate=True)
+        for rows in (1, matmul.TILES[-1].rows):
+            chosen = torch.zeros(rows, 1, dtype=torch.int32)
+            kernels.matmul_experts(torch.zeros(rows, 1024), matrix, chosen, torch.zeros(rows, 128))
+    kernels.route(torch.zeros(1, 128), True, torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8))
+    kernels.mix_experts(torch.zeros(8, 2048), torch.zeros(1, 8), torch.zeros(1, 2048))
+    kernels.affine(torch.zeros(1, 2048), 1.0, torch.zeros(2048))
+    kernels.norm_heads(torch.zeros(1, 512), torch.zeros(3, 128), 1e-5)
+    kernels.rms_norm(torch.zeros(1, 640), torch.zeros(640), 1e-5, torch.zeros(1, 640), accumulate=True)
     kernels.rms_norm(torch.zeros(1, 4096), torch.zeros(4096), 1e-5, torch.zeros(1, 4096, dtype=dtype))
-    kernels.silu_mul(torch.zeros(1, 2048), torch.zeros(1, 1024, dtype=dtype))
+    for gelu in (False, True):
+        kernels.glu(torch.zeros(1, 2048), torch.zeros(1, 1024, dtype=dtype), gelu)
     for group, head_dim in [(3, 64), (4, 128), (2, 256)]:
         for rows in (1, attention.SPREAD_ROWS + 1):
             index, qkv = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, 2 * (group + 2) * head_dim)

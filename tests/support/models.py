@@ -1,17 +1,35 @@
 """Checkpoints for tests."""
 
+import copy
 import json
 
+import pytest
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 131
 
 
-def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, **overrides):
-    """Random weights, in sizes that fill no vector, tile or panel evenly."""
+WINDOW = {"sliding_window": 21}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+# Each with what sets it apart turned on.
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": WINDOW,
+    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"head_dim": 20, "tie_word_embeddings": True},
+    "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "phi3": WINDOW | {"partial_rotary_factor": 0.5},
+    "gemma3_text": WINDOW | {"head_dim": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]},
+    "mixtral": EXPERTS,
+}
+
+
+def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, family="llama", **overrides):
+    """Or another `family`. Random weights, in sizes that fill no vector, tile or panel evenly."""
     shape = {
         "vocab_size": TINY_VOCAB,
         "hidden_size": 72,
@@ -22,14 +40,33 @@ def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, **overrides)
         "max_position_embeddings": 256,
         "initializer_range": 0.15,
         "eos_token_id": None,
+        "bos_token_id": None,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**shape | overrides))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | overrides)))
     for name, weight in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
+        elif name.endswith(".bias"):
+            torch.nn.init.normal_(weight, std=0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def edit_json(path, drop=(), **changes):
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in drop} | changes))
+
+
+def assert_generates_as_transformers(model, prompt, result, tokens, tolerance):
+    expected = model.generate(
+        torch.tensor([prompt]), max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    assert result.tokens == expected.sequences[0, len(prompt) :].tolist()
+    for token, ours, logits in zip(result.tokens, result.logprobs, expected.logits, strict=True):
+        theirs = logits[0].log_softmax(-1)
+        assert ours.chosen == pytest.approx(theirs[token].item(), abs=tolerance)
+        assert [value for _, value in ours.top] == pytest.approx(theirs.topk(5).values.tolist(), abs=tolerance)
 
 
 WATERMARK = {"ngram_len": 4, "keys": [654, 400, 836, 123, 340, 443, 597, 160, 57918273645]}

@@ -28,6 +28,9 @@ def serve(
     ] = None,
     model: Annotated[str, Option(help="The same as MODEL, which wins.", show_default=False)] = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
     served_model_name: Annotated[str | None, Option(help="Answer to this model name, and to no other.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -63,6 +66,7 @@ def serve(
     settings = EngineSettings(
         model=model_argument or model,
         revision=revision,
+        trust_remote_code=trust_remote_code,
         device=device,
         kernels=kernels,
         dtype=dtype,

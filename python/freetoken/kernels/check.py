@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch, Choice, Kernels, Shaping
+from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, PAGE_SIZE, Batch, Choice, Kernels, Shaping
 from freetoken.kernels.reference import ReferenceKernels
 
 # Where rows are cut into batches. The many meet every size of tile, and both ways of going through splits.
@@ -28,6 +28,8 @@ class ModelShape(NamedTuple):
     kv_heads: int
     head_dim: int
     vocab_size: int
+    windowed: bool = False
+    experts: bool = False
 
 
 class KernelFault(Exception):
@@ -38,8 +40,11 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     reference, trial = ReferenceKernels(kernels.device), _Trial(shape, kernels.device)
     cases: dict[str, tuple[Rows, tuple[int, ...]]] = {"attention": (trial.attention(), _MANY)}
     for bits in (None, 8, 4):
-        cases[f"matmul of {f'int{bits}' if bits else shape.dtype}"] = (trial.matmul(bits), _MANY)
-        cases[f"embedding of {f'int{bits}' if bits else shape.dtype}, activation or norm"] = (trial.others(bits), _FEW)
+        kind = f"int{bits}" if bits else shape.dtype
+        cases[f"matmul of {kind}"] = (trial.matmul(bits), _MANY)
+        cases[f"embedding of {kind}, activation or norm"] = (trial.others(bits), _FEW)
+        if shape.experts:
+            cases[f"a mixture of experts of {kind}"] = (trial.experts(bits), _MANY)
     for name, (rows, cuts) in cases.items():
         pieces = torch.cat([rows(kernels, first, end) for first, end in pairwise(cuts)])
         _compare(name, pieces, rows(reference, 0, cuts[-1]))
@@ -92,20 +97,36 @@ class _Trial:
         return rows
 
     def others(self, bits: int | None) -> Rows:
-        table, gain = self.random(_FEW[-1], 512).to(self._shape.dtype), self.random(256)
+        table, gain = self.random(_FEW[-1], 512).to(self._shape.dtype), self.random(512)
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
             new = partial(torch.empty, end - first, device=self._device)
             embedded, gated, normed = new(512), new(256), new(256, dtype=kernels.operand_dtype(table.dtype))
             kernels.embed(self._range(first, end), kernels.pack(table, bits=bits), embedded)
-            kernels.silu_mul(embedded, gated)
-            kernels.rms_norm(gated, gain, 1e-5, normed)
+            kernels.norm_heads(embedded, gain[:128].view(2, -1), 1e-5)
+            kernels.affine(embedded, 2.0, gain)
+            kernels.glu(embedded, gated, gelu=bits == 8)
+            kernels.rms_norm(gated, gain[:256], 1e-5, normed)
             return normed.float()
 
         return rows
 
+    def experts(self, bits: int | None) -> Rows:
+        x, logits = self.random(_MANY[-1], 256), self.random(_MANY[-1], 3)
+        weights = self.random(3 * EXPERT_ALIGN, 256).to(self._shape.dtype)
+
+        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
+            new = partial(torch.zeros, end - first, device=self._device)
+            chosen, shares, products, out = new(2, dtype=torch.int32), new(2), new(2, 100).flatten(0, 1), new(100)
+            kernels.route(logits[first:end], True, chosen, shares)
+            kernels.matmul_experts(x[first:end], kernels.pack(weights, bits=bits), chosen, products)
+            kernels.mix_experts(products, shares, out)
+            return out
+
+        return rows
+
     def attention(self) -> Rows:
-        dtype, heads, kv_heads, head_dim, _ = self._shape
+        (dtype, heads, kv_heads, head_dim), window = self._shape[:4], 150 if self._shape.windowed else NO_WINDOW
         length, pages = _MANY[-1], _SECOND // PAGE_SIZE
         qkv, angles = self.random(length, (heads + 2 * kv_heads) * head_dim), self.random(length, head_dim // 2)
         rotations, page_table = torch.cat([angles.cos(), angles.sin()], 1), self._range(0, 2 * pages).view(-1, 2).T
@@ -120,7 +141,7 @@ class _Trial:
             own = F.pad(qkv[first:end].clone(), (0, 0, *padding))
             out = torch.empty(len(own), heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
             kernels.rope_store(own, rotations, batch, caches[kernels])
-            kernels.attention(own, batch, caches[kernels], head_dim**-0.5, out)
+            kernels.attention(own, batch, caches[kernels], head_dim**-0.5, out, window)
             return out[: end - first].float()
 
         return rows

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from freetoken.kernels import _native
-from freetoken.kernels.interface import Batch, Pick
+from freetoken.kernels.interface import NO_WINDOW, Batch, Pick
 from freetoken.kernels.stepwise import Stepwise
 
 _DTYPES = {
@@ -89,17 +89,34 @@ class CpuKernels(Stepwise):
     def refine(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
         self._backend.refine(x.numpy(), matrix, count, out.numpy())
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy())
+    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
+        self._backend.affine(x.numpy(), factor, bias.numpy())
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self._backend.silu_mul(gate_up.numpy(), out.numpy())
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
+        self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy(), accumulate)
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        self._backend.norm_heads(qkv.numpy(), weights.numpy(), eps)
+
+    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+        self._backend.glu(gate_up.numpy(), out.numpy(), gelu)
 
     def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: _native.KvLayer) -> None:
         self._backend.rope_store(qkv.numpy(), rotations.numpy(), _placement(batch), cache)
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: _native.KvLayer, scale: float, out: Tensor) -> None:
-        self._backend.attention(qkv.numpy(), _placement(batch), cache, scale, out.numpy())
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: _native.KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+    ) -> None:
+        self._backend.attention(qkv.numpy(), _placement(batch), cache, scale, out.numpy(), window)
+
+    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+        self._backend.route(logits.numpy(), normalize, chosen.numpy(), shares.numpy())
+
+    def matmul_experts(self, x: Tensor, matrix: _native.Matrix, chosen: Tensor, out: Tensor) -> None:
+        self._backend.matmul_experts(x.numpy(), matrix, chosen.numpy(), out.numpy())
+
+    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+        self._backend.mix_experts(x.numpy(), shares.numpy(), out.numpy())
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
 GROUP_SIZE = 32  # neighbouring inputs that share a scale in a quantized matrix
+EXPERT_ALIGN = 128  # in a matrix that stacks experts, each is padded to a multiple of so many outputs
+NO_WINDOW = 1 << 30
 
 # Each back end lays these out as it likes, and only its kernels look inside.
 Matrix: TypeAlias = Any
@@ -99,10 +101,16 @@ class Kernels(Protocol):
     def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         """`out` is roughly the matmul. Make each row's `count` highest values exact, and perhaps others."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
+        """`x * factor + bias`, in place."""
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        """SiLU of each row's first half, times its second half."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None: ...
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        """An RMS norm, in place, of as many of each row's heads as `weights` has rows."""
+
+    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+        """SiLU of each row's first half, or GELU in its tanh form, times its second half."""
 
     def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
         """Rotate queries and keys in place, then write keys and values to the cache.
@@ -110,8 +118,22 @@ class Kernels(Protocol):
         A row of `rotations` is a position's cosines and then its sines, `head_dim` numbers in all.
         """
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor) -> None:
-        """Causal attention of each row's queries over the cache, which already holds the row's own key."""
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+    ) -> None:
+        """Attention of each row's queries over the last `window` keys up to its own, which the cache already holds."""
+
+    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+        """Each row's likeliest experts, in order, and their softmax: over all, or over the chosen if `normalize`.
+
+        `chosen` is int32. Of equals, the lowest comes first.
+        """
+
+    def matmul_experts(self, x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
+        """A row of `out` for each element of `chosen`. `x` has as many, or else one for each row of `chosen`."""
+
+    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+        """Add to each row of `out` its experts' rows of `x`, weighted by their `shares`."""
 
     # Sampling kernels
 

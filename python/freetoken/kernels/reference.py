@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import GROUP_SIZE, PAGE_SIZE, Batch, Pick
+from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, PAGE_SIZE, Batch, Pick
 from freetoken.kernels.stepwise import Stepwise
 
 _WORD = 0xFFFFFFFF
@@ -28,6 +28,10 @@ def gumbel_noise(key: int, size: int) -> Tensor:
     # smallest uniforms, where floats are dense, so rare tokens get their true chance.
     uniform = (bits.double() + 0.5) * 2.0**-32
     return -torch.log(-torch.log1p(-uniform))
+
+
+def _normed(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
 def _in_groups(rows: Tensor) -> Tensor:
@@ -60,6 +64,9 @@ class Quantized(NamedTuple):
 
     def weights(self, outputs: Tensor | slice = slice(None)) -> Tensor:
         return (self.levels[outputs] * self.scales[outputs].float()).flatten(1)[:, : self.inputs]
+
+    def part(self, outputs: slice) -> "Quantized":
+        return Quantized(self.levels[outputs], self.scales[outputs], self.inputs)
 
 
 class ReferenceKernels(Stepwise):
@@ -96,12 +103,20 @@ class ReferenceKernels(Stepwise):
         self.matmul(x, matrix, exact)
         out.scatter_(1, highest, exact.gather(1, highest))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
+        x.mul_(factor).add_(bias)
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
+        normed = _normed(x, eps) * weight
+        out.copy_(out + normed if accumulate else normed)
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
+        heads.copy_(_normed(heads, eps) * weights)
+
+    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         gate, up = gate_up.chunk(2, dim=-1)
-        out.copy_(F.silu(gate) * up)
+        out.copy_((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up)
 
     def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: Tensor) -> None:
         kv_heads, head_dim = cache.shape[-2:]
@@ -113,7 +128,9 @@ class ReferenceKernels(Stepwise):
         cache[0, pages, slots] = heads[:, -2 * kv_heads : -kv_heads].to(cache.dtype)
         cache[1, pages, slots] = heads[:, -kv_heads:].to(cache.dtype)
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: Tensor, scale: float, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: Tensor, scale: float, out: Tensor, window: int = NO_WINDOW
+    ) -> None:
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[-1]))
         for sequence in batch.sequences.unique().tolist():
             own = (batch.sequences == sequence).nonzero().flatten()
@@ -121,11 +138,29 @@ class ReferenceKernels(Stepwise):
             pages = batch.page_table[sequence, : math.ceil(length / PAGE_SIZE)]
             keys, values = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2).float()
             for rows in own.split(_QUERIES_AT_ONCE):
-                visible = torch.arange(length, device=self.device) <= batch.positions[rows, None]
+                ago = batch.positions[rows, None] - torch.arange(length, device=self.device)
+                visible = (ago >= 0) & (ago < window)
                 mixed = F.scaled_dot_product_attention(
                     queries[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
                 )
                 out[rows] = mixed.transpose(0, 1).flatten(1)
+
+    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+        best = logits.argsort(descending=True, stable=True)[:, : chosen.shape[1]]
+        chosen.copy_(best)
+        shares.copy_(logits.gather(1, best).softmax(-1) if normalize else logits.softmax(-1).gather(1, best))
+
+    def matmul_experts(self, x: Tensor, matrix: Tensor | Quantized, chosen: Tensor, out: Tensor) -> None:
+        width = out.shape[1]
+        for expert in chosen.unique().tolist():
+            rows, first = (chosen.flatten() == expert).nonzero().flatten(), expert * (width + -width % EXPERT_ALIGN)
+            outputs, product = slice(first, first + width), out[rows]
+            part = matrix.part(outputs) if isinstance(matrix, Quantized) else matrix[outputs]
+            self.matmul(x[rows // (len(out) // len(x))], part, product)
+            out[rows] = product
+
+    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+        out += (x.view(*shares.shape, -1) * shares[..., None]).sum(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)

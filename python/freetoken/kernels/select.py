@@ -13,14 +13,15 @@ from freetoken.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device_name: str, threads: int, shape: ModelShape, own: bool = True) -> Kernels:
+def select_kernels(device_name: str, threads: int, shape: ModelShape | None, own: bool = True) -> Kernels:
+    """With no `shape` they will only sample, for a model that torch runs."""
     device = _find_device(device_name)
     kernels = None
     if own and device.type == "cpu":
-        kernels = _cpu(threads)
-    elif own and device.type == "cuda":
+        kernels = _cpu(threads if shape else 1)
+    elif own and shape and device.type == "cuda":
         kernels = _cuda(device, shape)
-    torch.set_num_threads(1 if kernels else threads)  # torch's idle threads spin, on the cores that ours need
+    torch.set_num_threads(1 if kernels and shape else threads)  # its idle threads spin, on cores that ours need
     return kernels or ReferenceKernels(device)
 
 

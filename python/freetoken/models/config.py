@@ -1,89 +1,221 @@
-"""A checkpoint's config.json and generation_config.json.
+"""A checkpoint's config.json, as far as our decoder can honour it.
 
-These are read directly because importing transformers' config classes beside torch doubles the time to start.
+It is read directly because importing transformers' config classes beside torch doubles the time to start.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from freetoken.errors import StartupError
+from freetoken.errors import NotNative, StartupError
 from freetoken.files import read_json
-from freetoken.message import SamplingDefaults
+from freetoken.kernels.interface import NO_WINDOW
+from freetoken.models.families import FAMILIES, Family
+from freetoken.models.rope import Rope, read_rope
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_ACTIVATIONS = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}  # whether it is GELU
+_UNIMPLEMENTED = (
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "per_layer_config",
+    "use_bidirectional_attention",
+)
+
+
+class LayerConfig(NamedTuple):
+    rope: Rope | None
+    window: int
+    sparse: bool  # a mixture of experts
+
+
+class Experts(NamedTuple):
+    total: int
+    chosen: int  # for each row
+    size: int
+    normalize: bool
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    layers: int
+    layers: tuple[LayerConfig, ...]
+    experts: Experts
     heads: int
     kv_heads: int
     head_dim: int
+    attention_scale: float
+    attention_bias: bool
+    mlp_bias: bool
+    gelu: bool
     norm_eps: float
-    rope: dict[str, Any]
     context: int
     tied_head: bool
     dtype: str | None
-    eos_token_ids: frozenset[int]
-    sampling: SamplingDefaults
 
     @property
     def matmul_weights(self) -> int:
-        """Those that every row of a step is multiplied by."""
+        """Those that one row of a step is multiplied by."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + self.vocab_size)
+        sparse, dense = self.experts.chosen * self.experts.size, self.intermediate_size
+        per_layer = (attention + 3 * (sparse if layer.sparse else dense) for layer in self.layers)
+        return self.hidden_size * (sum(per_layer) + self.vocab_size)
 
     @property
     def cached_values(self) -> int:
         """In the KV cache, for each token."""
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        return 2 * len(self.layers) * self.kv_heads * self.head_dim
+
+
+class _Fields(msgspec.Struct, kw_only=True):
+    """In transformers' spelling, with the defaults of a Llama."""
+
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    hidden_act: str = "silu"
+    hidden_activation: str | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    torch_dtype: str | None = None
+
+    max_position_embeddings: _Size = 2048
+    original_max_position_embeddings: _Size | None = None
+    rope_theta: float = 1e4
+    rope_local_base_freq: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    no_rope_layers: list[int] | None = None  # despite the name, 1 for a layer that has RoPE
+    no_rope_layer_interval: _Size | None = None
+
+    layer_types: list[str] | None = None
+    use_sliding_window: bool = True
+    sliding_window: int | None = None
+    sliding_window_pattern: _Size | None = None
+    max_window_layers: int | None = None
+
+    num_experts: int | None = None
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: _Size | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: _Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    def layer(self, index: int) -> LayerConfig:
+        rotates = (index + 1) % self.no_rope_layer_interval != 0 if self.no_rope_layer_interval else True
+        rotates = bool(self.no_rope_layers[index]) if self.no_rope_layers else rotates
+        kind = self.layer_types[index] if self.layer_types else _SLIDING if self._slides(index, rotates) else _FULL
+        if kind not in (_FULL, _SLIDING):
+            raise NotNative(f"it has layers of type {kind!r}")
+        window = self.sliding_window if kind == _SLIDING and self.use_sliding_window else None
+        sparse = (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())
+        return LayerConfig(
+            self._rope(kind) if rotates else None,
+            min(window or NO_WINDOW, NO_WINDOW),
+            sparse and self.experts().total > 0,
+        )
+
+    def experts(self) -> Experts:
+        total = self.num_local_experts if self.num_experts is None else self.num_experts
+        if total and not 0 < self.num_experts_per_tok <= total:
+            raise ValueError(f"num_experts_per_tok must be from 1 to {total}")
+        size = self.moe_intermediate_size or self.intermediate_size
+        return Experts(total, self.num_experts_per_tok if total else 0, size, self.norm_topk_prob)
+
+    def _slides(self, index: int, rotates: bool) -> bool:
+        """Each family's rule from before `layer_types`."""
+        if self.sliding_window_pattern:
+            return (index + 1) % self.sliding_window_pattern != 0
+        if self.no_rope_layer_interval:
+            return not rotates
+        return self.experts().total > 0 or index >= (self.max_window_layers or 0)
+
+    def _rope(self, kind: str) -> Rope:
+        local = self.rope_local_base_freq if kind == _SLIDING else None
+        newer = self.rope_parameters or {}
+        older = {} if local else self.rope_scaling or {}
+        given = (newer.get(kind) or {}) | older if {_FULL, _SLIDING} & newer.keys() else older or newer
+        trained = self.original_max_position_embeddings
+        return read_rope(
+            {"rope_theta": local or self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor or 1.0}
+            | given
+            | ({"original_max_position_embeddings": trained} if trained else {}),
+            self.max_position_embeddings,
+        )
 
 
 def load_config(folder: Path) -> ModelConfig:
-    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    """Raises NotNative for what only transformers can run."""
+    path = folder / "config.json"
+    if not path.exists() and any(folder.glob("*.gguf")):
+        raise StartupError(f"{folder} holds GGUF files, which are not supported: use the model's safetensors")
     raw = read_json(path, dict[str, Any])
-    generation = read_json(generation_path, dict[str, Any]) if generation_path.exists() else {}
-    _refuse_unsupported(raw)
     try:
-        heads = raw["num_attention_heads"]
-        rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-        eos = _as_list(raw.get("eos_token_id")) + _as_list(generation.get("eos_token_id"))
-        fields = {
-            "vocab_size": raw["vocab_size"],
-            "hidden_size": raw["hidden_size"],
-            "intermediate_size": raw["intermediate_size"],
-            "layers": raw["num_hidden_layers"],
-            "heads": heads,
-            "kv_heads": raw.get("num_key_value_heads") or heads,
-            "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
-            "norm_eps": raw.get("rms_norm_eps", 1e-6),
-            "rope": {"rope_theta": raw.get("rope_theta", 10000.0), "rope_type": rope.get("type", "default"), **rope},
-            "context": raw.get("max_position_embeddings", 2048),
-            "tied_head": raw.get("tie_word_embeddings", False),
-            "dtype": raw.get("dtype") or raw.get("torch_dtype"),
-            "eos_token_ids": [token for token in eos if 0 <= token < raw["vocab_size"]],  # no other can be sampled
-            "sampling": {name: value for name, value in generation.items() if value is not None}
-            | ({"temperature": 0} if generation.get("do_sample") is False else {}),
-        }
-        return msgspec.convert(fields, ModelConfig)
-    except KeyError as error:
-        raise StartupError(f"{path} has no {error}") from error
-    except (AttributeError, TypeError, msgspec.ValidationError) as error:
-        raise StartupError(f"{path} or {generation_path.name} has a bad value: {error}") from error
+        if raw.get("quantization_config") or raw.get("quantization"):
+            raise StartupError("pre-quantized checkpoints are not supported: use the 16-bit one, with --quantization")
+        return _interpret(raw)
+    except (AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path} has a bad value: {error}") from error
 
 
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []
+def _interpret(raw: dict[str, Any]) -> ModelConfig:
+    if raw.get("model_type") == "gemma3":  # the text model, without the vision tower
+        raw = raw | (raw.get("text_config") or {}) | {"model_type": "gemma3_text", "architectures": None}
+    if not (family := FAMILIES.get(raw.get("model_type", ""))):
+        raise NotNative(f"its model_type is {raw.get('model_type')!r}")
+    if family.architecture not in (raw.get("architectures") or [family.architecture]):
+        raise NotNative(f"its architecture is {raw['architectures'][0]!r}")
+    for name in _UNIMPLEMENTED:
+        if raw.get(name):
+            raise NotNative(f"it sets {name}")
+    if raw.get("is_causal") is False:
+        raise NotNative("it turns is_causal off")
 
-
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if raw.get("model_type") != "llama":
-        raise StartupError(f"model_type {raw.get('model_type')!r} is not supported: only 'llama' is")
-    if raw.get("quantization_config"):
-        raise StartupError("quantized checkpoints are not supported: use the 16-bit or 32-bit one")
-    only = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1.0}
-    for key, value in only.items():
-        if raw.get(key, value) != value:
-            raise StartupError(f"{key} = {raw[key]!r} in config.json is not supported: only {value!r} is")
+    given = msgspec.convert(family.defaults | raw, _Fields)
+    if (activation := given.hidden_activation or given.hidden_act) not in _ACTIVATIONS:
+        raise NotNative(f"its activation is {activation!r}")
+    layers = tuple(map(given.layer, range(given.num_hidden_layers)))
+    ropes = [layer.rope for layer in layers if layer.rope]
+    if not family.partial_rope and any(rope.partial_rotary_factor != 1 for rope in ropes):
+        raise NotNative("it sets partial_rotary_factor")
+    heads = given.num_attention_heads
+    head_dim, kv_heads = given.head_dim or given.hidden_size // heads, given.num_key_value_heads or heads
+    if heads % kv_heads or head_dim % 2:
+        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    for rope in ropes:
+        if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == rope.pairs(head_dim):
+            raise ValueError(f"short_factor and long_factor must each have {rope.pairs(head_dim)} numbers")
+    return ModelConfig(
+        family=family,
+        vocab_size=given.vocab_size,
+        hidden_size=given.hidden_size,
+        intermediate_size=given.intermediate_size,
+        layers=layers,
+        experts=given.experts(),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        attention_scale=(given.query_pre_attn_scalar or head_dim) ** -0.5,
+        attention_bias=given.attention_bias,
+        mlp_bias=given.mlp_bias,
+        gelu=_ACTIVATIONS[activation],
+        norm_eps=given.rms_norm_eps,
+        context=max([given.max_position_embeddings, *(rope.reach for rope in ropes)]),
+        tied_head=given.tie_word_embeddings,
+        dtype=given.dtype or given.torch_dtype,
+    )

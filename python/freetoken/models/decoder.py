@@ -1,32 +1,21 @@
-"""A Llama decoder, written once against the kernel interface."""
+"""One decoder for every family, written once against the kernel interface."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from freetoken.errors import StartupError
 from freetoken.kernels.interface import Batch, Kernels, KvLayer, Matrix
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
-from freetoken.models.rope import rope_frequencies, rope_table
+from freetoken.models.weights import Attention, Linear, Mlp, WeightReader
 
 _CONTENDERS = 12
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Matrix
-    attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
-
-
-@dataclass(frozen=True)
 class Activations:
-    """Every buffer that a forward pass writes, each `[rows, width]`. All layers use the same ones."""
+    """Every buffer that a forward pass writes, each with a row for each of the batch. All layers use the same ones."""
 
     hidden: Tensor
     normed: Tensor
@@ -34,6 +23,14 @@ class Activations:
     attended: Tensor
     gate_up: Tensor
     gated: Tensor
+    branch: Tensor  # what a block adds to `hidden`, where that needs a norm first
+
+    routing: Tensor
+    chosen: Tensor
+    shares: Tensor
+    expert_gate_up: Tensor  # [rows, chosen, width], as the next two are
+    expert_gated: Tensor
+    expert_out: Tensor
 
     def first(self, rows: int) -> "Activations":
         return Activations(*(buffer[:rows] for buffer in vars(self).values()))
@@ -56,43 +53,19 @@ class Decoder:
         self.dtype = dtype
         self.context = context
         self._original = original
-        self._rotations = rope_table(rope_frequencies(config.rope, config.head_dim), context).to(kernels.device)
+        self._no_bias = torch.zeros(config.hidden_size, device=kernels.device)
 
-        if f"model.layers.{config.layers}.input_layernorm.weight" in checkpoint:
-            raise StartupError(f"the checkpoint has more layers than the {config.layers} in config.json")
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        read = WeightReader(config, checkpoint, kernels, dtype, context)
         # Most of the harm of 4 bits is done in the head and in the first and last layers.
-        careful, outer = 8 if bits else None, (0, config.layers - 1)
-
-        def norm(name: str) -> Tensor:
-            return checkpoint.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True)
-
-        def matrix(prefix: str, bits: int | None, inputs: int, **outputs: int) -> Matrix:
-            """The named projections of one input, stacked so that a single matmul does them all."""
-            parts = [checkpoint.read(f"{prefix}{name}.weight", size, inputs) for name, size in outputs.items()]
-            return kernels.pack(*(part.to(dtype) for part in parts), bits=bits)
-
-        def layer(name: str, bits: int | None) -> Layer:
-            return Layer(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                qkv=matrix(f"{name}.self_attn.", bits, hidden, q_proj=q, k_proj=kv, v_proj=kv),
-                attention_out=matrix(f"{name}.self_attn.", bits, q, o_proj=hidden),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                gate_up=matrix(f"{name}.mlp.", bits, hidden, gate_proj=inner, up_proj=inner),
-                down=matrix(f"{name}.mlp.", bits, inner, down_proj=hidden),
-            )
-
-        def table(prefix: str, name: str) -> Matrix:
-            return matrix(prefix, bits if original else careful, hidden, **{name: config.vocab_size})
-
-        self._embedding: Matrix = original._embedding if original else table("model.", "embed_tokens")
-        self._layers = [layer(f"model.layers.{i}", careful if i in outer else bits) for i in range(config.layers)]
-        self._norm = norm("model.norm")
+        careful, outer = 8 if bits else None, (0, len(config.layers) - 1)
+        layer_bits = [careful if index in outer else bits for index in range(len(config.layers))]
+        self._embedding: Matrix = original._embedding if original else read.embedding(careful)
+        self._layers = [(read.attention(*each), read.mlp(*each)) for each in enumerate(layer_bits)]
+        self._norm = read.final_norm()
         if config.tied_head:
-            self._head: Matrix = table("model.", "embed_tokens") if original else self._embedding
+            self._head: Matrix = read.embedding(bits) if original else self._embedding
         else:
-            self._head = table("", "lm_head")
+            self._head = read.head(bits if original else careful)
 
     def new_cache(self, pages: int) -> list[KvLayer]:
         return [
@@ -101,32 +74,39 @@ class Decoder:
         ]
 
     def new_activations(self, rows: int) -> Activations:
-        c, operand = self.config, self.kernels.operand_dtype(self.dtype)
+        c, operand, (experts, chosen, size, _) = (
+            self.config,
+            self.kernels.operand_dtype(self.dtype),
+            self.config.experts,
+        )
         return Activations(
             hidden=self._buffer(rows, c.hidden_size),
-            normed=self._buffer(rows, c.hidden_size, operand),
+            normed=self._buffer(rows, c.hidden_size, dtype=operand),
             qkv=self._buffer(rows, (c.heads + 2 * c.kv_heads) * c.head_dim),
-            attended=self._buffer(rows, c.heads * c.head_dim, operand),
+            attended=self._buffer(rows, c.heads * c.head_dim, dtype=operand),
             gate_up=self._buffer(rows, 2 * c.intermediate_size),
-            gated=self._buffer(rows, c.intermediate_size, operand),
+            gated=self._buffer(rows, c.intermediate_size, dtype=operand),
+            branch=self._buffer(rows, c.hidden_size),
+            routing=self._buffer(rows, experts),
+            chosen=self._buffer(rows, chosen, dtype=torch.int32),
+            shares=self._buffer(rows, chosen),
+            expert_gate_up=self._buffer(rows, chosen, 2 * size),
+            expert_gated=self._buffer(rows, chosen, size, dtype=operand),
+            expert_out=self._buffer(rows, chosen, c.hidden_size),
         )
 
     def forward(self, batch: Batch, cache: list[KvLayer], x: Activations) -> None:
         """Add the batch to the cache, and leave its final states in `x.normed`. Can be captured."""
-        k, eps, scale = self.kernels, self.config.norm_eps, self.config.head_dim**-0.5
+        k, c = self.kernels, self.config
         k.embed(batch.tokens, self._embedding, out=x.hidden)
-        for layer, kv in zip(self._layers, cache, strict=True):
-            k.rms_norm(x.hidden, layer.attention_norm, eps, out=x.normed)
-            k.matmul(x.normed, layer.qkv, out=x.qkv)
-            k.rope_store(x.qkv, self._rotations, batch, kv)
-            k.attention(x.qkv, batch, kv, scale, out=x.attended)
-            k.matmul(x.attended, layer.attention_out, out=x.hidden, accumulate=True)
-
-            k.rms_norm(x.hidden, layer.mlp_norm, eps, out=x.normed)
-            k.matmul(x.normed, layer.gate_up, out=x.gate_up)
-            k.silu_mul(x.gate_up, out=x.gated)
-            k.matmul(x.gated, layer.down, out=x.hidden, accumulate=True)
-        k.rms_norm(x.hidden, self._norm, eps, out=x.normed)
+        if c.family.gemma:
+            k.affine(x.hidden, c.hidden_size**0.5, self._no_bias)
+        for (attention, mlp), kv in zip(self._layers, cache, strict=True):
+            k.rms_norm(x.hidden, attention.norm, c.norm_eps, out=x.normed)
+            self._attend(attention, batch, kv, x)
+            k.rms_norm(x.hidden, mlp.norm, c.norm_eps, out=x.normed)
+            (self._dense if mlp.router is None else self._sparse)(mlp, x)
+        k.rms_norm(x.hidden, self._norm, c.norm_eps, out=x.normed)
 
     def logits(self, states: Tensor) -> Tensor:
         out = self._buffer(states.shape[0], self.config.vocab_size)
@@ -135,5 +115,41 @@ class Decoder:
             self.kernels.refine(states, self._original._head, _CONTENDERS, out)
         return out
 
-    def _buffer(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(rows, width, dtype=dtype, device=self.kernels.device)
+    def _attend(self, block: Attention, batch: Batch, kv: KvLayer, x: Activations) -> None:
+        k, c = self.kernels, self.config
+        self._project(x.normed, block.qkv, out=x.qkv)
+        if block.head_norms is not None:
+            k.norm_heads(x.qkv, block.head_norms, c.norm_eps)
+        k.rope_store(x.qkv, block.rotations, batch, kv)
+        k.attention(x.qkv, batch, kv, c.attention_scale, out=x.attended, window=block.window)
+        self._add_to_hidden(x.attended, block.out, block.post_norm, x)
+
+    def _dense(self, block: Mlp, x: Activations) -> None:
+        self._project(x.normed, block.gate_up, out=x.gate_up)
+        self.kernels.glu(x.gate_up, out=x.gated, gelu=self.config.gelu)
+        self._add_to_hidden(x.gated, block.down, block.post_norm, x)
+
+    def _sparse(self, block: Mlp, x: Activations) -> None:
+        k = self.kernels
+        gate_up, gated, out = (each.flatten(0, 1) for each in (x.expert_gate_up, x.expert_gated, x.expert_out))
+        k.matmul(x.normed, block.router, out=x.routing)
+        k.route(x.routing, self.config.experts.normalize, x.chosen, x.shares)
+        k.matmul_experts(x.normed, block.gate_up.matrix, x.chosen, out=gate_up)
+        k.glu(gate_up, out=gated, gelu=self.config.gelu)
+        k.matmul_experts(gated, block.down.matrix, x.chosen, out=out)
+        k.mix_experts(out, x.shares, out=x.hidden)
+
+    def _add_to_hidden(self, inputs: Tensor, linear: Linear, norm: Tensor | None, x: Activations) -> None:
+        if norm is None:
+            self._project(inputs, linear, out=x.hidden, accumulate=True)
+        else:
+            self._project(inputs, linear, out=x.branch)
+            self.kernels.rms_norm(x.branch, norm, self.config.norm_eps, out=x.hidden, accumulate=True)
+
+    def _project(self, inputs: Tensor, linear: Linear, out: Tensor, accumulate: bool = False) -> None:
+        self.kernels.matmul(inputs, linear.matrix, out, accumulate)
+        if linear.bias is not None:
+            self.kernels.affine(out, 1.0, linear.bias)
+
+    def _buffer(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.kernels.device)

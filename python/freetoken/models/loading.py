@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 
+from freetoken.errors import NotNative
 from freetoken.kernels.check import ModelShape
-from freetoken.kernels.interface import GROUP_SIZE, Kernels
+from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import load_config
 from freetoken.models.decoder import Decoder
@@ -17,14 +18,16 @@ class ModelSource:
     def __init__(self, folder: str | Path, dtype: str = "auto", bits: int | None = None) -> None:
         self.folder = Path(folder)
         self.config = config = load_config(self.folder)
+        if any(self.folder.glob("pytorch_model*.bin")) and not any(self.folder.glob("model*.safetensors")):
+            raise NotNative("its weights are not in safetensors files")
         self.dtype_name = dtype if dtype != "auto" else config.dtype if config.dtype in _DTYPES else "float32"
         self.bits = bits
         self._dtype = _DTYPES[self.dtype_name]
 
     @property
     def shape(self) -> ModelShape:
-        config = self.config
-        return ModelShape(self._dtype, config.heads, config.kv_heads, config.head_dim, config.vocab_size)
+        c, windowed = self.config, any(layer.window != NO_WINDOW for layer in self.config.layers)
+        return ModelShape(self._dtype, c.heads, c.kv_heads, c.head_dim, c.vocab_size, windowed, c.experts.total > 0)
 
     @property
     def bytes_per_weight(self) -> float:

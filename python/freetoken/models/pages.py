@@ -49,6 +49,8 @@ class Sequence:
 class PagePool:
     """Every page is held by sequences, or is idle but still cached, or is blank."""
 
+    shares = True
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders: Counter[int] = Counter()
@@ -107,7 +109,7 @@ class PagePool:
         Only rows of committed tokens may be counted: a rejected draft's keys lie in the slots after them.
         """
         sequence.computed += rows
-        for index in range(sequence.published, sequence.computed // PAGE_SIZE):
+        for index in range(sequence.published, sequence.computed // PAGE_SIZE) if self.shares else ():
             page, digest = sequence.pages[index], sequence.digest(index)
             if self._by_digest.setdefault(digest, page) == page:
                 self._digest_of[page] = digest

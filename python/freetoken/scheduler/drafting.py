@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from freetoken.errors import NotNative, StartupError
 from freetoken.kernels.interface import Kernels
 from freetoken.models.loading import ModelSource
 from freetoken.models.pages import PagePool, pages_for
@@ -55,7 +56,10 @@ def choose_drafters(
         return None
     lookup, length = name in ("auto", "lookup"), settings.draft_tokens
     if settings.draft_model:
-        return Drafters(lookup, length, ModelSource(settings.draft_model, bits=8))
+        try:
+            return Drafters(lookup, length, ModelSource(settings.draft_model, bits=8))
+        except NotNative as reason:
+            raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
     copy = ModelSource(settings.model, settings.dtype, bits=4)
     if name == "self" or (name == "auto" and target.bits != 4 and copy.weight_bytes < free_bytes):
         return Drafters(lookup, length, copy, is_copy=True)
@@ -130,7 +134,8 @@ def _time_steps(runners: list[Runner], limits: Limits) -> list[dict[int, float]]
         if rows in timings[0] and time.perf_counter() > deadline:
             continue
         for runner, seconds in zip(runners, timings, strict=True):
+            tokens = [row % runner.decoder.config.vocab_size for row in range(rows)]  # each meets its own experts
             start = time.perf_counter()
-            runner([Span([0] * rows, 0, list(range(pages_for(rows))), rows)])[0][0, 0].item()
+            runner([Span(tokens, 0, list(range(pages_for(rows))), rows)])[0][0, 0].item()
             seconds[rows] = min(time.perf_counter() - start, seconds.get(rows, math.inf))
     return timings

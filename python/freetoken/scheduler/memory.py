@@ -26,7 +26,7 @@ def plan_memory(settings: EngineSettings, target: ModelSource, kernels: Kernels)
     """A copy that nobody asked for gets only what the context leaves. On a GPU, the cache then takes all the rest."""
     on_gpu = kernels.device.type == "cuda"
     fills = on_gpu and kernels.row_invariant  # the torch back end needs room whose size is not known ahead
-    rows = settings.max_num_batched_tokens or (GPU_ROWS if on_gpu else CPU_ROWS)
+    rows = _rows(settings, on_gpu)
     free = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     free -= _working_bytes(target.config, rows) if on_gpu else 0
     sizing = _Sizing(settings, target.config.context, rows, on_gpu, fills)
@@ -38,9 +38,18 @@ def plan_memory(settings: EngineSettings, target: ModelSource, kernels: Kernels)
         free -= drafters.model.weight_bytes
         token_bytes += 0 if drafters.is_copy else drafters.model.token_bytes
     limits = sizing.limits(free, token_bytes, take_all=fills)
-    if limits.context < target.config.context and not settings.max_model_len:
-        log.warning("The context is cut from %d to the KV cache's %d tokens.", target.config.context, limits.context)
-    return limits, drafters
+    return sizing.announce(limits), drafters
+
+
+def plan_fallback(settings: EngineSettings, context: int, token_bytes: int, device: torch.device) -> Limits:
+    """For a model that transformers has loaded already."""
+    on_gpu = device.type == "cuda"
+    sizing = _Sizing(settings, context, _rows(settings, on_gpu), on_gpu, fills=False)
+    return sizing.announce(sizing.limits(_free_memory(device, settings.gpu_memory_utilization), token_bytes))
+
+
+def _rows(settings: EngineSettings, on_gpu: bool) -> int:
+    return settings.max_num_batched_tokens or (GPU_ROWS if on_gpu else CPU_ROWS)
 
 
 def _free_memory(device: torch.device, utilization: float) -> int:
@@ -53,7 +62,8 @@ def _free_memory(device: torch.device, utilization: float) -> int:
 
 def _working_bytes(config: ModelConfig, rows: int) -> int:
     """Activations for the model and a drafter, and logits with a copy to sample from, all in float32."""
-    activations = 2 * config.hidden_size + 3 * config.intermediate_size + 4 * config.heads * config.head_dim
+    activations = 3 * config.hidden_size + 3 * config.intermediate_size + 4 * config.heads * config.head_dim
+    activations += config.experts.chosen * (3 * config.experts.size + config.hidden_size)
     return 2 * 4 * rows * (activations + config.vocab_size) + _GPU_SCRATCH
 
 
@@ -81,6 +91,11 @@ class _Sizing:
                 raise self._shortage(context, context * token_bytes - free_bytes)
             raise StartupError(f"--max-model-len {context} does not fit in {tokens} tokens: raise --kv-cache-tokens")
         return Limits(min(context, tokens), pages_for(tokens), min(settings.max_num_seqs, self.rows), self.rows)
+
+    def announce(self, limits: Limits) -> Limits:
+        if limits.context < self.longest and not self.settings.max_model_len:
+            log.warning("The context is cut from %d to the KV cache's %d tokens.", self.longest, limits.context)
+        return limits
 
     def _shortage(self, tokens: int, missing: int) -> StartupError:
         message = f"not enough memory for the weights and a KV cache of {tokens} tokens: {missing / 1e9:.1f} GB short"

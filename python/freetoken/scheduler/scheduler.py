@@ -54,9 +54,9 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits) -> None:
+    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits, pool: PagePool | None = None) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.pages)
+        self.pool = pool or PagePool(limits.pages)
         self.running: list[Request] = []  # both oldest first
         self.waiting: deque[Request] = deque()
         self.totals = Totals()
@@ -117,7 +117,8 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.limits.requests:
             return False
         request = self.waiting[0]
-        others = [] if request.unscored else [sequence for each in self.running for sequence in each.sequences]
+        sharing = self.running if self.pool.shares and not request.unscored else []
+        others = [sequence for each in sharing for sequence in each.sequences]
         if any(other.is_prefilling(sequence) for other in others for sequence in request.sequences):
             return False
         skippable = request.unscored.start if request.unscored else None

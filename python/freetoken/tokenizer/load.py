@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from freetoken.errors import StartupError
+from freetoken.errors import StartupError, explain_loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
+def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the kind depends on which file is missing or damaged
-        raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
+        raise explain_loading(f"the tokenizer in {folder}", error) from error
     if not tokenizer.encode("a", add_special_tokens=False):  # without its files, a tokenizer may load as an empty one
         raise StartupError(f"the tokenizer in {folder} has no vocabulary: is tokenizer.json missing?")
     return tokenizer

@@ -63,7 +63,8 @@ void rope_store(Context& context, Rows qkv, Rows rotations, const Placement& at,
   });
 }
 
-void attention(Context& context, Rows qkv, const Placement& at, const KvLayer& cache, float scale, Rows out) {
+void attention(Context& context, Rows qkv, const Placement& at, const KvLayer& cache, float scale, Rows out,
+               int window) {
   // A query is one head of one row. Those that share a KV head are numbered row by row.
   const int64_t dim = cache.head_dim, group = out.width / dim / cache.heads;
   struct Task {
@@ -94,6 +95,7 @@ void attention(Context& context, Rows qkv, const Placement& at, const KvLayer& c
       tile.query[query - first] = qkv[row] + offset;
       tile.out[query - first] = out[row] + offset;
       tile.length[query - first] = at.positions[row] + 1;
+      tile.start[query - first] = std::max(at.positions[row] + 1 - window, 0);
     }
     tile.pages = at.pages(first / group);
     tile.keys = cache.data + cache.keys_at(head) * size_of(cache.dtype);

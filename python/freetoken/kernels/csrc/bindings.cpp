@@ -24,6 +24,7 @@ using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
 using Floats = Array<float, 1>;
 using FloatRows = Array<float, 2>;
 using Ints = Array<int32_t, 1>;
+using IntRows = Array<int32_t, 2>;
 using Bytes = Array<uint8_t, 1>;
 
 void require(bool holds, const char* problem) {
@@ -49,7 +50,7 @@ struct Stored : Layout {
 
 struct PlacementArrays {
   Ints positions, sequences;
-  Array<int32_t, 2> page_table;
+  IntRows page_table;
 
   Placement view() const {
     return {positions.data(), sequences.data(), page_table.data(), int64_t(page_table.shape(0)),
@@ -79,6 +80,10 @@ struct Backend {
   void check_product(const FloatRows& x, const Matrix& matrix, const FloatRows& out) const {
     require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
             "matmul: shapes differ");
+    check_packing(matrix);
+  }
+
+  void check_packing(const Matrix& matrix) const {
     require(matrix.panel_width == context.isa.panel_width, "matmul: packed for another instruction set");
   }
 
@@ -124,7 +129,7 @@ void bind_layouts(nb::module_& m) {
       });
 
   nb::class_<PlacementArrays>(m, "Placement")
-      .def(nb::init<Ints, Ints, Array<int32_t, 2>>(), "positions"_a.noconvert(), "sequences"_a.noconvert(),
+      .def(nb::init<Ints, Ints, IntRows>(), "positions"_a.noconvert(), "sequences"_a.noconvert(),
            "page_table"_a.noconvert());
 }
 
@@ -156,15 +161,25 @@ void bind_model_kernels(nb::class_<Backend>& backend) {
     self.submit([=](Context& c) { refine(c, rows(x), matrix, count, rows(out)); });
   }, exact, exact, exact, exact);
 
-  backend.def("rms_norm", [](Backend& self, FloatRows x, Floats weight, float eps, FloatRows out) {
-    require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
-    self.submit([=](Context& c) { rms_norm(c, rows(x), weight.data(), eps, rows(out)); });
-  }, exact, exact, nb::arg(), exact);
+  backend.def("affine", [](Backend& self, FloatRows x, float factor, Floats bias) {
+    require(x.shape(1) == bias.size(), "affine: shapes differ");
+    self.submit([=](Context& c) { affine(c, rows(x), factor, bias.data()); });
+  }, exact, nb::arg(), exact);
 
-  backend.def("silu_mul", [](Backend& self, FloatRows gate_up, FloatRows out) {
-    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "silu_mul: shapes differ");
-    self.submit([=](Context& c) { silu_mul(c, rows(gate_up), rows(out)); });
-  }, exact, exact);
+  backend.def("rms_norm", [](Backend& self, FloatRows x, Floats weight, float eps, FloatRows out, bool accumulate) {
+    require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
+    self.submit([=](Context& c) { rms_norm(c, rows(x), weight.data(), eps, rows(out), accumulate); });
+  }, exact, exact, nb::arg(), exact, exact);
+
+  backend.def("norm_heads", [](Backend& self, FloatRows qkv, FloatRows weights, float eps) {
+    require(weights.size() <= qkv.shape(1), "norm_heads: shapes differ");
+    self.submit([=](Context& c) { norm_heads(c, rows(qkv), rows(weights), eps); });
+  }, exact, exact, nb::arg());
+
+  backend.def("glu", [](Backend& self, FloatRows gate_up, FloatRows out, bool gelu) {
+    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "glu: shapes differ");
+    self.submit([=](Context& c) { glu(c, rows(gate_up), rows(out), gelu); });
+  }, exact, exact, exact);
 
   backend.def("rope_store", [](Backend& self, FloatRows qkv, FloatRows rotations, const PlacementArrays& at,
                                const Stored<KvLayer>& cache) {
@@ -175,12 +190,35 @@ void bind_model_kernels(nb::class_<Backend>& backend) {
   }, exact, exact, exact, exact);
 
   backend.def("attention", [](Backend& self, FloatRows qkv, const PlacementArrays& at, const Stored<KvLayer>& cache,
-                              float scale, FloatRows out) {
+                              float scale, FloatRows out, int window) {
+    require(window > 0, "attention: the window is empty");
     const int64_t kv_width = cache.heads * cache.head_dim;
     require(has_shape(qkv, out.shape(0), out.shape(1) + 2 * kv_width) && out.shape(1) % kv_width == 0 &&
                 at.has_rows(out.shape(0)), "attention: shapes differ");
-    self.submit([=](Context& c) { attention(c, rows(qkv), at.view(), cache, scale, rows(out)); });
-  }, exact, exact, exact, nb::arg(), exact);
+    self.submit([=](Context& c) { attention(c, rows(qkv), at.view(), cache, scale, rows(out), window); });
+  }, exact, exact, exact, nb::arg(), exact, exact);
+}
+
+void bind_expert_kernels(nb::class_<Backend>& backend) {
+  const auto exact = nb::arg().noconvert();
+  backend.def("route", [](Backend& self, FloatRows logits, bool normalize, IntRows chosen, FloatRows shares) {
+    require(has_shape(shares, chosen.shape(0), chosen.shape(1)) && chosen.shape(0) == logits.shape(0) &&
+                chosen.shape(1) > 0 && chosen.shape(1) <= logits.shape(1), "route: shapes differ");
+    self.submit([=](Context& c) { route(c, rows(logits), normalize, chosen.data(), rows(shares)); });
+  }, exact, exact, exact, exact);
+
+  backend.def("matmul_experts", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, IntRows chosen,
+                                   FloatRows out) {
+    require((has_shape(x, chosen.shape(0), matrix.inputs) || has_shape(x, chosen.size(), matrix.inputs)) &&
+                out.shape(0) == chosen.size() && out.shape(1) > 0, "matmul_experts: shapes differ");
+    self.check_packing(matrix);
+    self.submit([=](Context& c) { matmul_experts(c, rows(x), matrix, chosen.data(), rows(out)); });
+  }, exact, exact, exact, exact);
+
+  backend.def("mix_experts", [](Backend& self, FloatRows x, FloatRows shares, FloatRows out) {
+    require(has_shape(x, shares.size(), out.shape(1)) && shares.shape(0) == out.shape(0), "mix_experts: shapes differ");
+    self.submit([=](Context& c) { mix_experts(c, rows(x), rows(shares), rows(out)); });
+  }, exact, exact, exact);
 }
 
 void bind_sampling_kernels(nb::class_<Backend>& backend) {
@@ -212,6 +250,7 @@ void bind_sampling_kernels(nb::class_<Backend>& backend) {
 NB_MODULE(_native, m) {
   using namespace freetoken;
   m.attr("PAGE_SIZE") = kPage;
+  m.attr("EXPERT_ALIGN") = kExpertAlign;
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa* isa : supported_isas()) names.push_back(isa->name);
@@ -225,5 +264,6 @@ NB_MODULE(_native, m) {
       .def("record", [](Backend& self, Recording* into) { self.recording = into; }, "into"_a.none())
       .def("replay", [](Backend& self, const Recording& recording) { self.run(recording.calls); });
   bind_model_kernels(backend);
+  bind_expert_kernels(backend);
   bind_sampling_kernels(backend);
 }

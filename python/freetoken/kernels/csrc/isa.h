@@ -51,6 +51,7 @@ struct MatmulTile {
   bool accumulate;
   const char* upcoming;  // left weights to prefetch, and their right twins, at an even pace while multiplying
   int64_t upcoming_bytes;
+  bool fleeting;  // whether they may skip the outer caches
 };
 
 // A few queries of one sequence that share a KV head.
@@ -60,7 +61,7 @@ struct AttentionTile {
   float scale;
   const float* query[kTileQueries];
   float* out[kTileQueries];
-  int length[kTileQueries];  // keys that each query sees, ascending
+  int start[kTileQueries], length[kTileQueries];  // a query sees the keys between; both ascend
   const int32_t* pages;
   const void *keys, *values;  // this head in page 0
   int64_t page_stride;        // in elements
@@ -79,8 +80,8 @@ struct Isa {
   void (*stage_integers)(int bits, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply_integers)(int bits, const MatmulTile& tile);
   void (*attend)(const AttentionTile& tile);
-  void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n);
-  void (*silu_mul)(const float* gate, const float* up, float* out, int64_t n);
+  void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate);
+  void (*glu)(const float* gate, const float* up, float* out, int64_t n, bool gelu);
   float (*max)(const float* x, int64_t n);
   // Writes exp(x - shift) and returns its sum.
   float (*exp_sum)(const float* x, float shift, float* out, int64_t n);

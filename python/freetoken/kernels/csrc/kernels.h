@@ -87,16 +87,25 @@ void pack(Context& context, std::span<const void* const> outputs, const Matrix& 
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
 
 // matmul.cpp
-void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate);
+void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate, int64_t first_panel = 0);
 void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out);
 
 // pointwise.cpp
-void rms_norm(Context& context, Rows x, const float* weight, float eps, Rows out);
-void silu_mul(Context& context, Rows gate_up, Rows out);
+void affine(Context& context, Rows x, float factor, const float* bias);
+void rms_norm(Context& context, Rows x, const float* weight, float eps, Rows out, bool accumulate);
+void norm_heads(Context& context, Rows qkv, Rows weights, float eps);
+void glu(Context& context, Rows gate_up, Rows out, bool gelu);
+
+// experts.cpp
+constexpr int64_t kExpertAlign = 128;
+void route(Context& context, Rows logits, bool normalize, int32_t* chosen, Rows shares);
+void matmul_experts(Context& context, Rows x, const Matrix& matrix, const int32_t* chosen, Rows out);
+void mix_experts(Context& context, Rows x, Rows shares, Rows out);
 
 // attention.cpp
 void rope_store(Context& context, Rows qkv, Rows rotations, const Placement& placement, const KvLayer& cache);
-void attention(Context& context, Rows qkv, const Placement& placement, const KvLayer& cache, float scale, Rows out);
+void attention(Context& context, Rows qkv, const Placement& placement, const KvLayer& cache, float scale, Rows out,
+               int window);
 
 // sampling.cpp
 using Logits = std::span<const float>;

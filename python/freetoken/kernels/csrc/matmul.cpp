@@ -9,38 +9,54 @@ namespace {
 
 // Tiles that take turns on a panel before the next: few enough that their rows stay in the L2 cache.
 constexpr int64_t kBlockTiles = 8;
-constexpr int64_t kLead = 2048;  // bytes by which a lone tile prefetches
+
+// Prefetching past the outer caches gains 3% on AMD's cores. It has been measured on no others.
+bool likes_fleeting_prefetch() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 void stage(const Isa& isa, const Matrix& matrix, const float* x, int rows, float* staged) {
   matrix.bits ? isa.stage_integers(matrix.bits, x, rows, matrix.inputs, staged)
               : isa.stage(matrix.dtype, x, rows, matrix.inputs, staged);
 }
 
-// One tile: a panel's columns of `out`. It prefetches `ahead_bytes` from `ahead` bytes into each strip.
-void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* staged, Rows out, bool accumulate,
-              int64_t ahead, int64_t ahead_bytes) {
+// One tile: a panel's outputs, from `column` of `out`. It is tile `turn` of the `turns` that will use the panel.
+void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* staged, Rows out, int64_t column,
+              bool accumulate, int64_t turn, int64_t turns) {
+  // Tiles share out the prefetching of the next panel, so that memory stays busy while they work from the cache.
+  // A lone tile looks only a little way ahead, and less if it has little to do.
+  const bool alone = turns == 1;
+  const int64_t share = matrix.strip_bytes() / turns;
+  const int64_t near = 512 * std::min<int64_t>(out.count + (matrix.bits > 0), 4);
+  const int64_t ahead = alone ? near : matrix.strip_bytes() + turn * share;
   const MatmulTile tile = {
       .dtype = matrix.dtype,
       .rows = static_cast<int>(out.count),
-      .columns = static_cast<int>(matrix.columns(panel)),
+      .columns = static_cast<int>(std::min(matrix.panel_width, out.width - column)),
       .depth = matrix.depth(),
       .staged = staged,
       .strip = matrix.strip(2 * panel),
       .apart = matrix.bytes() / 2,
-      .out = out.data + panel * matrix.panel_width,
+      .out = out.data + column,
       .out_stride = out.width,
       .accumulate = accumulate,
       .upcoming = matrix.strip(2 * panel) + ahead,
-      .upcoming_bytes = ahead_bytes,
+      .upcoming_bytes = share,
+      .fleeting = alone && likes_fleeting_prefetch(),
   };
   matrix.bits ? isa.multiply_integers(matrix.bits, tile) : isa.multiply(tile);
 }
 
 }  // namespace
 
-void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate) {
+// As many outputs as `out` is wide, from those of `first_panel` on.
+void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate, int64_t first_panel) {
   const Isa& isa = context.isa;
-  const int64_t depth = matrix.depth(), panels = matrix.panels();
+  const int64_t depth = matrix.depth(), panels = ceil_div(out.width, matrix.panel_width);
   const int64_t tiles = ceil_div(x.count, isa.tile_rows), blocks = ceil_div(tiles, kBlockTiles);
   // Even shares, because a last tile of one row would take half as long as a full one.
   const auto first_row = [&](int64_t tile) { return tile * x.count / tiles; };
@@ -51,17 +67,14 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
     stage(isa, matrix, x[first_row(tile)], rows_in(tile), staged + first_row(tile) * depth);
   });
 
-  // A task is one block of tiles times one panel. Its tiles share out the prefetching of the next panel, so that
-  // memory stays busy while they work from the cache. A lone tile need not look so far.
-  const int64_t lead = tiles == 1 ? kLead : matrix.strip_bytes();
+  // A task is one block of tiles times one panel.
   context.pool.for_each_in_streams(blocks * panels, [&](int64_t task) {
     const int64_t block = task / panels, panel = task % panels;
     const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
-    const int64_t share = matrix.strip_bytes() / (end - first);
     for (int64_t tile = first; tile < end; ++tile) {
       const Rows rows = {out[first_row(tile)], rows_in(tile), out.width};
-      const int64_t ahead = lead + (tile - first) * share;
-      multiply(isa, matrix, panel, staged + first_row(tile) * depth, rows, accumulate, ahead, share);
+      multiply(isa, matrix, first_panel + panel, staged + first_row(tile) * depth, rows, panel * matrix.panel_width,
+               accumulate, tile - first, end - first);
     }
   });
 }
@@ -79,7 +92,8 @@ void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows 
     stage(context.isa, matrix, x[row], 1, staged);
     context.pool.for_each(count, 1, [&](int64_t i, int) {
       const Rows one = {out[row], 1, out.width};
-      multiply(context.isa, matrix, panels[i].second, staged, one, false, kLead, matrix.strip_bytes());
+      const int64_t panel = panels[i].second;
+      multiply(context.isa, matrix, panel, staged, one, panel * matrix.panel_width, false, 0, 1);
     });
   }
 }

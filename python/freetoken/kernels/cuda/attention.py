@@ -39,6 +39,12 @@ def _empty(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def _keys_before(position: tl.tensor, split: tl.tensor) -> tl.tensor:
+    whole, rest = position // (_SPLITS * _STRETCH), position % (_SPLITS * _STRETCH) - split * _STRETCH
+    return whole * _STRETCH + tl.minimum(tl.maximum(rest, 0), _STRETCH)
+
+
+@triton.jit
 def _attend_split(
     queries: tl.tensor,
     position: tl.tensor,
@@ -46,23 +52,25 @@ def _attend_split(
     values: tl.tensor,
     pages: tl.tensor,
     split: tl.tensor,
+    oldest: tl.tensor,
     last: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Over the split's keys up to position `last`, `KEYS` at a time."""
+    """Over the split's keys from position `oldest` to `last`, `KEYS` at a time. Unseen ones change no bit."""
     dim = tl.arange(0, queries.shape[1])[None, :]
     top, mass, mix = _empty(queries.shape[0], queries.shape[1])
-    whole, rest = last // (_SPLITS * _STRETCH), last % (_SPLITS * _STRETCH) + 1 - split * _STRETCH
-    for done in range(0, whole * _STRETCH + tl.minimum(tl.maximum(rest, 0), _STRETCH), KEYS):
+    for done in range(_keys_before(oldest, split) // KEYS * KEYS, _keys_before(last + 1, split), KEYS):
         key = done + (done // _STRETCH * (_SPLITS - 1) + split) * _STRETCH + tl.arange(0, KEYS)
         page = tl.load(pages + key // _PAGE, key <= last, other=0).to(tl.int64)
         slots = (page * KV_HEADS * _PAGE + key % _PAGE)[:, None] * HEAD_DIM + dim
         written = (key <= last)[:, None] & (dim < HEAD_DIM)
         scores = tl.dot(queries, tl.load(keys + slots, written, other=0.0).trans(), input_precision="ieee")
-        scores = tl.where(key[None, :] <= position[:, None], scores * scale, float("-inf"))
+        ago = position[:, None] - key[None, :]
+        scores = tl.where((ago >= 0) & (ago < window), scores * scale, float("-inf"))
         highest = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - highest[:, None]), tl.exp2(top - highest)
         top, mass = highest, mass * fade + tl.sum(weights, 1)
@@ -71,7 +79,7 @@ def _attend_split(
     return top, mass, mix
 
 
-@triton.jit(do_not_specialize=["rows", "spread", "table_width"])
+@triton.jit(do_not_specialize=["rows", "spread", "table_width", "window"])
 def _attend(
     qkv: tl.tensor,
     positions: tl.tensor,
@@ -84,6 +92,7 @@ def _attend(
     rows: tl.tensor,
     spread: tl.tensor,
     table_width: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -101,7 +110,7 @@ def _attend(
     row, head = first + tl.arange(0, QUERIES) // GROUP, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     live = tl.load(sequences + row, (row < rows) & (row // ROWS == first // ROWS), other=-1) == sequence
     position = tl.load(positions + row, live, other=-1)
-    last = tl.max(position)
+    oldest, last = tl.maximum(tl.load(positions + first) + 1 - window, 0), tl.max(position)
     begin, end = share * _SPLITS // spread, tl.minimum((share + 1) * _SPLITS // spread, last // _STRETCH + 1)
     if begin >= end:
         return
@@ -110,11 +119,12 @@ def _attend(
     inside = live[:, None] & (dim < HEAD_DIM)
     queries = tl.load(qkv + (row * (GROUP + 2) * KV_HEADS + head)[:, None] * HEAD_DIM + dim, inside, other=0.0)
     queries = queries.to(keys.dtype.element_ty)
-    pages, start = page_table + sequence * table_width, kv_head * _PAGE * HEAD_DIM
+    pages = page_table + sequence * table_width
+    keys, values = keys + kv_head * _PAGE * HEAD_DIM, values + kv_head * _PAGE * HEAD_DIM
     top, mass, mix = _empty(QUERIES, DIMS)
     for split in range(begin, end):
         split_top, split_mass, split_mix = _attend_split(
-            queries, position, keys + start, values + start, pages, split, last, scale, KV_HEADS, HEAD_DIM, KEYS
+            queries, position, keys, values, pages, split, oldest, last, window, scale, KV_HEADS, HEAD_DIM, KEYS
         )
         top, mass, mix = _merge(top, mass, mix, split_top, split_mass, split_mix)
     index = (share * rows + row) * GROUP * KV_HEADS + head
@@ -148,7 +158,7 @@ def _finish(
     tl.store(out + (row * heads + head)[:, None] * HEAD_DIM + dim, mix, (head < heads)[:, None] & (dim < HEAD_DIM))
 
 
-def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: float, out: Tensor) -> None:
+def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: float, out: Tensor, window: int) -> None:
     rows, (_, kv_heads, _, head_dim) = len(qkv), keys.shape
     heads, dims = out.shape[1] // head_dim, max(16, triton.next_power_of_2(head_dim))
     group, spread = heads // kv_heads, SPLITS if rows <= SPREAD_ROWS else 1
@@ -159,7 +169,7 @@ def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: fl
     # Without fusion, the compiler cannot round a merge one way in one kernel and another way in the other.
     _attend[rows, kv_heads, spread](
         *(qkv, batch.positions, batch.sequences, batch.page_table, keys, values, totals, mixes),
-        *(rows, spread, batch.page_table.shape[1], scale * math.log2(math.e)),
+        *(rows, spread, batch.page_table.shape[1], window, scale * math.log2(math.e)),
         *(group, kv_heads, head_dim, queries, dims, min(64, max(16, 16384 // key_bytes))),
         num_stages=2,
         enable_fp_fusion=False,

@@ -7,9 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
-from freetoken.kernels.cuda import attention, matmul, matrix, pointwise, sampling
+from freetoken.kernels.cuda import attention, experts, matmul, matrix, pointwise, sampling
 from freetoken.kernels.cuda.matrix import Matrix
-from freetoken.kernels.interface import PAGE_SIZE, Batch, Choice, Pick
+from freetoken.kernels.interface import NO_WINDOW, PAGE_SIZE, Batch, Choice, Pick
 
 
 class KvLayer(NamedTuple):
@@ -61,8 +61,13 @@ class CudaKernels:
         return graph.replay
 
     embed = staticmethod(matrix.embed)
+    affine = staticmethod(pointwise.affine)
     rms_norm = staticmethod(pointwise.rms_norm)
-    silu_mul = staticmethod(pointwise.silu_mul)
+    norm_heads = staticmethod(pointwise.norm_heads)
+    glu = staticmethod(pointwise.glu)
+    route = staticmethod(experts.route)
+    matmul_experts = staticmethod(experts.matmul_experts)
+    mix_experts = staticmethod(experts.mix_experts)
     log_softmax = staticmethod(sampling.log_softmax)
     truncate = staticmethod(sampling.truncate)
     tournament = staticmethod(sampling.tournament)
@@ -80,8 +85,10 @@ class CudaKernels:
     def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
         pointwise.rope_store(qkv, rotations, batch, *cache)
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor) -> None:
-        attention.attention(qkv, batch, *cache, scale, out)
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+    ) -> None:
+        attention.attention(qkv, batch, *cache, scale, out, window)
 
     def top_tokens(self, logits: Tensor, count: int) -> list[int]:
         """A library sort will do, since it adds nothing up."""

@@ -84,6 +84,11 @@ def _add_splits(
     tl.store(out + index, total, index < size)
 
 
+def tile_for(rows: int, matrix: Matrix) -> Tile:
+    tiles = _QUANTIZED_TILES if matrix.bits else TILES
+    return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+
+
 def slabs_in_split(matrix: Matrix) -> int:
     slabs, padded, _ = matrix.values.shape
     wanted = triton.cdiv(_ENOUGH_PROGRAMS, padded // TILES[0].outputs)
@@ -94,8 +99,7 @@ def matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool) -> None:
     rows, (slabs, padded, _), split_slabs = len(x), matrix.values.shape, slabs_in_split(matrix)
     if not rows:
         return
-    tiles = _QUANTIZED_TILES if matrix.bits else TILES
-    tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+    tile = tile_for(rows, matrix)
     spread = triton.cdiv(slabs, split_slabs) if rows <= SPREAD_ROWS else 1
     parts = torch.empty(spread, *out.shape, dtype=torch.float32, device=out.device) if spread > 1 else out
     _multiply[triton.cdiv(rows, tile.rows), padded // tile.outputs, spread](

@@ -11,29 +11,61 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
-def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, width: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    start, column = tl.program_id(0) * width, tl.arange(0, BLOCK)
-    row = tl.load(x + start + column, column < width, other=0.0)
-    normed = row * tl.rsqrt(tl.sum(row * row) / width + eps) * tl.load(weight + column, column < width)
-    tl.store(out + start + column, normed, column < width)
+def _affine(x: tl.tensor, bias: tl.tensor, width: tl.tensor, factor: tl.tensor, BLOCK: tl.constexpr) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x += tl.program_id(0).to(tl.int64) * width + column
+    tl.store(x, tl.load(x, column < width) * factor + tl.load(bias + column, column < width), column < width)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    _rms_norm[(len(x),)](x, weight, out, len(weight), eps, triton.next_power_of_2(len(weight)), num_warps=8)
+def affine(x: Tensor, factor: float, bias: Tensor) -> None:
+    _affine[len(x), triton.cdiv(len(bias), 1024)](x, bias, len(bias), factor, 1024)
 
 
 @triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _rms_norm(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes `width` columns of a row: all of it, or one head."""
+    column, inside = tl.program_id(1) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    index = tl.program_id(0) * stride + column
+    row = tl.load(x + index, inside, other=0.0)
+    normed = row * tl.rsqrt(tl.sum(row * row) / width + eps) * tl.load(weights + column, inside)
+    if ACCUMULATE:
+        normed += tl.load(out + index, inside)
+    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one writes it
+    tl.store(out + index, normed, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
+    width = len(weight)
+    _rms_norm[len(x), 1](x, weight, out, width, width, eps, accumulate, triton.next_power_of_2(width), num_warps=8)
+
+
+def norm_heads(qkv: Tensor, weights: Tensor, eps: float) -> None:
+    heads, width = weights.shape
+    _rms_norm[len(qkv), heads](
+        qkv, weights, qkv, qkv.shape[1], width, eps, False, triton.next_power_of_2(width), num_warps=1
+    )
+
+
+@triton.jit
+def _glu(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
     start, column = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * start + column, column < width)
     up = tl.load(gate_up + 2 * start + width + column, column < width)
-    tl.store(out + start + column, gate * tl.sigmoid(gate) * up, column < width)
+    steep = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate  # (1 + tanh(y)) / 2 is sigmoid(2y)
+    tl.store(out + start + column, gate * tl.sigmoid(steep) * up, column < width)
 
 
-def silu_mul(gate_up: Tensor, out: Tensor) -> None:
-    _silu_mul[len(out), triton.cdiv(out.shape[1], 1024)](gate_up, out, out.shape[1], 1024)
+def glu(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+    _glu[len(out), triton.cdiv(out.shape[1], 1024)](gate_up, out, out.shape[1], gelu, 1024)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -67,7 +99,7 @@ def _rope_store(
     member = tl.arange(0, GROUP_BLOCK)[:, None]
     queries, live = heads + (kv_head * GROUP + member) * 2 * HALF, inside & (member < GROUP)
     a, b = tl.load(queries, live), tl.load(queries + HALF, live)
-    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one writes it
+    tl.debug_barrier()
     tl.store(queries, a * cos - b * sin, live)
     tl.store(queries + HALF, b * cos + a * sin, live)
 

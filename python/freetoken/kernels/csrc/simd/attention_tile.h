@@ -26,7 +26,7 @@ template <int Queries, int Vectors, class Scalar, class Vector>
   }
 }
 
-// Lanes span keys. Scores past a query's length come from stale slots, and nothing reads them.
+// Lanes span keys. Nothing reads the scores outside a query's window, some of which come from stale slots.
 template <class T, int Queries>
 void score_keys(const AttentionTile& tile) {
   constexpr int kTileVectors = tile_vectors(Queries), kTileWidth = kTileVectors * kLanes;
@@ -35,7 +35,7 @@ void score_keys(const AttentionTile& tile) {
     const int64_t page = tile.pages[lesser(key / kPage, last_page)];
     return static_cast<const T*>(tile.keys) + page * tile.page_stride + key % kPage;
   };
-  for (int first = 0; first < length; first += kTileWidth) {
+  for (int first = tile.start[0] / kPage * kPage; first < length; first += kTileWidth) {
     const T *keys[kTileVectors], *upcoming[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
       keys[v] = column(first + v * kLanes);
@@ -58,7 +58,8 @@ template <class T, int Queries>
 void mix_values(const AttentionTile& tile, const float* totals, int first) {
   constexpr int kTileVectors = tile_vectors(Queries), kTileWidth = kTileVectors * kLanes;
   const int64_t width = round_up(tile.head_dim, kValuePad);
-  const int length = tile.length[Queries - 1], shared = tile.length[0], last_page = (length - 1) / kPage;
+  const int length = tile.length[Queries - 1], last_page = (length - 1) / kPage;
+  const int shared_end = tile.length[0], shared_start = lesser(tile.start[Queries - 1], shared_end);
   const auto page = [&](int key) {
     return static_cast<const T*>(tile.values) + tile.pages[lesser(key / kPage, last_page)] * tile.page_stride;
   };
@@ -67,22 +68,25 @@ void mix_values(const AttentionTile& tile, const float* totals, int first) {
 
   Vec sums[Queries][kTileVectors] = {};
   const auto weight = [&](int q, int key) { return tile.scores[q * tile.score_stride + key]; };
-  for (int key = 0; key < shared;) {
-    const T *row = page(key), *upcoming = page(key + 2 * kPage) + first;
-    for (const int end = lesser(key + kPage, shared); key < end; ++key, row += width, upcoming += width) {
-      UNROLL for (int i = 0; i < kTileWidth; i += kCacheLine / sizeof(T)) __builtin_prefetch(upcoming + i, 0, 2);
-      add_products(sums, [&](int q) { return weight(q, key); }, [&](int v) { return load(row + offsets[v]); });
-    }
-  }
-  for (int key = shared; key < length; ++key) {
+  const auto add_unshared = [&](int key) __attribute__((always_inline)) {
     const T* row = page(key) + key % kPage * width;
     UNROLL for (int q = 0; q < Queries; ++q) {
-      if (key >= tile.length[q]) continue;  // not a weight of 0: 0 times NaN is NaN
+      if (key < tile.start[q] || key >= tile.length[q]) continue;  // not a weight of 0: 0 times NaN is NaN
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
         sums[q][v] = multiply_add(splat(weight(q, key)), load(row + offsets[v]), sums[q][v]);
       }
     }
+  };
+  for (int key = tile.start[0]; key < shared_start; ++key) add_unshared(key);
+  for (int key = shared_start; key < shared_end;) {
+    const T *row = page(key) + key % kPage * width, *upcoming = page(key + 2 * kPage) + first;
+    const int end = lesser(round_up(key + 1, kPage), shared_end);
+    for (; key < end; ++key, row += width, upcoming += width) {
+      UNROLL for (int i = 0; i < kTileWidth; i += kCacheLine / sizeof(T)) __builtin_prefetch(upcoming + i, 0, 2);
+      add_products(sums, [&](int q) { return weight(q, key); }, [&](int v) { return load(row + offsets[v]); });
+    }
   }
+  for (int key = shared_end; key < length; ++key) add_unshared(key);
 
   UNROLL for (int q = 0; q < Queries; ++q) {
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -98,8 +102,9 @@ void attend(const AttentionTile& tile) {
       score_keys<T, Queries>(tile);
       float totals[Queries];
       for (int q = 0; q < Queries; ++q) {
-        float* scores = tile.scores + q * tile.score_stride;
-        totals[q] = exp_sum(scores, row_max(scores, tile.length[q]), scores, tile.length[q]);
+        float* scores = tile.scores + q * tile.score_stride + tile.start[q];
+        const int seen = tile.length[q] - tile.start[q];
+        totals[q] = exp_sum(scores, row_max(scores, seen), scores, seen);
       }
       for (int first = 0; first < tile.head_dim; first += tile_vectors(Queries) * kLanes) {
         mix_values<T, Queries>(tile, totals, first);

@@ -31,9 +31,10 @@ struct PanelCursor {
   void forget() { asm("" : "+r"(left)); }
 };
 
-inline void prefetch_both(const void* left, int64_t apart) {
-  __builtin_prefetch(left, 0, 2);
-  __builtin_prefetch(static_cast<const char*>(left) + apart, 0, 2);
+template <int Locality = 2>
+void prefetch_both(const void* left, int64_t apart) {
+  __builtin_prefetch(left, 0, Locality);
+  __builtin_prefetch(static_cast<const char*>(left) + apart, 0, Locality);
 }
 
 // A Format says how activations are staged for one type of weight, and adds two inputs to a tile.
@@ -139,6 +140,7 @@ template <class T, int Rows>
   constexpr int kLines = ceil_div(4 * kStrip * sizeof(T), kCacheLine);  // in a strip, for four inputs
   const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 4 * kLines), apart = tile.apart;
   const char* upcoming = tile.upcoming;
+  const bool fleeting = kLanes == 8 && Rows <= 2 && tile.fleeting;
 
   const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
   PanelCursor<T> weights(tile);
@@ -147,7 +149,9 @@ template <class T, int Rows>
     if constexpr (kLight) prefetch_both(weights.left + 16384 / sizeof(T), apart);
     _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
       if constexpr (!kLight) {
-        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) prefetch_both(upcoming, apart);
+        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) {
+          fleeting ? prefetch_both<0>(upcoming, apart) : prefetch_both(upcoming, apart);
+        }
       }
       UNROLL for (int pair = 0; pair < 2; ++pair, weights.left += 2 * kStrip) {
         Format<T>::add_pair(sums, x + k + 2 * pair, weights);

@@ -56,21 +56,23 @@ float exp_sum(const float* x, float shift, float* out, int64_t n) {
   });
 }
 
-void rms_norm(const float* x, const float* weight, float eps, float* out, int64_t n) {
+void rms_norm(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate) {
   const float squares = ordered_sum(n, [=](int64_t i) {
     const Vec v = load_some(x + i, n - i);
     return v * v;
   });
   const float scale = 1 / __builtin_sqrtf(squares / n + eps);
   for (int64_t i = 0; i < n; i += kLanes) {
-    store_some(out + i, load_some(x + i, n - i) * scale * load_some(weight + i, n - i), n - i);
+    const Vec normed = load_some(x + i, n - i) * scale * load_some(weight + i, n - i);
+    store_some(out + i, accumulate ? load_some(out + i, n - i) + normed : normed, n - i);
   }
 }
 
-void silu_mul(const float* gate, const float* up, float* out, int64_t n) {
+// (1 + tanh(y)) / 2 is the sigmoid of 2y, so GELU's tanh form is SiLU with another argument to the sigmoid.
+void glu(const float* gate, const float* up, float* out, int64_t n, bool gelu) {
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec g = load_some(gate + i, n - i);
-    store_some(out + i, g / (1.0f + exponential(-g)) * load_some(up + i, n - i), n - i);
+    const Vec g = load_some(gate + i, n - i), steep = gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
+    store_some(out + i, g / (1.0f + exponential(-steep)) * load_some(up + i, n - i), n - i);
   }
 }
 

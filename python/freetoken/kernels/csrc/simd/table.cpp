@@ -12,7 +12,7 @@ namespace freetoken {
 
 extern const Isa ISA = {
     NAME_OF(ISA), kTileRows, kPanel, stage, multiply, quantize, stage_integers, multiply_integers,
-    attend, rms_norm, silu_mul, row_max, exp_sum,
+    attend, rms_norm, glu, row_max, exp_sum,
 };
 
 }  // namespace freetoken
