@@ -16,8 +16,8 @@ from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
 from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.constraint import translate
 from freetoken.tokenizer.load import load_tokenizer
+from freetoken.tokenizer.outline import translate
 
 TOKENS = 20
 PROMPT = "The lighthouse keeper wrote down everything that he saw that winter, and this is how his story began. "

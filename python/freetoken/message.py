@@ -3,17 +3,17 @@
     front end ─ TokenizeMsg ─────────────────────→ tokenizer ─ GenerateMsg ───→ scheduler
     front end ← AcceptedMsg, TextMsg ───────────── tokenizer ← DetokenizeMsg ── scheduler
 
-AbortMsg follows a request; ReadyMsg and ErrorMsg travel back. The scheduler ends every request that it is
-sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
+The tokenizer answers a ConvertMsg by itself. AbortMsg follows a request; ReadyMsg and ErrorMsg travel back.
+The scheduler ends every request that it is sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
 """
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
 from freetoken.errors import RequestError
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):
@@ -75,10 +75,32 @@ class Usage(msgspec.Struct):
     last_token_at: float = 0.0
     predicted: int = 0  # tokens in the client's prediction
     predicted_well: int = 0  # those that the reply has too, in order
+    reasoning_tokens: int = 0
+
+
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: str = '{"type": "object", "properties": {}}'  # a JSON schema
+    strict: bool = False
 
 
 class Chat(msgspec.Struct):
+    """Any JSON that a client chose freely is kept as text, because msgpack cannot carry every number."""
+
     messages: list[dict[str, Any]]
+    field: str = "messages"  # where the request had them
+    ending: Literal["new turn", "prefill", "closed"] = "new turn"
+    tools: list[Tool] = []
+    allowed: list[str] | None = None  # None: all of them
+    must_call: bool = False
+    parallel: bool = True
+    variables: str = "{}"  # for the template
+    effort: str | None = None
+    thinks: bool | None = None
+
+    def may_call(self, tool: Tool) -> bool:
+        return self.allowed is None or tool.name in self.allowed
 
 
 Prompt: TypeAlias = str | list[int] | Chat
@@ -138,14 +160,41 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
 
 class AcceptedMsg(msgspec.Struct, tag=True):
     uid: int
+    prompt_tokens: int  # of the first prompt
+
+
+class Part(NamedTuple):
+    """A "call" is a function's name, and its "arguments" follow. A "retraction" says that it was no good after all."""
+
+    kind: Literal["reasoning", "text", "call", "arguments", "retraction"]
+    text: str
 
 
 class TextMsg(msgspec.Struct, tag=True):
     uid: int
-    text: str
+    parts: list[Part]
     logprobs: list[TokenLogprob] = []
     finish_reason: FinishReason | None = None  # set on the last message, as usage is
     usage: Usage | None = None
+    stop_string: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "text")
+
+
+class ConvertMsg(msgspec.Struct, tag=True):
+    """Text or a conversation to ids, or ids to text."""
+
+    uid: int
+    source: Prompt
+    add_special_tokens: bool = True
+
+
+class ConvertedMsg(msgspec.Struct, tag=True):
+    uid: int
+    token_ids: list[int]
+    text: str = ""
 
 
 class ErrorMsg(msgspec.Struct, tag=True):
@@ -174,4 +223,15 @@ class ReadyMsg(msgspec.Struct, tag=True):
     defaults: SamplingDefaults = SamplingDefaults()
 
 
-Message: TypeAlias = TokenizeMsg | GenerateMsg | AbortMsg | DetokenizeMsg | AcceptedMsg | TextMsg | ErrorMsg | ReadyMsg
+Message: TypeAlias = (
+    TokenizeMsg
+    | GenerateMsg
+    | AbortMsg
+    | DetokenizeMsg
+    | AcceptedMsg
+    | TextMsg
+    | ConvertMsg
+    | ConvertedMsg
+    | ErrorMsg
+    | ReadyMsg
+)

@@ -8,6 +8,9 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "torch"]
 DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
+# qwen3, deepseek_r1 and qwen3_coder are vLLM's names for think and qwen3_xml.
+ReasoningName = Literal["auto", "none", "think", "mistral", "qwen3", "deepseek_r1"]
+ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "qwen3_coder"]
 
 MAX_DRAFT_TOKENS = 32
 CPU_ROWS, GPU_ROWS = 256, 1024  # in a step, by default
@@ -30,4 +33,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     drafter: DrafterName = "auto"
     draft_model: str | None = None  # as `model` is
     draft_tokens: int | None = None
+    chat_template: str | None = None  # a path
+    reasoning_parser: ReasoningName = "auto"
+    tool_call_parser: ToolCallsName = "auto"
     watermark: str | None = None  # a path: the keys themselves must not reach a command line

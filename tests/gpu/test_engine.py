@@ -9,7 +9,7 @@ from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
 from freetoken.models.runner import Runner, Span
-from freetoken.tokenizer.constraint import translate
+from freetoken.tokenizer.outline import translate
 from tests.support.device import DEVICE
 from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
 from tests.support.models import FAMILIES, save_tiny_llama, save_watermark

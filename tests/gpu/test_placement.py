@@ -10,7 +10,7 @@ from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.interface import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
 from freetoken.sampling.synthid import Watermark
-from freetoken.tokenizer.constraint import translate
+from freetoken.tokenizer.outline import translate
 from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
 from tests.support.fake_card import ANSWER, CARD, fake_card
 from tests.support.models import save_watermark

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from freetoken.message import Constraint, ErrorMsg
 from freetoken.sampling.grammar import Grammar
-from freetoken.tokenizer.constraint import translate
+from freetoken.tokenizer.outline import translate
 from tests.support.engine import drafting, oracle, real_scheduler, request, run, scripted_scheduler
 from tests.support.models import save_watermark
 

@@ -2,7 +2,10 @@ import openai
 import pytest
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+VALID = {TEXT: {"prompt": "Hi"}, CHAT: HI, RESPONSES: {"input": "Hi"}, MESSAGES: HI}
+TOOL = {"function": {"name": "f"}}
 # Each overflows the native stack of llguidance's compiler.
 DEEP_RULES = "\n".join(["start: r0", *(f'r{i}: "a" r{i + 1}' for i in range(20_000)), 'r20000: "b"'])
 LINKS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(20_000)}
@@ -72,15 +75,48 @@ def the_server_carries_on(server):
             "response_format.json_schema.schema",
             "Invalid type: thing",
         ),
-        (CHAT, {"continue_final_message": True}, "continue_final_message", "not support"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message", "last message"),
         (CHAT, {"messages": "Hi"}, "messages", "list"),
         (CHAT, {"messages": []}, "messages", "at least 1"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]", "object"),
         (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role", "'user'"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "text"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content",
+            "image_url",
+        ),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs to be true"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools", "not support"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        (CHAT, {"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "no space"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "tools", "same name"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g' is not among"),
+        (CHAT, {"tool_choice": "sometimes"}, "tool_choice", "must be"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "parameters": {"type": "thing"}}}], "tool_choice": "required"},
+            "tools",
+            "Invalid type: thing",
+        ),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "not a variable"),
+        (CHAT, {"modalities": ["audio"]}, "modalities", "not support"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "not support"),
+        (RESPONSES, {"input": []}, "input", "required"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type", "'item_reference' is not"),
+        (RESPONSES, {"input": [{"id": "x"}]}, "input[0]", "nothing is stored"),
+        (RESPONSES, {"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content", "input_image"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search' is not supported"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
+        (
+            MESSAGES,
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "messages[0].content[0].type",
+            "'image'",
+        ),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type", "bash_20250124"),
+        (MESSAGES, {"stop_sequences": [1]}, "stop_sequences[0]", "string"),
     ],
 )
 def test_a_bad_field_is_named_before_any_stream_starts(server, path, change, param, cause):

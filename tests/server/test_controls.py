@@ -23,7 +23,11 @@ def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(server):
         "completion_tokens": 24,
         "total_tokens": 61,
         "prompt_tokens_details": {"cached_tokens": 0},
-        "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0},
+        "completion_tokens_details": {
+            "reasoning_tokens": 0,
+            "accepted_prediction_tokens": 0,
+            "rejected_prediction_tokens": 0,
+        },
     }
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -54,6 +55,7 @@ class Server:
         self.url = re.search(r"Serving .* at (\S+)", self.log)[1]
         self.http = httpx.Client(base_url=self.url, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
         return self
 
     def post(self, path="/v1/completions", **body):

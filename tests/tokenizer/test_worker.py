@@ -15,6 +15,7 @@ from freetoken.message import (
     SamplingParams,
     TokenizeMsg,
 )
+from freetoken.tokenizer.dialect import find_dialect
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.worker import TokenizerWorker
 
@@ -23,10 +24,14 @@ PARAMS = SamplingParams(ignore_eos=True)
 
 def start(tokenizer):
     to_server, to_scheduler = [], []
-    worker = TokenizerWorker(tokenizer, to_server.extend, to_scheduler.extend)
+    worker = TokenizerWorker(tokenizer, find_dialect(tokenizer), to_server.extend, to_scheduler.extend)
     worker.handle([ReadyMsg(100, len(tokenizer), "")])
     to_server.clear()
     return worker, to_server, to_scheduler
+
+
+def encode(tokenizer, prompt, params=PARAMS):
+    return Encoder(tokenizer, find_dialect(tokenizer), ReadyMsg(100, 300, ""))(TokenizeMsg(0, [prompt], params))[0][0]
 
 
 async def settle():
@@ -43,7 +48,7 @@ def test_a_stop_string_ends_the_reply_and_tells_the_scheduler(byte_level):
         return to_server, to_scheduler
 
     (accepted, text), to_scheduler = asyncio.run(scenario())
-    assert (accepted, text.text, text.finish_reason) == (AcceptedMsg(0), " a", "stop")
+    assert (accepted, text.text, text.finish_reason) == (AcceptedMsg(0, 1), " a", "stop")
     assert to_scheduler == [GenerateMsg(0, [7], PARAMS), AbortMsg(0)]
 
 
@@ -69,21 +74,15 @@ def test_a_missing_or_unwilling_template_refuses_the_request(byte_fallback, temp
     tokenizer = copy.deepcopy(byte_fallback)
     tokenizer.chat_template = template
     with pytest.raises(RequestError, match=cause):
-        Encoder(tokenizer, ReadyMsg(100, 300, ""))(TokenizeMsg(0, [Chat([{"role": "user", "content": "a"}])], PARAMS))
+        encode(tokenizer, Chat([{"role": "user", "content": "a"}]))
 
 
 def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
     tokenizer = copy.deepcopy(byte_fallback)
     tokenizer.add_bos_token, tokenizer.chat_template = True, "{{ bos_token + messages[0].content }}"
     for prompt in ("a", Chat([{"role": "user", "content": "a"}])):
-        assert (
-            Encoder(tokenizer, ReadyMsg(100, 300, ""))(TokenizeMsg(0, [prompt], PARAMS))[0].prompt_ids.count(
-                tokenizer.bos_token_id
-            )
-            == 1
-        )
+        assert encode(tokenizer, prompt).prompt_ids.count(tokenizer.bos_token_id) == 1
 
 
 def test_the_tokenizers_own_eos_ends_a_reply(byte_fallback):
-    (request,) = Encoder(byte_fallback, ReadyMsg(100, 300, ""))(TokenizeMsg(0, ["a"], SamplingParams()))
-    assert request.params.stop_token_ids == [byte_fallback.eos_token_id]
+    assert encode(byte_fallback, "a", SamplingParams()).params.stop_token_ids == [byte_fallback.eos_token_id]

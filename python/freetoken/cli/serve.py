@@ -16,6 +16,8 @@ from freetoken.settings import (
     EngineSettings,
     KernelsName,
     QuantizationName,
+    ReasoningName,
+    ToolCallsName,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -58,9 +60,14 @@ def serve(
     draft_tokens: Annotated[
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")
     ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", show_default="the model's", help="A Jinja chat template.")
+    ] = None,
+    reasoning_parser: Annotated[ReasoningName, Option(help="How thinking is marked; auto asks the template.")] = "auto",
+    tool_call_parser: Annotated[ToolCallsName, Option(help="How calls are written; auto asks the template.")] = "auto",
     watermark: Annotated[Path | None, Option(metavar="FILE", help="Mark every reply with SynthID.")] = None,
 ) -> None:
-    """Serve a model to OpenAI clients."""
+    """Serve a model to OpenAI and Anthropic clients."""
     from freetoken.launch import launch
 
     settings = EngineSettings(
@@ -80,6 +87,9 @@ def serve(
         drafter=drafter,
         draft_model=draft_model,
         draft_tokens=draft_tokens,
+        chat_template=str(chat_template) if chat_template else None,
+        reasoning_parser=reasoning_parser,
+        tool_call_parser=tool_call_parser,
         watermark=str(watermark) if watermark else None,
     )
     if not 0 < gpu_memory_utilization <= 1:

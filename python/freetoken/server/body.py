@@ -1,12 +1,22 @@
 """Reading a JSON request body into a checked model."""
 
 import codecs
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, from_json
 
 from freetoken.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
 
 
 class Body(BaseModel):
@@ -23,6 +33,32 @@ class Body(BaseModel):
 
 
 B = TypeVar("B", bound=Body)
+
+
+def only(*neutral: object) -> AfterValidator:
+    """For a field that would change the answer and that we cannot honour: refuse it, unless it asks for nothing."""
+
+    def check(value: object) -> object:
+        if value not in neutral:
+            raise ValueError("this server does not support it")
+        return value
+
+    return AfterValidator(check)
+
+
+def _name_the_unsupported(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        raise ValueError(f"{value!r:.80} is not supported: {error.errors()[0]['msg'].lower()}") from None
+
+
+SUPPORTED = WrapValidator(_name_the_unsupported)  # for a Literal of the kinds that we have, out of those that exist
+
+
+def member(hint: object, name: str) -> Any:
+    """Of an object that is only a hint, and so may be anything."""
+    return hint.get(name) if isinstance(hint, dict) else None
 
 
 def parse_body(raw: bytes, model: type[B]) -> B:

@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from freetoken.message import SamplingDefaults, TokenizeMsg, TokenLogprob
-from freetoken.server.fields import MAX_LOGPROBS, MaxTokens, only
-from freetoken.server.openai import Adapter, Json, token_text
+from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
+from freetoken.server.blocks import Blocks
+from freetoken.server.body import Json, only
+from freetoken.server.fields import MAX_LOGPROBS, MaxTokens
+from freetoken.server.openai import ChoicesAdapter, token_text
 
 MAX_PROMPTS = 256
 
@@ -24,11 +26,14 @@ def _prompt_list(value: Any) -> Any:
     return prompts
 
 
-class CompletionBody(Adapter):
+class CompletionBody(ChoicesAdapter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_prompt_list)] = Field(max_length=MAX_PROMPTS)
+    prompt: Annotated[
+        list[str | list[int]],
+        BeforeValidator(_prompt_list, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    ] = Field(max_length=MAX_PROMPTS)
     max_tokens: MaxTokens = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
@@ -37,9 +42,13 @@ class CompletionBody(Adapter):
     suffix: Annotated[str, only("")] = ""
 
     def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
-        return self.request([*self.prompt], defaults, self.max_tokens, self.logprobs, self.echo)
+        return self.request([*self.prompt], defaults, self.max_tokens, self.n, self.logprobs, self.echo)
 
-    def choice(self, text: str, logprobs: list[TokenLogprob]) -> Json:
+    def chunk(self, piece: TextMsg, so_far: Blocks) -> Json:
+        return self.choice(piece)
+
+    def choice(self, reply: TextMsg) -> Json:
+        text, logprobs = reply.text, reply.logprobs
         if self.logprobs is None:
             return {"text": text, "logprobs": None}
         table = {

@@ -10,6 +10,8 @@ from freetoken.errors import RequestError
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
+    ConvertedMsg,
+    ConvertMsg,
     ErrorMsg,
     Message,
     ReadyMsg,
@@ -17,7 +19,7 @@ from freetoken.message import (
     TokenizeMsg,
 )
 
-_Events = asyncio.Queue[AcceptedMsg | TextMsg | ErrorMsg]
+_Events = asyncio.Queue[AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg]
 
 
 class Engine:
@@ -33,9 +35,9 @@ class Engine:
         for msg in messages:
             if isinstance(msg, ReadyMsg):
                 self.ready.set_result(msg)
-            elif isinstance(msg, AcceptedMsg | TextMsg | ErrorMsg) and msg.uid in self._open:
+            elif isinstance(msg, AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg) and msg.uid in self._open:
                 self._open[msg.uid].put_nowait(msg)
-                if isinstance(msg, ErrorMsg) or (isinstance(msg, TextMsg) and msg.finish_reason):
+                if isinstance(msg, ConvertedMsg | ErrorMsg) or (isinstance(msg, TextMsg) and msg.finish_reason):
                     del self._open[msg.uid]
 
     def close(self, reason: str) -> None:
@@ -49,7 +51,7 @@ class Engine:
 
     async def generate(
         self, request: TokenizeMsg, client_gone: Callable[[], Awaitable[None]]
-    ) -> AsyncIterator[TextMsg]:
+    ) -> tuple[AcceptedMsg, AsyncIterator[TextMsg]]:
         """Returns once the request is accepted, so that a refusal is raised before any header is sent.
 
         In the events, `uid` is the number of the choice. Choices still running are aborted when `client_gone`
@@ -64,8 +66,17 @@ class Engine:
         watcher.add_done_callback(self._watchers.discard)
         watcher.add_done_callback(lambda _: self._abort(uids, "the client has gone", 499))
 
-        await _next(events)
-        return _texts(events, uids)
+        accepted = await _next(events)
+        assert isinstance(accepted, AcceptedMsg)
+        return accepted, _texts(events, uids)
+
+    async def convert(self, request: ConvertMsg) -> ConvertedMsg:
+        uid, events = next(self._uids), _Events()
+        self._send([replace(request, uid=uid)])
+        self._open[uid] = events
+        converted = await _next(events)
+        assert isinstance(converted, ConvertedMsg)
+        return converted
 
     def _abort(self, uids: list[int], reason: str, status: int) -> None:
         running = [uid for uid in uids if uid in self._open]
@@ -73,7 +84,7 @@ class Engine:
         self.deliver([ErrorMsg(uid, reason, status=status) for uid in running])
 
 
-async def _next(events: _Events) -> AcceptedMsg | TextMsg:
+async def _next(events: _Events) -> AcceptedMsg | TextMsg | ConvertedMsg:
     event = await events.get()
     if isinstance(event, ErrorMsg):
         raise RequestError(event.message, event.param, event.code, event.status)

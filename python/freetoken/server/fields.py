@@ -1,14 +1,15 @@
-"""The request fields that chat and completions share."""
+"""The request fields that every API shares."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import asdict
-from pydantic import AfterValidator, BeforeValidator, Field, Strict
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Strict
 
 from freetoken.errors import RequestError
-from freetoken.message import Prompt, SamplingDefaults, SamplingParams, TokenizeMsg
-from freetoken.server.body import Body
-from freetoken.server.structured import ResponseFormat, StructuredOutputs, constraint_of
+from freetoken.message import Constraint, Prompt, SamplingDefaults, SamplingParams, TokenizeMsg
+from freetoken.server.body import Body, only
+from freetoken.server.content import joined_text
+from freetoken.server.structured import ResponseFormat, StructuredOutputs, the_constraint
 from freetoken.settings import MAX_DRAFT_TOKENS
 
 MAX_LOGPROBS = 20
@@ -16,19 +17,12 @@ MAX_CHOICES = 128
 _INT32_MAX = 2**31 - 1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
-# Clients send huge values to mean "no limit". The scheduler cuts them to the context that is left.
-MaxTokens = Annotated[int, Field(ge=0), AfterValidator(lambda count: min(count, _INT32_MAX))]
-
-
-def only(*neutral: object) -> AfterValidator:
-    """For a field that would change the answer and that we cannot honour: refuse it, unless it asks for nothing."""
-
-    def check(value: object) -> object:
-        if value not in neutral:
-            raise ValueError("this server does not support it")
-        return value
-
-    return AfterValidator(check)
+# Clients send huge values, or llama-server's -1, to mean "no limit". The scheduler cuts them to the context left.
+MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(lambda count: count if 0 <= count < _INT32_MAX else _INT32_MAX)]
+Stops = Annotated[
+    list[str],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
 
 
 def _draft_length(value: object) -> int | None:
@@ -37,43 +31,23 @@ def _draft_length(value: object) -> int | None:
     return None if value is True else int(value)
 
 
-def _stop_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _join_parts(content: object, separator: str) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
-    return separator.join(part["text"] for part in content)
-
-
-Content = Annotated[str, BeforeValidator(lambda content: _join_parts(content, "\n"))]
-
-
 class Prediction(Body):
     type: Literal["content"]
-    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
+    content: Annotated[str, joined_text("")]
 
 
 class GenerationBody(Body):
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
 
     # None: the checkpoint's SamplingDefaults
     temperature: float | None = Field(None, ge=0, le=2)
     top_k: int | None = Field(None, ge=-1, le=_INT32_MAX)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: float | None = Field(
+        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
 
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -81,15 +55,20 @@ class GenerationBody(Body):
     negative_prompt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    logit_bias: dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: (
+        Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: None if seed == -1 else seed)] | None
+    ) = None
+    logit_bias: Annotated[
+        dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]],
+        BeforeValidator(lambda bias: {} if bias == [] else bias),
+    ] = {}
 
     min_tokens: int = Field(0, ge=0, le=_INT32_MAX)
-    stop: Annotated[list[str], BeforeValidator(_stop_list)] = []
+    stop: Stops = []
     stop_token_ids: list[TokenId] = []
     ignore_eos: bool = False
 
-    speculation: Annotated[int | None, BeforeValidator(_draft_length)] = None
+    speculation: Annotated[int | None, BeforeValidator(_draft_length, json_schema_input_type=bool | int)] = None
     prediction: Prediction | None = None
     cache_salt: str = ""
 
@@ -103,12 +82,17 @@ class GenerationBody(Body):
     include_stop_str_in_output: Annotated[bool, only(False)] = False
     skip_special_tokens: Annotated[bool, only(True)] = True
 
+    def constraints(self) -> list[Constraint]:
+        formats = self.response_format.constraints("response_format") if self.response_format else []
+        return formats + (self.structured_outputs.constraints() if self.structured_outputs else [])
+
     def request(
         self,
         prompts: list[Prompt],
         defaults: SamplingDefaults,
         max_tokens: int | None,
-        logprobs: int | None,
+        n: int = 1,
+        logprobs: int | None = None,
         echo: bool = False,
     ) -> TokenizeMsg:
         if max_tokens == 0 and not echo:
@@ -128,10 +112,10 @@ class GenerationBody(Body):
             uid=0,
             prompts=prompts,
             params=SamplingParams(**asdict(defaults) | given | special),
-            n=self.n,
+            n=n,
             stop=[stop for stop in self.stop if stop],
             echo=echo,
             negative_prompt=self.negative_prompt,
-            constraint=constraint_of(self.response_format, self.structured_outputs),
+            constraint=the_constraint(self.constraints()),
             prediction=self.prediction.content if self.prediction else "",
         )

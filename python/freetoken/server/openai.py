@@ -1,37 +1,77 @@
-"""What OpenAI's two generation routes have in common: the envelope and the event stream."""
+"""What OpenAI's chat and text completions have in common: choices, in an envelope."""
 
-import time
-import uuid
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar
 
-import msgspec
-from fastapi.responses import Response, StreamingResponse
+from pydantic import Field
 
-from freetoken.errors import RequestError
-from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob, Usage
-from freetoken.server.errors import error_body
-from freetoken.server.fields import GenerationBody
+from freetoken.message import TextMsg, TokenLogprob, Usage
+from freetoken.server.adapter import Adapter, Event, Generation
+from freetoken.server.blocks import Blocks
+from freetoken.server.body import Body, Json
+from freetoken.server.fields import MAX_CHOICES
 from freetoken.server.usage import timings, total_usage
 
-Json: TypeAlias = dict[str, Any]
+
+class StreamOptions(Body):
+    include_usage: bool = False
 
 
-class Adapter(GenerationBody):
-    """A route's request, which also knows how that route spells a choice."""
-
+class ChoicesAdapter(Adapter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     opening: ClassVar[Json | None] = None  # how each choice of a stream opens, before any text
 
-    @abstractmethod
-    def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg: ...
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
 
     @abstractmethod
-    def choice(self, text: str, logprobs: list[TokenLogprob]) -> Json: ...
+    def choice(self, reply: TextMsg) -> Json: ...
+
+    @abstractmethod
+    def chunk(self, piece: TextMsg, so_far: Blocks) -> Json: ...
+
+    def whole(self, generation: Generation, choices: list[TextMsg]) -> Json:
+        usages = [each.usage for each in choices if each.usage]
+        return self._envelope(generation) | {
+            "choices": [_numbered(each.uid, self.choice(each), each.finish_reason) for each in choices],
+            "usage": total_usage(usages, self.n),
+            "timings": timings(usages, self.n),
+        }
+
+    async def events(self, generation: Generation) -> AsyncIterator[Event]:
+        include_usage = self.stream_options.include_usage
+        envelope = self._envelope(generation) | ({"usage": None} if include_usage else {})
+        if self.opening:
+            for index in range(generation.choices):
+                yield None, envelope | {"choices": [_numbered(index, self.opening, None)]}
+        ended: dict[int, Usage] = {}
+        blocks: defaultdict[int, Blocks] = defaultdict(Blocks)
+        async for piece in generation.events:
+            choice = _numbered(piece.uid, self.chunk(piece, blocks[piece.uid]), piece.finish_reason)
+            chunk = envelope | {"choices": [choice]}
+            if piece.usage:
+                ended[piece.uid] = piece.usage
+            if len(ended) == generation.choices:
+                usages = [ended[index] for index in range(generation.choices)]
+                if include_usage:
+                    yield None, chunk
+                    chunk = envelope | {"choices": [], "usage": total_usage(usages, self.n)}
+                yield None, chunk | {"timings": timings(usages, self.n)}
+            elif piece.parts or piece.logprobs or piece.finish_reason:
+                yield None, chunk
+        yield None, "[DONE]"
+
+    def _envelope(self, generation: Generation) -> Json:
+        return {
+            "id": f"{self.id_prefix}-{generation.id}",
+            "object": self.chunk_object if self.stream else self.whole_object,
+            "created": generation.created,
+            "model": generation.model,
+        }
 
 
 def token_text(token: TokenLogprob) -> str:
@@ -40,67 +80,6 @@ def token_text(token: TokenLogprob) -> str:
         return token.raw.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
-
-
-async def respond(body: Adapter, events: AsyncIterator[TextMsg], choice_count: int, model: str) -> Response:
-    envelope = {
-        "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
-        "object": body.chunk_object if body.stream else body.whole_object,
-        "created": int(time.time()),
-        "model": model,
-    }
-    if body.stream:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(
-            _stream(body, events, envelope, choice_count), headers=headers, media_type="text/event-stream"
-        )
-
-    parts: defaultdict[int, list[TextMsg]] = defaultdict(list)
-    async for event in events:
-        parts[event.uid].append(event)
-    choices, usages = [], []
-    for index, each in sorted(parts.items()):
-        choice = body.choice("".join(part.text for part in each), [entry for part in each for entry in part.logprobs])
-        choices.append(_numbered(index, choice, each[-1].finish_reason))
-        usages += [part.usage for part in each if part.usage]
-    reply = {"choices": choices, "usage": total_usage(usages, body.n), "timings": timings(usages, body.n)}
-    return Response(msgspec.json.encode(envelope | reply), media_type="application/json")
-
-
-async def _stream(body: Adapter, events: AsyncIterator[TextMsg], envelope: Json, choices: int) -> AsyncIterator[bytes]:
-    include_usage = body.stream_options.include_usage
-    if include_usage:
-        envelope = envelope | {"usage": None}
-    if body.opening:
-        for index in range(choices):
-            yield _event(envelope | {"choices": [_numbered(index, body.opening, None)]})
-    ended: dict[int, Usage] = {}
-    try:
-        async for event in events:
-            choice = _numbered(event.uid, body.choice(event.text, event.logprobs), event.finish_reason)
-            chunk = envelope | {"choices": [choice]}
-            if event.usage:
-                ended[event.uid] = event.usage
-            if len(ended) == choices:
-                usages = [ended[index] for index in range(choices)]
-                if include_usage:
-                    yield _event(chunk)
-                    chunk = envelope | {"choices": [], "usage": total_usage(usages, body.n)}
-                yield _event(chunk | {"timings": timings(usages, body.n)})
-            elif event.text or event.logprobs or event.finish_reason:
-                yield _event(chunk)
-    except RequestError as error:
-        yield _event(error_body(error))
-    else:
-        yield b"data: [DONE]\n\n"
-
-
-def _event(data: Json) -> bytes:
-    # Clients that split lines by Unicode's rules would break an event at these, which JSON leaves bare.
-    text = msgspec.json.encode(data)
-    for char in "\x85\u2028\u2029":
-        text = text.replace(char.encode(), b"\\u%04x" % ord(char))
-    return b"data: %b\n\n" % text
 
 
 def _numbered(index: int, choice: Json, finish_reason: str | None) -> Json:

@@ -1,7 +1,6 @@
-"""The two ways of asking for structured output: OpenAI's `response_format` and vLLM's `structured_outputs`."""
+"""The ways of asking for structured output: the formats of OpenAI and Anthropic, and vLLM's `structured_outputs`."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -18,9 +17,22 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    """Chat completions nest the schema in `json_schema`. Other APIs, and llama.cpp, have it at the top."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
-    definition: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")  # llama.cpp's, with json_object
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+    def constraints(self, field: str) -> list[Constraint]:
+        if self.type == "json_schema" and self.json_schema:
+            return [Constraint("json", json.dumps(self.json_schema.definition), f"{field}.json_schema.schema")]
+        if self.type == "json_schema" and self.definition is None:
+            missing = f"{field}.{'json_schema' if field == 'response_format' else 'schema'}"
+            raise RequestError(f"{missing}: field required", missing)
+        if self.type == "text" and "type" not in self.model_fields_set and self.model_fields_set:
+            raise RequestError(f"{field}.type: field required", f"{field}.type")
+        schema = _ANY_OBJECT if self.definition is None else self.definition
+        return [] if self.type == "text" else [Constraint("json", json.dumps(schema), field)]
 
 
 class StructuredOutputs(Body):
@@ -32,33 +44,23 @@ class StructuredOutputs(Body):
     choice: list[str] | None = Field(None, min_length=1)
     grammar: str | None = None
 
+    def constraints(self) -> list[Constraint]:
+        schema = self.definition
+        asked: dict[str, tuple[Any, str | None]] = {
+            "json": ("json", schema if schema is None or isinstance(schema, str) else json.dumps(schema)),
+            "json_object": ("json", json.dumps(_ANY_OBJECT) if self.json_object else None),
+            "regex": ("regex", self.regex),
+            "choice": ("choice", json.dumps(self.choice) if self.choice else None),
+            "grammar": ("grammar", self.grammar),
+        }
+        return [
+            Constraint(kind, text, f"structured_outputs.{name}")
+            for name, (kind, text) in asked.items()
+            if text is not None
+        ]
 
-def constraint_of(response_format: ResponseFormat | None, outputs: StructuredOutputs | None) -> Constraint | None:
-    asked = [*_from_format(response_format), *_from_outputs(outputs)]
+
+def the_constraint(asked: list[Constraint]) -> Constraint | None:
     if len(asked) > 1:
         raise RequestError(f"{asked[1].field}: cannot be combined with {asked[0].field}", asked[1].field)
     return asked[0] if asked else None
-
-
-def _from_format(asked: ResponseFormat | None) -> Iterator[Constraint]:
-    if asked and asked.type == "json_object":
-        yield Constraint("json", json.dumps(asked.definition), "response_format")
-    elif asked and asked.type == "json_schema":
-        if asked.json_schema is None:
-            raise RequestError("response_format.json_schema: field required", "response_format.json_schema")
-        yield Constraint("json", json.dumps(asked.json_schema.definition), "response_format.json_schema.schema")
-
-
-def _from_outputs(asked: StructuredOutputs | None) -> Iterator[Constraint]:
-    if asked is None:
-        return
-    if (schema := asked.definition) is not None:
-        yield Constraint("json", schema if isinstance(schema, str) else json.dumps(schema), "structured_outputs.json")
-    if asked.json_object:
-        yield Constraint("json", json.dumps(_ANY_OBJECT), "structured_outputs.json_object")
-    if asked.regex is not None:
-        yield Constraint("regex", asked.regex, "structured_outputs.regex")
-    if asked.choice is not None:
-        yield Constraint("choice", json.dumps(asked.choice), "structured_outputs.choice")
-    if asked.grammar is not None:
-        yield Constraint("grammar", asked.grammar, "structured_outputs.grammar")

@@ -16,6 +16,7 @@ def total_usage(choices: list[Usage], n: int) -> dict[str, Any]:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in choices[::n])},
         "completion_tokens_details": {
+            "reasoning_tokens": sum(each.reasoning_tokens for each in choices),
             "accepted_prediction_tokens": sum(each.predicted_well for each in choices),
             "rejected_prediction_tokens": sum(each.predicted - each.predicted_well for each in choices),
         },

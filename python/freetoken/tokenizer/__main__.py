@@ -9,7 +9,8 @@ import uvloop
 
 from freetoken.child import run_child
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.load import check_draft_vocabulary, load_tokenizer
+from freetoken.tokenizer.dialect import find_dialect
+from freetoken.tokenizer.load import check_draft_vocabulary, load_tokenizer, use_chat_template
 from freetoken.tokenizer.worker import TokenizerWorker
 from freetoken.transport import Inbox, Outbox
 
@@ -24,10 +25,13 @@ def _slim_down_transformers() -> None:
 async def serve(settings: EngineSettings, sockets: Path) -> None:
     _slim_down_transformers()
     inbox, server, scheduler = Inbox(sockets, "tokenizer"), Outbox(sockets, "server"), Outbox(sockets, "scheduler")
-    tokenizer = load_tokenizer(settings.model)
+    tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
+    if settings.chat_template:
+        use_chat_template(tokenizer, Path(settings.chat_template))
+    dialect = find_dialect(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
     if settings.draft_model:
         check_draft_vocabulary(tokenizer, settings.draft_model)
-    worker = TokenizerWorker(tokenizer, server.send, scheduler.send)
+    worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
     arrived = asyncio.Event()
     asyncio.get_running_loop().add_reader(inbox.fileno(), arrived.set)
     while True:

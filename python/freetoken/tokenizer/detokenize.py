@@ -4,10 +4,11 @@ import codecs
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from freetoken.message import DetokenizeMsg, FinishReason, Logprobs, TextMsg, TokenLogprob, Usage
+from freetoken.message import DetokenizeMsg, FinishReason, Logprobs, Part, TextMsg, TokenLogprob, Usage
 from freetoken.tokenizer.echo import Echo
+from freetoken.tokenizer.outline import Outline
 from freetoken.tokenizer.overlap import Overlap
-from freetoken.tokenizer.stop import StopScanner
+from freetoken.tokenizer.parts import Splitter, joined
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Reply:
-    """One request's text so far. It keeps at most a partial character and a partial stop string."""
+    """One request's text so far. It keeps only what it cannot yet place, such as part of a character or a marker."""
 
     def __init__(
         self,
@@ -26,13 +27,15 @@ class Reply:
         min_tokens: int = 0,
         echo: Echo | None = None,
         overlap: Overlap | None = None,
+        outline: Outline = Outline(),  # noqa: B008
     ) -> None:
         """If the text `continues` the prompt, a leading space stays."""
         self.usage = Usage(len(prompt_ids))
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopScanner(stop)
+        self._splitter = Splitter(stop, outline.thinking, outline.calling)
+        self._markers = {marker.encode() for marker in outline.markers if marker}
         self._min_tokens = min_tokens
         self._echo = echo
         self._overlap = overlap
@@ -41,9 +44,13 @@ class Reply:
 
     def extend(self, msg: DetokenizeMsg) -> TextMsg:
         """Walk a step's tokens in order, as far as the one that ends the reply."""
-        text, logprobs, taken = "", [], 0
+        parts, logprobs, taken = [], [], 0
         if self._echo and msg.finish_reason != "abort":
-            text, logprobs, self._echo = self._echo.text, self._echo.logprobs(msg.prompt_logprobs), None
+            parts, logprobs, self._echo = (
+                [Part("text", self._echo.text)],
+                self._echo.logprobs(msg.prompt_logprobs),
+                None,
+            )
         for taken, token in enumerate(msg.token_ids, start=1):
             self.usage.completion_tokens += 1
             if self._overlap:
@@ -51,23 +58,31 @@ class Reply:
             if msg.logprobs:
                 logprobs.append(self._describe(token, msg.logprobs[taken - 1]))
             is_stop_token = msg.finish_reason == "stop" and taken == len(msg.token_ids)
-            if not is_stop_token and not self._vocabulary.is_silent(token):
-                text += self._add(self._vocabulary.spell(token, not self._begun))
-            if self._stops.stopped:
+            if not is_stop_token and self._speaks(token):
+                parts += self._add(self._vocabulary.spell(token, not self._begun))
+            if self._splitter.ended:
                 break
         self._record(msg, taken)
 
-        if msg.finished and not self._stops.stopped:
-            text += self._add(b"", last=True)
-        if msg.finished or self._stops.stopped:
-            self.finish_reason = "stop" if self._stops.stopped else msg.finish_reason or "stop"
-        return TextMsg(msg.uid, text, logprobs, self.finish_reason, self.usage if self.finish_reason else None)
+        if msg.finished and not self._splitter.ended:
+            parts += self._add(b"", last=True)
+        if not msg.finished and not self._splitter.ended:
+            return TextMsg(msg.uid, joined(parts), logprobs)
+        reason = "stop" if self._splitter.ended else msg.finish_reason or "stop"
+        self.finish_reason = "tool_calls" if reason == "stop" and self._splitter.called else reason
+        return TextMsg(msg.uid, joined(parts), logprobs, self.finish_reason, self.usage, self._splitter.stops.found)
 
-    def _add(self, raw: bytes, last: bool = False) -> str:
+    def _speaks(self, token: int) -> bool:
+        return not self._vocabulary.is_silent(token) or self._vocabulary.spell(token) in self._markers
+
+    def _add(self, raw: bytes, last: bool = False) -> list[Part]:
         piece = self._utf8.decode(raw, last)
         self._begun = True
         self._length += len(piece)
-        return self._stops.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
+        parts = self._splitter.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
+        if self._splitter.thought:
+            self.usage.reasoning_tokens = self.usage.completion_tokens
+        return parts
 
     def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprob:
         raw, top = (

@@ -4,56 +4,80 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from freetoken.errors import RequestError
 from freetoken.matchers import Matchers
-from freetoken.message import Chat, Constraint, GenerateMsg, Prompt, ReadyMsg, SamplingParams, TokenizeMsg
+from freetoken.message import (
+    Chat,
+    Constraint,
+    ConvertedMsg,
+    ConvertMsg,
+    GenerateMsg,
+    Prompt,
+    ReadyMsg,
+    SamplingParams,
+    TokenizeMsg,
+)
+from freetoken.tokenizer.calls import Calling
 from freetoken.tokenizer.constraint import ConstraintChecker
+from freetoken.tokenizer.dialect import Dialect
+from freetoken.tokenizer.outline import Outline
+from freetoken.tokenizer.reasoning import Thinking
+from freetoken.tokenizer.template import ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", ready: ReadyMsg) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", dialect: Dialect, ready: ReadyMsg) -> None:
         self._tokenizer = tokenizer
+        self._format = dialect.format
+        self._template = ChatTemplate(tokenizer, dialect)
         self._ready = ready
         self._checker = None
         if ready.tokenizer_file:
-            self._checker = ConstraintChecker(
-                Matchers(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids)
-            )
+            matchers = Matchers(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids)
+            self._checker = ConstraintChecker(matchers, tokenizer.get_added_vocab())
 
-    def __call__(self, msg: TokenizeMsg) -> list[GenerateMsg]:
+    def __call__(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Outline]]:
         """One for each choice of each prompt."""
-        params, guided = self._complete(msg.params, msg.constraint), msg.params.guidance_scale != 1
+        params, guided = self._complete(msg.params), msg.params.guidance_scale != 1
         needed = int(params.max_tokens != 0)  # the reply needs a place too
-        negative = []
+        negative: list[int] = []
         if guided and msg.negative_prompt:
-            negative = self._prompt_ids("negative_prompt", msg.negative_prompt, needed)
+            negative, _ = self._checked("negative_prompt", msg.negative_prompt, needed)
         prediction = self._tokenizer.encode(msg.prediction, add_special_tokens=False, verbose=False)
         self._check_ids("prediction", prediction)
         predicted = tuple(prediction[: self._ready.max_model_len])
 
-        requests: list[GenerateMsg] = []
+        requests: list[tuple[GenerateMsg, Outline]] = []
         for prompt in msg.prompts:
-            ids = self._prompt_ids("messages" if isinstance(prompt, Chat) else "prompt", prompt, needed)
+            ids, thinking = self._checked(prompt.field if isinstance(prompt, Chat) else "prompt", prompt, needed)
             twin = (negative or ids[-1:]) if guided else []
             if guided and len(ids) + len(twin) + 2 * needed > self._ready.max_guided_len:
                 message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
                 raise RequestError(message, "guidance_scale")
+            outline = Outline(thinking, self._calling(prompt, msg.constraint), msg.constraint)
+            grammar = self._grammar(outline)
             for choice in range(msg.n):
-                seed = None if params.seed is None else (params.seed + choice) % 2**64
+                own = replace(
+                    params, seed=None if params.seed is None else (params.seed + choice) % 2**64, grammar=grammar
+                )
                 requests.append(
-                    GenerateMsg(
-                        msg.uid + len(requests), ids, replace(params, seed=seed), twin, predicted, len(prediction)
-                    )
+                    (GenerateMsg(msg.uid + len(requests), ids, own, twin, predicted, len(prediction)), outline)
                 )
         return requests
 
-    def _complete(self, params: SamplingParams, constraint: Constraint | None) -> SamplingParams:
+    def convert(self, msg: ConvertMsg) -> ConvertedMsg:
+        if not isinstance(msg.source, list):
+            return ConvertedMsg(msg.uid, self._encode(msg.source, msg.add_special_tokens)[0])
+        self._check_ids("tokens", msg.source)
+        known = [token for token in msg.source if self._tokenizer.convert_ids_to_tokens(token) is not None]
+        return ConvertedMsg(msg.uid, [], str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False)))
+
+    def _complete(self, params: SamplingParams) -> SamplingParams:
         """Check what depends on the vocabulary, and add what only this process knows."""
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
@@ -62,15 +86,24 @@ class Encoder:
         # Fine-tuned models often name the token that ends a turn only in the tokenizer, and not in their configs.
         eos = self._tokenizer.eos_token_id
         if not params.ignore_eos and isinstance(eos, int) and eos < self._ready.vocab_size:
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, eos])
-        if constraint is None:
-            return params
-        if self._checker is None:
-            raise RequestError(f"{constraint.field}: needs a model with a tokenizer.json and an EOS", constraint.field)
-        return replace(params, grammar=self._checker.grammar_for(constraint))
+            return replace(params, stop_token_ids=[*params.stop_token_ids, eos])
+        return params
 
-    def _prompt_ids(self, field: str, prompt: Prompt, reply_tokens: int) -> list[int]:
-        ids, most = self._encode(prompt), self._ready.max_model_len - reply_tokens
+    def _calling(self, prompt: Prompt, constraint: Constraint | None) -> Calling | None:
+        if not isinstance(prompt, Chat) or not (tools := tuple(filter(prompt.may_call, prompt.tools))):
+            return None
+        enforced = prompt.must_call or constraint is not None or any(tool.strict for tool in tools)
+        return Calling(self._format, tools, prompt.parallel, prompt.must_call, enforced)
+
+    def _grammar(self, outline: Outline) -> str | None:
+        if not (field := outline.constrained_by):
+            return None
+        if self._checker is None:
+            raise RequestError(f"{field}: needs a model with a tokenizer.json and an EOS", field)
+        return self._checker.grammar_for(outline)
+
+    def _checked(self, field: str, prompt: Prompt, reply_tokens: int) -> tuple[list[int], Thinking | None]:
+        (ids, thinking), most = self._encode(prompt), self._ready.max_model_len - reply_tokens
         if not ids:
             raise RequestError(f"{field}: the prompt has no tokens", field)
         if len(ids) > most:
@@ -78,22 +111,14 @@ class Encoder:
                 f"prompt is too long: {len(ids)} tokens > {most} maximum", field, "context_length_exceeded"
             )
         self._check_ids(field, ids)
-        return ids
+        return ids, thinking
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        text = self._render(prompt) if isinstance(prompt, Chat) else prompt
-        # A chat template writes the special tokens itself.
-        return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False))
-
-    def _render(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
-            raise RequestError("messages: this model has no chat template; use /v1/completions", "messages")
-        try:
-            return str(self._tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False))
-        except (TemplateError, TypeError) as error:
-            raise RequestError(f"messages: the model's chat template refused them: {error}", "messages") from error
+    def _encode(self, prompt: Prompt, add_special_tokens: bool = True) -> tuple[list[int], Thinking | None]:
+        if isinstance(prompt, Chat):
+            return self._template(prompt)
+        if isinstance(prompt, str):
+            return list(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)), None
+        return prompt, None
 
     def _check_ids(self, field: str, ids: Iterable[int]) -> None:
         for token in ids:

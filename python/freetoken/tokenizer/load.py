@@ -1,8 +1,12 @@
 """A checkpoint's tokenizer."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jinja2 import TemplateSyntaxError
+
 from freetoken.errors import StartupError, explain_loading
+from freetoken.files import read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,6 +22,17 @@ def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedT
     if not tokenizer.encode("a", add_special_tokens=False):  # without its files, a tokenizer may load as an empty one
         raise StartupError(f"the tokenizer in {folder} has no vocabulary: is tokenizer.json missing?")
     return tokenizer
+
+
+def use_chat_template(tokenizer: "PreTrainedTokenizerBase", path: Path) -> None:
+    tokenizer.chat_template = read_text(path)
+    try:
+        if "Hi!" in str(tokenizer.apply_chat_template([{"role": "user", "content": "Hi!"}], tokenize=False)):
+            return
+        problem = "it leaves out the user's message"
+    except Exception as error:  # a template may fail in any way
+        problem = f"line {error.lineno}: {error}" if isinstance(error, TemplateSyntaxError) else str(error)
+    raise StartupError(f"--chat-template {path} does not work: {' '.join(problem.split())}")
 
 
 def check_draft_vocabulary(tokenizer: "PreTrainedTokenizerBase", draft_folder: str) -> None:

@@ -1,0 +1,82 @@
+"""What an API is: a request that can become the engine's, and that knows how its reply is spelled."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import msgspec
+from fastapi.responses import Response, StreamingResponse
+
+from freetoken.errors import RequestError
+from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg
+from freetoken.server.body import Json
+from freetoken.server.errors import error_body
+from freetoken.server.fields import GenerationBody
+
+Event: TypeAlias = tuple[str | None, Json | str]  # its name, and its data
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A request that the engine has accepted."""
+
+    model: str
+    choices: int
+    prompt_tokens: int  # of the first prompt
+    events: AsyncIterator[TextMsg]  # in which `uid` is the number of the choice
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+class Adapter(GenerationBody):
+    @abstractmethod
+    def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg: ...
+
+    @abstractmethod
+    def whole(self, generation: Generation, choices: list[TextMsg]) -> Json:
+        """From one message for each choice, which holds all of it."""
+
+    @abstractmethod
+    def events(self, generation: Generation) -> AsyncIterator[Event]: ...
+
+    def failure(self, error: RequestError) -> Event:
+        """What ends a stream that cannot go on."""
+        return None, error_body(error)
+
+
+async def respond(body: Adapter, generation: Generation) -> Response:
+    if body.stream:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(_stream(body, generation), headers=headers, media_type="text/event-stream")
+    pieces: defaultdict[int, list[TextMsg]] = defaultdict(list)
+    async for event in generation.events:
+        pieces[event.uid].append(event)
+    choices = [
+        msgspec.structs.replace(
+            each[-1],
+            parts=[part for piece in each for part in piece.parts],
+            logprobs=[entry for piece in each for entry in piece.logprobs],
+        )
+        for _, each in sorted(pieces.items())
+    ]
+    return Response(msgspec.json.encode(body.whole(generation, choices)), media_type="application/json")
+
+
+async def _stream(body: Adapter, generation: Generation) -> AsyncIterator[bytes]:
+    try:
+        async for event in body.events(generation):
+            yield _encode(*event)
+    except RequestError as error:
+        yield _encode(*body.failure(error))
+
+
+def _encode(name: str | None, data: Json | str) -> bytes:
+    text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
+    # Clients that split lines by Unicode's rules would break an event at these, which JSON leaves bare.
+    for char in "\x85\u2028\u2029":
+        text = text.replace(char.encode(), b"\\u%04x" % ord(char))
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % text

@@ -1,0 +1,37 @@
+"""Llama 3.1 to 3.3: a reply that is `{"name": ..., "parameters": {...}}`, or several with semicolons between."""
+
+from collections.abc import Sequence
+
+from freetoken.message import Tool
+from freetoken.tokenizer.cursor import Cursor, Reading
+from freetoken.tokenizer.formats.format import Calls, Format, Message
+from freetoken.tokenizer.formats.json_call import call_grammar, read_call
+from freetoken.tokenizer.lark import Lark
+
+
+class Llama(Format):
+    name, opener = "llama3_json", ""
+
+    def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
+        yield from read_call(cursor, calls)
+        calls.end()
+        yield from cursor.accept(";")
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        call = call_grammar(lark, tools, "parameters") + ' "}"'
+        return f'{call} ("; " {call})*' if parallel else call
+
+    def replay(self, messages: list[Message]) -> list[Message]:
+        """One call in a message, and then its result."""
+        replayed: list[Message] = []
+        unanswered: list[Message] = []
+        for message in messages:
+            answers = [each for each in unanswered if each["tool_calls"][0]["id"] == message.get("tool_call_id")]
+            due = (answers or unanswered)[:1] if message["role"] == "tool" else unanswered
+            replayed += due
+            unanswered = [each for each in unanswered if not any(each is other for other in due)]
+            if calls := message.get("tool_calls"):
+                unanswered = [message | {"tool_calls": [call]} for call in calls]
+            else:
+                replayed.append(message)
+        return replayed + unanswered
