@@ -66,10 +66,11 @@ def test_so_does_one_whose_format_is_unknown(byte_level):
     [
         "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('alternate') }}{% endif %}",
         "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+        "{% if m.role == 'system' and messages[-1].role != 'user' %}{% continue %}{% endif %}",
     ],
 )
 def test_no_message_is_lost_to_a_template_that_is_particular_about_roles(byte_level, checks):
-    roles = ["system", "assistant", "user", "user", "developer", "assistant", "tool", "user"]
+    roles = ["system", "assistant", "user", "user", "developer", "assistant", "tool", "assistant"]
     messages = [{"role": role, "content": f"#{index}"} for index, role in enumerate(roles)]
     prompt, *_ = rendered(with_template(byte_level, template("", checks=checks)), messages)
     assert all(prompt.count(message["content"]) == 1 for message in messages)

@@ -20,6 +20,7 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "DESCRIBED", "parameters": _PARAMETERS}}]
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": {"key": "CALLED"}}}
 _ASK, _ANSWER = {"role": "user", "content": "ASKED"}, {"role": "assistant", "content": "ANSWERED"}
+_TELL, _REMIND = {"role": "system", "content": "TOLD"}, {"role": "system", "content": "REMINDED"}
 _ROUND_TRIP: list[Message] = [
     _ASK,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -34,7 +35,8 @@ class Dialect:
     describes_tools: bool
     replays_calls: bool
     takes_system: bool
-    takes_late_system: bool
+    takes_late_system: bool  # one that is not the first message
+    needs_user_last: bool  # or else it drops the system message
     control_tokens: frozenset[str]
 
     def __str__(self) -> str:
@@ -65,7 +67,7 @@ def find_dialect(tokenizer: "PreTrainedTokenizerBase", reasoning: str = "auto", 
     if not describes and tool_calls not in ("auto", _HERMES.name):
         raise StartupError(f"--tool-call-parser {tool_calls} needs a chat template that describes tools to the model")
 
-    plain = render({"role": "system", "content": "TOLD"}, _ASK, _ANSWER, _ASK, add_generation_prompt=True)
+    plain = render(_TELL, _ASK, _ANSWER, _ASK, add_generation_prompt=True)
     frame = plain + render(_ASK, _ANSWER, _ASK, add_generation_prompt=True) + round_trip
     added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
     control = {
@@ -78,7 +80,8 @@ def find_dialect(tokenizer: "PreTrainedTokenizerBase", reasoning: str = "auto", 
         describes,
         replays_calls=describes and found is not None and "CALLED" in replayed and "RETURNED" in replayed,
         takes_system="TOLD" in plain,
-        takes_late_system="TOLD" in render(_ASK, _ANSWER, {"role": "system", "content": "TOLD"}, _ASK),
+        takes_late_system="TOLD" in (late := render(_TELL, _ASK, _ANSWER, _REMIND, _ASK)) and "REMINDED" in late,
+        needs_user_last="TOLD" not in render(_TELL, _ASK, _ANSWER),
         control_tokens=frozenset(control - set(thinking[:2] if thinking else ())),  # clients replay and prefill those
     )
 

@@ -73,9 +73,10 @@ class ChatTemplate:
     def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
         """As they are, unless the template would drop some in silence."""
         dialect, system = self._dialect, [index for index, each in enumerate(messages) if each["role"] == "system"]
-        if all(dialect.takes_late_system if index else dialect.takes_system for index in system):
+        takes_system = dialect.takes_system and (messages[-1]["role"] == "user" or not dialect.needs_user_last)
+        if all(dialect.takes_late_system if index else takes_system for index in system):
             yield messages
-        yield alternating(messages, dialect.takes_system)
+        yield alternating(messages, takes_system)
 
     def _thinking_after(self, prompt: str, chat: Chat) -> Thinking | None:
         if not (markers := self._dialect.thinking):
