@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import settings
+from transformers import AutoTokenizer
 
 from freetoken.hub import find_model
 from freetoken.kernels import _native
@@ -51,6 +52,14 @@ def smol():
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server"), SMOL) as running:
         yield running.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory, smol):
+    """Quick to start, with SmolLM2's tokenizer. A reply without max_tokens would take it many minutes."""
+    folder = save_tiny_llama(tmp_path_factory.mktemp("endless"), vocab_size=49152, max_position_embeddings=500_000)
+    AutoTokenizer.from_pretrained(smol).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,9 @@ import httpx
 
 from benchmark.common import serving
 from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
-from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams
+from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams, Totals
 from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Scheduler
-from freetoken.scheduler.status import Totals
 from freetoken.settings import EngineSettings
 
 Replies = dict[int, list[tuple[int, Logprobs]]]

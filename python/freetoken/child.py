@@ -1,12 +1,13 @@
 """What the launcher's child processes do first and last."""
 
-import logging
+import contextlib
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,22 +15,49 @@ from freetoken.errors import StartupError
 from freetoken.logs import configure_logging
 from freetoken.settings import EngineSettings
 
-EXPLAINED_EXIT = 3  # the child has logged why it cannot start
+
+class Post(NamedTuple):
+    """A child's place: its name, and the private folder that holds the sockets and these files."""
+
+    name: str
+    folder: Path
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.folder / f"{self.name}.heartbeat"
+
+    @property
+    def failure(self) -> Path:
+        """Why it could not start. The launcher logs the first, so that several children make only one line."""
+        return self.folder / f"{self.name}.failure"
 
 
-def run_child(serve: Callable[[EngineSettings, Path], None]) -> None:
-    """Call `serve` with the settings and the socket folder from the command line that the launcher wrote."""
-    configure_logging()
-    settings, sockets = msgspec.json.decode(sys.argv[1], type=EngineSettings), Path(sys.argv[2])
-    threading.Thread(target=_exit_with_parent, args=[sockets], daemon=True).start()
+def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
+    """Call `serve` with what is on the command line that the launcher wrote."""
+    configure_logging(in_background=True)
+    settings, post = msgspec.json.decode(sys.argv[1], type=EngineSettings), Post(sys.argv[2], Path(sys.argv[3]))
+    threading.Thread(target=_exit_with_parent, args=[post.folder], daemon=True).start()
     try:
-        serve(settings, sockets)
+        serve(settings, post)
     except StartupError as error:
-        logging.getLogger(__name__).error("%s", error)
-        sys.exit(EXPLAINED_EXIT)
+        post.failure.write_text(str(error), errors="backslashreplace")
+        sys.exit(1)
 
 
-def _exit_with_parent(sockets: Path) -> None:
+@contextlib.contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Whatever goes wrong within ends start-up with one line."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except MemoryError as error:
+        raise StartupError(f"not enough memory to load {what}") from error
+    except Exception as error:
+        raise StartupError(f"loading {what} failed: {type(error).__name__}: {' '.join(str(error).split())}") from error
+
+
+def _exit_with_parent(folder: Path) -> None:
     os.read(sys.stdin.fileno(), 1)  # a pipe that nobody writes: it closes when the parent ends, even by SIGKILL
-    shutil.rmtree(sockets, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from msgspec.structs import asdict
 
-from freetoken.child import run_child
+from freetoken.child import Post, run_child
 from freetoken.errors import StartupError
 from freetoken.settings import EngineSettings
 
@@ -49,7 +49,7 @@ def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
         ) from error
 
 
-def _fetch(settings: EngineSettings, sockets: Path) -> None:
+def _fetch(settings: EngineSettings, post: Post) -> None:
     """Print the settings again, with folders for the models."""
     model = str(find_model(settings.model, settings.revision, code=settings.trust_remote_code))
     draft_model = settings.draft_model and str(find_model(settings.draft_model))

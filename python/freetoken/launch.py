@@ -1,88 +1,79 @@
-"""Starts, watches and stops the processes. The front end runs in this one."""
+"""The life of a server, from listening to draining. The front end runs in this process."""
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
+import resource
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import msgspec
 import uvicorn
 import uvloop
 
-from freetoken.child import EXPLAINED_EXIT
 from freetoken.errors import StartupError
-from freetoken.server.engine import Engine
-from freetoken.settings import EngineSettings
-from freetoken.transport import Inbox, Outbox, check_folder
+from freetoken.settings import EngineSettings, ServerSettings
+from freetoken.supervisor import Supervisor
+from freetoken.transport import Inbox, ToTokenizers, check_folder
+
+if TYPE_CHECKING:
+    from freetoken.server.engine import Engine
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.05
+_LINGER_S = 1.0  # after a fault, so that /health can tell of it
+_LAST_WORDS_S = 0.5
 
 
-def launch(settings: EngineSettings, host: str, port: int, served_name: str | None) -> int:
-    """Serve until a signal comes or a child dies. Returns the exit status."""
-    with _listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="freetoken-") as folder:
-        check_folder(Path(folder))
-        return uvloop.run(_serve(settings, listener, Path(folder), served_name))
+def launch(settings: EngineSettings, server: ServerSettings) -> int:
+    """Serve until a signal comes or a child fails. Returns the exit status."""
+    _allow_many_connections()
+    with _listen(server.host, server.port) as listener, tempfile.TemporaryDirectory(prefix="freetoken-") as name:
+        check_folder(folder := Path(name))
+        supervisor = Supervisor(settings, folder, server.stall_timeout)
+        try:
+            return uvloop.run(_serve(supervisor, settings, server, listener, folder))
+        finally:
+            supervisor.kill()
 
 
-async def _serve(settings: EngineSettings, listener: socket.socket, sockets: Path, served_name: str | None) -> int:
-    children = asyncio.create_task(_run_children(settings, sockets))
+async def _serve(
+    supervisor: Supervisor, settings: EngineSettings, server: ServerSettings, listener: socket.socket, folder: Path
+) -> int:
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, children.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    watching = asyncio.create_task(supervisor.run())
     await asyncio.sleep(0)  # the first child starts while the front end is imported
 
-    engine, http = _front_end(sockets, _url(listener), served_name or settings.model, not served_name)
+    engine, http = _front_end(settings, server, listener, folder)
     serving = asyncio.create_task(http.serve([listener]))
-    await asyncio.wait([children, serving], return_when=asyncio.FIRST_COMPLETED)
-    dead = children.result() if children.done() and not children.cancelled() else None
-    engine.close(f"the server's {dead} process has died" if dead else "the server is shutting down")
-    http.should_exit = True
+    stopping = asyncio.create_task(_until_told_to_stop(signals, engine, server.drain_timeout))
+    await asyncio.wait([watching, serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+    fault = watching.result() if watching.done() else None
+    watching.cancel()
+    engine.close(fault or "the server is shutting down")
+    if fault and engine.ready.done():
+        await asyncio.sleep(_LINGER_S)
+    http.stop()
     await serving
-    return 1 if dead else 0
+    return 1 if fault else 0
 
 
-async def _run_children(settings: EngineSettings, sockets: Path) -> str:
-    """Fetch the models, then keep the tokenizer and the scheduler until one dies. Returns the name of the dead."""
-    with _child("hub", settings, sockets, stdout=subprocess.PIPE) as hub:
-        while hub.poll() is None:
-            await asyncio.sleep(_POLL_S)
-        if hub.returncode:
-            return _report_death("hub", hub)
-        settings = msgspec.json.decode(hub.communicate()[0].splitlines()[-1], type=EngineSettings)
-
-    with _child("scheduler", settings, sockets) as scheduler, _child("tokenizer", settings, sockets) as tokenizer:
-        while True:
-            for name, process in {"scheduler": scheduler, "tokenizer": tokenizer}.items():
-                if process.poll() is not None:
-                    return _report_death(name, process)
-            await asyncio.sleep(4 * _POLL_S)
-
-
-@contextlib.contextmanager
-def _child(
-    name: str, settings: EngineSettings, sockets: Path, stdout: int | None = None
-) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-m", f"freetoken.{name}", msgspec.json.encode(settings).decode(), str(sockets)]
-    # A session of its own keeps Ctrl-C from the child: this process decides the order in which things end.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=stdout, start_new_session=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def _report_death(name: str, process: subprocess.Popen[bytes]) -> str:
-    if process.returncode != EXPLAINED_EXIT:
-        log.error("The %s process ended with status %d.", name, process.returncode)
-    return name
+async def _until_told_to_stop(signals: asyncio.Queue[int], engine: "Engine", drain_s: float) -> None:
+    """SIGTERM gives open requests some time. Ctrl-C, or a second signal, does not."""
+    if await signals.get() == signal.SIGTERM:
+        engine.refuse("the server is shutting down")
+        if engine.open_requests:
+            log.info("Giving %d open requests up to %g s to finish.", engine.open_requests, drain_s)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(drain_s):
+                while engine.open_requests and signals.empty():
+                    await asyncio.sleep(0.05)
 
 
 class _HttpServer(uvicorn.Server):
@@ -90,17 +81,49 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # ours, because uvicorn's would wait for open streams before anything could end them
 
+    def stop(self) -> None:
+        """Clients that are still sending, or not reading, get only a moment."""
 
-def _front_end(sockets: Path, url: str, model: str, any_model_name: bool) -> tuple[Engine, uvicorn.Server]:
+        def drop_the_rest() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        self.should_exit = True
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, drop_the_rest)
+
+
+def _front_end(
+    settings: EngineSettings, server: ServerSettings, listener: socket.socket, folder: Path
+) -> tuple["Engine", _HttpServer]:
     from freetoken.server.app import create_app
+    from freetoken.server.connection import protocol_with
+    from freetoken.server.engine import Engine
+    from freetoken.server.metrics import Metrics
 
-    inbox, engine = Inbox(sockets, "server"), Engine(Outbox(sockets, "tokenizer").send)
+    model, (host, port) = server.served_model_name or settings.model, listener.getsockname()[:2]
+    url, loopback = (
+        f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+        ipaddress.ip_address(host).is_loopback,
+    )
+    if not loopback and not server.api_key:
+        log.warning("Anyone who can reach %s can use the model. Set --api-key, or listen on 127.0.0.1.", url)
+
+    inbox, workers = Inbox(folder, "server"), settings.tokenizer_workers
+    engine = Engine(
+        ToTokenizers(folder, workers).send, Metrics(model), workers, settings.max_num_seqs + server.max_queue
+    )
     engine.ready.add_done_callback(lambda ready: log.info("Serving %s at %s (%s)", model, url, ready.result().summary))
     asyncio.get_running_loop().add_reader(inbox.fileno(), lambda: engine.deliver(inbox.receive()))
     engine.deliver(inbox.receive())
-    app = create_app(engine, model, any_model_name)
-    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=2)
-    return engine, _HttpServer(config)
+
+    app, protocol = create_app(engine, model, server, loopback), protocol_with(server.client_timeout)
+    return engine, _HttpServer(uvicorn.Config(app, http=protocol, ws="none", log_config=None, access_log=False))
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -109,8 +132,3 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from error
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -11,8 +11,6 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from freetoken.errors import RequestError
-
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
@@ -99,8 +97,9 @@ class Chat(msgspec.Struct):
     effort: str | None = None
     thinks: bool | None = None
 
-    def may_call(self, tool: Tool) -> bool:
-        return self.allowed is None or tool.name in self.allowed
+    def callable_tools(self) -> tuple[Tool, ...]:
+        allowed = set(self.allowed or ())
+        return tuple(tool for tool in self.tools if self.allowed is None or tool.name in allowed)
 
 
 Prompt: TypeAlias = str | list[int] | Chat
@@ -124,6 +123,7 @@ class TokenizeMsg(msgspec.Struct, tag=True):
     negative_prompt: str | None = None
     constraint: Constraint | None = None
     prediction: str = ""
+    request_id: str = ""  # for the log
 
     @property
     def choices(self) -> int:
@@ -137,6 +137,8 @@ class GenerateMsg(msgspec.Struct, tag=True):
     negative_ids: list[int] = []  # given exactly when there is guidance
     prediction_ids: tuple[int, ...] = ()  # as many as the context could hold
     prediction_length: int = 0  # of them all
+    request_id: str = ""
+    leads: bool = True  # the first choice of its request; the rest wait for their siblings, which is no queue's fault
 
 
 class AbortMsg(msgspec.Struct, tag=True):
@@ -189,6 +191,7 @@ class ConvertMsg(msgspec.Struct, tag=True):
     uid: int
     source: Prompt
     add_special_tokens: bool = True
+    request_id: str = ""
 
 
 class ConvertedMsg(msgspec.Struct, tag=True):
@@ -204,12 +207,6 @@ class ErrorMsg(msgspec.Struct, tag=True):
     code: str | None = None
     status: int = 500
 
-    @classmethod
-    def of(cls, uid: int, error: Exception) -> "ErrorMsg":
-        if isinstance(error, RequestError):
-            return cls(uid, error.message, error.param, error.code, error.status)
-        return cls(uid, f"internal error ({type(error).__name__}); the server's log has the details")
-
 
 class ReadyMsg(msgspec.Struct, tag=True):
     """What the scheduler can take. It trusts the tokenizer to send nothing else."""
@@ -223,6 +220,28 @@ class ReadyMsg(msgspec.Struct, tag=True):
     defaults: SamplingDefaults = SamplingDefaults()
 
 
+class Totals(msgspec.Struct):
+    """Since the scheduler started. The tables give tokens drafted and accepted."""
+
+    prefilled: int = 0
+    committed: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    preemptions: int = 0
+    drafter_failures: int = 0
+    by_position: dict[str, list[int]] = {}
+    by_drafter: dict[str, list[int]] = {}
+
+
+class StatsMsg(msgspec.Struct, tag=True):
+    """From the scheduler straight to the front end."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    totals: Totals = msgspec.field(default_factory=Totals)
+
+
 Message: TypeAlias = (
     TokenizeMsg
     | GenerateMsg
@@ -234,4 +253,5 @@ Message: TypeAlias = (
     | ConvertedMsg
     | ErrorMsg
     | ReadyMsg
+    | StatsMsg
 )

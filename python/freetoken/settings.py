@@ -1,4 +1,4 @@
-"""What the flags of `freetoken serve` ask of the engine. None leaves the choice to the engine."""
+"""What the flags of `freetoken serve` ask for. None leaves the choice to the engine."""
 
 from typing import Literal
 
@@ -36,4 +36,21 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None  # a path
     reasoning_parser: ReasoningName = "auto"
     tool_call_parser: ToolCallsName = "auto"
+    tokenizer_workers: int = 1
+    queue_timeout: float = 600.0
     watermark: str | None = None  # a path: the keys themselves must not reach a command line
+
+
+class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """For the launching process alone. Unlike the engine's, these never reach a child's command line."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_name: str | None = None
+    api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    max_queue: int = 1024
+    client_timeout: float = 60.0
+    stall_timeout: float = 10.0
+    drain_timeout: float = 8.0  # Docker waits 10 s

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +14,9 @@ import anthropic
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ENDLESS = {"prompt": "Hi", "max_tokens": 10**6, "ignore_eos": True}
 
 
 def eventually(condition, seconds=120):
@@ -38,7 +43,7 @@ class Server:
         return self
 
     def __exit__(self, *exception):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(30)
 
     @property
@@ -49,6 +54,9 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def child(self, role):
+        return next(child for child in self.children if f"freetoken.{role}" in child.cmdline())
+
     def wait_until_ready(self):
         eventually(lambda: "Serving" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
@@ -57,6 +65,33 @@ class Server:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
         return self
+
+    def metrics(self):
+        """By name, and by the name and a label's value."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        labelled = {(each.name, *each.labels.values()): each.value for each in samples}
+        return {each.name: each.value for each in samples} | labelled
+
+    def load(self):
+        """Choices running and waiting."""
+        metrics = self.metrics()
+        return metrics["vllm:num_requests_running"], metrics["vllm:num_requests_waiting"]
+
+    def connect(self):
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(60)
+        client.connect(("127.0.0.1", self.http.base_url.port))
+        return client
+
+    def send(self, times=1, **body):
+        """A completion on a bare socket, which reads nothing until it is told to."""
+        client, content = self.connect(), json.dumps(body).encode()
+        client.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content) * times
+        )
+        return client
 
     def post(self, path="/v1/completions", **body):
         """Greedy, with four drafts a step and nothing cached, unless the body says otherwise."""

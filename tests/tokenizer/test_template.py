@@ -27,7 +27,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def rendered(tokenizer, messages=HI, **fields):
     chat = ChatBody.model_validate({"messages": messages} | fields).chat()
-    ids, thinking = ChatTemplate(tokenizer, find_dialect(tokenizer))(chat)
+    ids, thinking = ChatTemplate(tokenizer, find_dialect(tokenizer))(chat, 8192)
     return tokenizer.decode(ids), thinking, ids
 
 

@@ -10,10 +10,10 @@ from freetoken.errors import StartupError
 
 
 @contextlib.contextmanager
-def one_line_failures(status: int) -> Iterator[None]:
+def one_line_failures(status: int, log_in_background: bool = False) -> Iterator[None]:
     from freetoken.logs import configure_logging
 
-    configure_logging()
+    configure_logging(log_in_background)
     try:
         yield
     except StartupError as error:

@@ -1,7 +1,8 @@
 """`freetoken serve`."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -17,11 +18,17 @@ from freetoken.settings import (
     KernelsName,
     QuantizationName,
     ReasoningName,
+    ServerSettings,
     ToolCallsName,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULTS = EngineSettings(model=DEFAULT_MODEL)
+_SERVER = ServerSettings()
+
+
+def _seconds(purpose: str, least: float = 1) -> Any:
+    return Option(min=least, max=10**6, help=f"Seconds {purpose}.")
 
 
 def serve(
@@ -34,8 +41,11 @@ def serve(
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
     served_model_name: Annotated[str | None, Option(help="Answer to this model name, and to no other.")] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, Option(help="The address to listen on.")] = _SERVER.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = _SERVER.port,
+    api_key: Annotated[str | None, Option(help="Demand this of clients. FREETOKEN_API_KEY keeps it out of ps.")] = None,
+    allowed_origins: Annotated[str, Option(help="Web pages that may call, with commas between, or *.")] = "",
+    allowed_hosts: Annotated[str, Option(help="Further names of a keyless loopback server, likewise.")] = "",
     device: Annotated[str, Option(help="auto, cpu, or a torch device such as cuda:1.")] = _DEFAULTS.device,
     kernels: Annotated[KernelsName, Option(help="torch is slow, for a device on which ours fail.")] = _DEFAULTS.kernels,
     dtype: Annotated[DtypeName, Option(help="Of weights and the KV cache; auto is the model's.")] = _DEFAULTS.dtype,
@@ -66,6 +76,12 @@ def serve(
     reasoning_parser: Annotated[ReasoningName, Option(help="How thinking is marked; auto asks the template.")] = "auto",
     tool_call_parser: Annotated[ToolCallsName, Option(help="How calls are written; auto asks the template.")] = "auto",
     watermark: Annotated[Path | None, Option(metavar="FILE", help="Mark every reply with SynthID.")] = None,
+    tokenizer_workers: Annotated[int, Option(min=1, max=64, help="Processes.")] = _DEFAULTS.tokenizer_workers,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait; more get a 429.")] = _SERVER.max_queue,
+    queue_timeout: Annotated[float, _seconds("that a request may wait")] = _DEFAULTS.queue_timeout,
+    client_timeout: Annotated[float, _seconds("to send a request, or to pause reading")] = _SERVER.client_timeout,
+    stall_timeout: Annotated[float, _seconds("that a process may do nothing")] = _SERVER.stall_timeout,
+    drain_timeout: Annotated[float, _seconds("for open requests after SIGTERM", 0)] = _SERVER.drain_timeout,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
     from freetoken.launch import launch
@@ -90,13 +106,36 @@ def serve(
         chat_template=str(chat_template) if chat_template else None,
         reasoning_parser=reasoning_parser,
         tool_call_parser=tool_call_parser,
+        tokenizer_workers=tokenizer_workers,
+        queue_timeout=queue_timeout,
         watermark=str(watermark) if watermark else None,
     )
+    server = ServerSettings(
+        host=host,
+        port=port,
+        served_model_name=served_model_name,
+        api_key=api_key,
+        allowed_origins=_listed(allowed_origins),
+        allowed_hosts=_listed(allowed_hosts),
+        max_queue=max_queue,
+        client_timeout=client_timeout,
+        stall_timeout=stall_timeout,
+        drain_timeout=drain_timeout,
+    )
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise typer.BadParameter("it must not be empty, or begin or end with a space", param_hint="--api-key")
+    if any(origin != "*" and "://" not in origin for origin in server.allowed_origins):
+        raise typer.BadParameter("each must be like https://example.com, or *", param_hint="--allowed-origins")
     if not 0 < gpu_memory_utilization <= 1:
         raise typer.BadParameter("it must be above 0 and at most 1", param_hint="--gpu-memory-utilization")
     _check_drafting(settings)
-    with one_line_failures(status=1):
-        raise typer.Exit(launch(settings, host, port, served_model_name))
+    with one_line_failures(status=1, log_in_background=True):
+        raise typer.Exit(launch(settings, server))
+
+
+def _listed(names: str) -> tuple[str, ...]:
+    """A JSON list, as vLLM takes, reads the same."""
+    return tuple(name.rstrip("/") for name in re.findall(r'[^\s,"]+', names.strip().lower().strip("[]")))
 
 
 def _check_drafting(settings: EngineSettings) -> None:

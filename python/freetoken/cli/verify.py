@@ -20,6 +20,7 @@ def verify(
     url: Annotated[str, Option(help="The server to check.")] = "http://127.0.0.1:8000",
     prompts: Annotated[Path | None, Option(metavar="FILE", help="One prompt a line, or JSON Lines.")] = None,
     max_tokens: Annotated[int, Option(min=2, help="The length of each reply.")] = 32,
+    api_key: Annotated[str | None, Option(help="If the server demands one.")] = None,
     as_json: Annotated[bool, Option("--json", envvar="FREETOKEN_JSON", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Check that a running server gives the same answers with speculation on and off.
@@ -33,7 +34,8 @@ def verify(
     from freetoken.client.verify import CONTROLS, DECODINGS, PROMPTS, Verifier
 
     with one_line_failures(status=2):
-        verifier = Verifier(url, [each.text for each in read_prompts(prompts)] if prompts else PROMPTS, max_tokens)
+        texts = [each.text for each in read_prompts(prompts)] if prompts else PROMPTS
+        verifier = Verifier(url, texts, max_tokens, api_key)
         console = Console(stderr=True)
         cases = track(list(product(CONTROLS, DECODINGS)), "Verifying", console=console, disable=not console.is_terminal)
         rows = [row for case in cases for row in verifier.rows(*case)]

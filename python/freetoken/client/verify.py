@@ -67,8 +67,8 @@ class Row:
 
 
 class Verifier:
-    def __init__(self, url: str, prompts: list[str], max_tokens: int) -> None:
-        self._server = Connection(url)
+    def __init__(self, url: str, prompts: list[str], max_tokens: int, api_key: str | None = None) -> None:
+        self._server = Connection(url, api_key)
         self._prompts = prompts
         self._max_tokens = max_tokens
         self.model = self._server.first_model()

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +14,13 @@ import transformers
 from torch import Tensor
 
 from freetoken.errors import StartupError, explain_loading
+from freetoken.host import host_memory
+from freetoken.logs import log_failure
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.pages import PagePool, Sequence
 from freetoken.models.runner import Span
+
+log = logging.getLogger(__name__)
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -49,7 +54,9 @@ class Fallback:
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         if any(folder.glob("model*.safetensors")):
-            Checkpoint(folder)  # it names a file that is missing or truncated
+            least = 2 * Checkpoint(folder).parameters  # which also names a file that is missing or truncated
+            if device.type == "cpu" and (missing_bytes := least - host_memory()) > 0:
+                raise StartupError(f"not enough memory for the weights: {missing_bytes / 1e9:.1f} GB short")
         with _explained(folder):
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
@@ -77,10 +84,19 @@ class Fallback:
         return _PrivatePool(pages, lambda page: self._states.pop(page, None))
 
     def __call__(self, spans: list[Span]) -> list[Tensor]:
-        return [self._extend(self._states.setdefault(s.pages[0], _State()), s.tokens, s.logits) for s in spans]
+        return [self._run(self._states.setdefault(span.pages[0], _State()), span) for span in spans]
 
     def copy_page(self, source: int, target: int) -> None:
         raise AssertionError("pages are not shared")
+
+    def _run(self, state: _State, span: Span) -> Tensor:
+        """If the model fails on a sequence, as by running out of memory, NaN ends that request alone."""
+        try:
+            return self._extend(state, span.tokens, span.logits)
+        except Exception as error:
+            log_failure(log, "The model failed on a sequence", error)
+            state.cache = {}
+            return torch.full((span.logits, self.vocab_size), torch.nan, device=self._model.device)
 
     @torch.no_grad()
     def _extend(self, state: _State, tokens: list[int], wanted: int) -> Tensor:

@@ -3,43 +3,49 @@
 import gc
 import logging
 import time
-from pathlib import Path
 
-from freetoken.child import run_child
+from freetoken.child import Post, loading, run_child
+from freetoken.heartbeat import BEAT_S, Heartbeat
 from freetoken.message import AbortMsg, GenerateMsg
 from freetoken.settings import EngineSettings
-from freetoken.transport import Inbox, Outbox
+from freetoken.transport import Inbox, Outbox, ToTokenizers
 
 log = logging.getLogger("freetoken.scheduler")
 
 
-def serve(settings: EngineSettings, sockets: Path) -> None:
+def serve(settings: EngineSettings, post: Post) -> None:
     gc.disable()  # torch's import makes many objects and little garbage; walking them again and again is slow
-    from freetoken.scheduler.build import build_scheduler
-    from freetoken.scheduler.status import INTERVAL_S, Status
+    with loading("the model"):
+        from freetoken.scheduler.build import build_scheduler
+        from freetoken.scheduler.status import INTERVAL_S, Status
 
-    inbox, tokenizer = Inbox(sockets, "scheduler"), Outbox(sockets, "tokenizer")
-    scheduler, ready = build_scheduler(settings)
+        scheduler, ready = build_scheduler(settings)
+    inbox, server = Inbox(post.folder, post.name), Outbox(post.folder, "server")
+    tokenizers, heartbeat = ToTokenizers(post.folder, settings.tokenizer_workers), Heartbeat(post.heartbeat)
     status = Status(scheduler.totals, scheduler.pool)
     gc.freeze()
     gc.enable()
-    tokenizer.send([ready])
+    tokenizers.broadcast(ready)
 
     while True:
-        for msg in inbox.receive(wait=not scheduler.busy):
+        heartbeat.beat()
+        for msg in inbox.receive(wait_s=0 if scheduler.busy else BEAT_S):
             match msg:
                 case GenerateMsg():
-                    scheduler.add(msg)
+                    tokenizers.send(scheduler.add(msg))
                 case AbortMsg():
-                    tokenizer.send(scheduler.abort(msg.uid))
+                    tokenizers.send(scheduler.abort(msg.uid))
+        server.send(status.stats(len(scheduler.running), len(scheduler.waiting), stepped=False))
         if scheduler.busy:
             start = time.monotonic()
-            tokenizer.send(scheduler.step())
+            messages = scheduler.expire(start - settings.queue_timeout) + scheduler.step()
+            server.send(status.stats(len(scheduler.running), len(scheduler.waiting), stepped=True))
+            tokenizers.send(messages)
             status.busy_s += time.monotonic() - start
         if status.busy_s >= INTERVAL_S or (status.busy_s and not scheduler.busy):
             log.info("%s", status.line(len(scheduler.running), len(scheduler.waiting)))
-        if not scheduler.busy:
-            scheduler.pool.check_empty()
+            if not scheduler.busy:
+                scheduler.pool.check_empty()
 
 
 if __name__ == "__main__":

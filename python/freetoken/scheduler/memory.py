@@ -3,10 +3,10 @@
 import logging
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from freetoken.errors import StartupError
+from freetoken.host import host_memory
 from freetoken.kernels.interface import PAGE_SIZE, Kernels
 from freetoken.models.config import ModelConfig
 from freetoken.models.loading import ModelSource
@@ -54,7 +54,7 @@ def _rows(settings: EngineSettings, on_gpu: bool) -> int:
 
 def _free_memory(device: torch.device, utilization: float) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host_memory()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return int(min(utilization * total, free - _GPU_SCRATCH))

@@ -1,9 +1,12 @@
 """A request as the scheduler holds it: one choice of one prompt."""
 
+import math
+import time
 from collections.abc import Iterator
 
 from torch import Tensor
 
+from freetoken.errors import RequestError
 from freetoken.kernels.interface import Choice, Pick
 from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
 from freetoken.models.pages import Sequence
@@ -17,6 +20,8 @@ from freetoken.speculative.verify import walk
 class Request:
     def __init__(self, msg: GenerateMsg, setup: SamplingSetup, room: int) -> None:
         self.uid = msg.uid
+        self.request_id = msg.request_id
+        self.queued_at = time.monotonic() if msg.leads else math.inf
         self.params = params = msg.params
         self.sequence = Sequence(list(msg.prompt_ids), params.cache_salt)
         # Under guidance a twin has another prompt, and after that the same tokens and drafts.
@@ -102,7 +107,7 @@ class Request:
 
     def _commit(self, token: int) -> int:
         if token < 0:
-            raise FloatingPointError("the model's logits are not finite")
+            raise RequestError("the model's logits are not finite", code="model_failed", status=500)
         self.reply.append(token)
         for sequence in self.sequences:
             sequence.tokens.append(token)

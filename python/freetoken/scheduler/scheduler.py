@@ -3,23 +3,25 @@ known but not yet computed, oldest request first, and what is left on drafts."""
 
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Protocol
 
 from torch import Tensor
 
-from freetoken.errors import RequestError
 from freetoken.kernels.interface import PAGE_SIZE, Pick
-from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
+from freetoken.logs import failure, log_failure
+from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message, Totals
 from freetoken.models.pages import PagePool, Sequence
 from freetoken.models.runner import Span
 from freetoken.sampling.lines import pick_lines
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.request import Request
-from freetoken.scheduler.status import Totals
+from freetoken.scheduler.status import count_step
 from freetoken.scheduler.work import Work
 from freetoken.speculative.cost import Load
 from freetoken.speculative.speculator import Speculator
@@ -69,10 +71,23 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._requests)
 
-    def add(self, msg: GenerateMsg) -> None:
-        """The request must be valid, and within the limits."""
-        self._requests[msg.uid] = Request(msg, self.sampling, self.limits.room(msg))
+    def add(self, msg: GenerateMsg) -> list[Message]:
+        """The request must be valid, and within the limits. Returns its terminal message if it fails at once."""
+        try:
+            self._requests[msg.uid] = Request(msg, self.sampling, self.limits.room(msg))
+        except Exception as error:
+            return [failure(msg.uid, msg.request_id, error)]
         self.waiting.append(self._requests[msg.uid])
+        return []
+
+    def expire(self, queued_before: float) -> list[Message]:
+        """Refuse the requests that have waited since then and never begun."""
+        fresh = (each for each in self.waiting if each.admitted_at is None and each.queued_at < math.inf)
+        expired = list(takewhile(lambda each: each.queued_at < queued_before, fresh))
+        for request in expired:
+            self._remove(request)
+        message = "the request waited too long in the server's queue; try again shortly"
+        return [ErrorMsg(request.uid, message, code="queue_timeout", status=429) for request in expired]
 
     def abort(self, uid: int) -> list[Message]:
         """The request's terminal message, unless it has had one already."""
@@ -157,13 +172,25 @@ class Scheduler:
         if self.speculator is None:
             return
         load = Load.of(span for work in batch for span in work.spans())
-        queries = [work.request.as_query() for work in batch if work.decodes]
-        drafts = self.speculator.draft(queries, load, self.limits.rows - load.rows)
+        drafts: dict[int, list[int]] = {}
+        with self._surviving_the_drafter():
+            queries = [work.request.as_query() for work in batch if work.decodes]
+            drafts = self.speculator.draft(queries, load, self.limits.rows - load.rows)
         for work in batch:
             work.draft = drafts.get(work.request.uid, [])
             for sequence in work.request.sequences if work.draft else ():
                 del work.draft[self.pool.room(sequence) - len(sequence.tokens) :]
                 self.pool.grow(sequence, len(sequence.tokens) + len(work.draft))
+            work.drafters = self.speculator.sources(work.request.uid)[: len(work.draft)] if work.draft else []
+
+    @contextlib.contextmanager
+    def _surviving_the_drafter(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.totals.drafter_failures = count = self.totals.drafter_failures + 1
+            if count.bit_count() == 1:  # ever more seldom
+                log_failure(log, f"A drafter failed (failure {count}), and the step goes on without drafts", error)
 
     def _update(self, work: Work, picks: Iterator[Pick], now: float) -> Message | None:
         request, msg = work.request, None
@@ -175,16 +202,14 @@ class Scheduler:
             if work.samples:
                 msg = request.verify(work.draft, picks, work.logits[0][work.scored :], now)
         except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("request %d failed while sampling", request.uid)
             self._remove(request)
-            return ErrorMsg.of(request.uid, error)
+            return failure(request.uid, request.request_id, error)
 
         accepted = len(msg.token_ids[1:]) if msg else 0
         for sequence, rows in zip(request.sequences, work.rows, strict=True):
             self.pool.advance(sequence, rows + accepted)
         if msg and msg.token_ids:
-            self.totals.count_step(len(work.draft), accepted)
+            count_step(self.totals, work.drafters, accepted)
         if request.finish_reason:
             self._remove(request)
         return msg
@@ -198,4 +223,5 @@ class Scheduler:
         (self.running if request.sequence.pages else self.waiting).remove(request)
         self._release(request)
         if self.speculator:
-            self.speculator.forget(request.uid)
+            with self._surviving_the_drafter():
+                self.speculator.forget(request.uid)

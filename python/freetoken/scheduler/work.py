@@ -11,6 +11,7 @@ class Work:
     def __init__(self, request: Request, budget: int) -> None:
         self.request = request
         self.draft: list[int] = []
+        self.drafters: list[str] = []  # for each token of that
         self.logits: list[Tensor] = []  # for each span, once the model has run
         # Sampling needs the last row of every sequence in one step. Until it can happen, those rows are kept back.
         self.samples = sum(sequence.pending for sequence in request.sequences) <= budget and request.can_sample()

@@ -1,5 +1,6 @@
 """What an API is: a request that can become the engine's, and that knows how its reply is spelled."""
 
+import asyncio
 import time
 import uuid
 from abc import abstractmethod
@@ -18,6 +19,7 @@ from freetoken.server.errors import error_body
 from freetoken.server.fields import GenerationBody
 
 Event: TypeAlias = tuple[str | None, Json | str]  # its name, and its data
+_KEEP_ALIVE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,24 @@ async def respond(body: Adapter, generation: Generation) -> Response:
 
 
 async def _stream(body: Adapter, generation: Generation) -> AsyncIterator[bytes]:
+    events = body.events(generation)
+    upcoming = asyncio.ensure_future(anext(events, None))
     try:
-        async for event in body.events(generation):
+        while True:
+            while not (await asyncio.wait([upcoming], timeout=_KEEP_ALIVE_S))[0]:
+                yield b": keep-alive\n\n"  # proxies and clients give up on a silent stream
+            if (event := upcoming.result()) is None:
+                return
             yield _encode(*event)
+            upcoming = asyncio.ensure_future(anext(events, None))
     except RequestError as error:
         yield _encode(*body.failure(error))
+    except Exception:
+        yield _encode(*body.failure(RequestError("internal error; the server's log has the details", status=500)))
+        raise
+    finally:
+        if not upcoming.cancel() and not upcoming.cancelled():
+            upcoming.exception()  # seen, or else asyncio logs it
 
 
 def _encode(name: str | None, data: Json | str) -> bytes:

@@ -10,7 +10,7 @@ from freetoken.errors import RequestError
 from freetoken.message import Chat, Constraint, SamplingDefaults, TextMsg, TokenizeMsg, Usage
 from freetoken.server.adapter import Adapter, Event, Generation
 from freetoken.server.blocks import Block, Blocks
-from freetoken.server.body import SUPPORTED, Body, Json, member, only
+from freetoken.server.body import SUPPORTED, Body, Json, Many, member, only
 from freetoken.server.content import Content
 from freetoken.server.conversation import Choosing, ConversationFields, Function, call, turn, with_whole_turns
 from freetoken.server.errors import anthropic_error_body
@@ -41,7 +41,7 @@ class ContentBlock(Body):
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[ContentBlock],
+        Many[ContentBlock],
         BeforeValidator(
             lambda content: [{"text": content}] if isinstance(content, str) else content,
             json_schema_input_type=str | list[ContentBlock],
@@ -84,9 +84,9 @@ class MessagesFields(ConversationFields):
     """Those that decide the prompt."""
 
     model: str | None = None
-    messages: list[Turn] = Field(min_length=1)
+    messages: Many[Turn] = Field(min_length=1)
     system: Content = ""
-    tools: list[AnthropicTool] = []
+    tools: Many[AnthropicTool] = []
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: Any = None
     output_config: OutputConfig = OutputConfig()

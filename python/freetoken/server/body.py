@@ -1,19 +1,22 @@
 """Reading a JSON request body into a checked model."""
 
 import codecs
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, from_json
+from starlette.requests import Request
 
+from freetoken import limits
 from freetoken.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
@@ -33,6 +36,7 @@ class Body(BaseModel):
 
 
 B = TypeVar("B", bound=Body)
+Many: TypeAlias = Annotated[list[B], Field(max_length=limits.MESSAGES, fail_fast=True)]
 
 
 def only(*neutral: object) -> AfterValidator:
@@ -59,6 +63,21 @@ SUPPORTED = WrapValidator(_name_the_unsupported)  # for a Literal of the kinds t
 def member(hint: object, name: str) -> Any:
     """Of an object that is only a hint, and so may be anything."""
     return hint.get(name) if isinstance(hint, dict) else None
+
+
+async def read_body(request: Request) -> bytes:
+    """Its size is checked first by what it claims, and then as it comes."""
+    pieces, size, claimed = [], 0, int(request.headers.get("content-length", 0))
+    if claimed <= limits.BODY_BYTES:
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limits.BODY_BYTES:
+                break
+    if max(size, claimed) > limits.BODY_BYTES:
+        raise RequestError(
+            f"the body is larger than {limits.BODY_BYTES >> 20} MiB", code="request_too_large", status=413
+        )
+    return b"".join(pieces)
 
 
 def parse_body(raw: bytes, model: type[B]) -> B:

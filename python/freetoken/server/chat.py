@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from freetoken.errors import RequestError
 from freetoken.message import Chat, SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
 from freetoken.server.blocks import Block, Blocks
-from freetoken.server.body import Body, Json, only
+from freetoken.server.body import Body, Json, Many, only
 from freetoken.server.content import Content
 from freetoken.server.conversation import ConversationFields, Function, call, turn
 from freetoken.server.fields import MAX_LOGPROBS, MaxTokens
@@ -33,7 +33,7 @@ class ChatMessage(Body):
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Many[ToolCall] = []
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
@@ -57,8 +57,8 @@ class ChatTool(Body):
 class ChatFields(ConversationFields):
     """Those that decide the prompt."""
 
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[ChatTool] = []
+    messages: Many[ChatMessage] = Field(min_length=1)
+    tools: Many[ChatTool] = []
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Any = None

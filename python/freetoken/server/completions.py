@@ -4,13 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from freetoken import limits
 from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
 from freetoken.server.blocks import Blocks
 from freetoken.server.body import Json, only
 from freetoken.server.fields import MAX_LOGPROBS, MaxTokens
 from freetoken.server.openai import ChoicesAdapter, token_text
-
-MAX_PROMPTS = 256
 
 
 def _is_ids(value: object) -> bool:
@@ -33,7 +32,7 @@ class CompletionBody(ChoicesAdapter):
     prompt: Annotated[
         list[str | list[int]],
         BeforeValidator(_prompt_list, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ] = Field(max_length=MAX_PROMPTS)
+    ] = Field(max_length=limits.PROMPTS)
     max_tokens: MaxTokens = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, Field
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, AliasChoices, Field
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Tool
 from freetoken.server.body import Body, Json
+from freetoken.server.structured import check_schema_size
 
 
 def _check_name(name: str) -> str:
@@ -50,15 +52,13 @@ def call(call_id: str, name: str, arguments: str | Json) -> Json:
 def with_whole_turns(turns: Iterable[Json]) -> list[Json]:
     """For APIs that list an assistant's thinking, text and calls one by one."""
     whole: list[Json] = []
-    for each in turns:
-        if not whole or not each["role"] == whole[-1]["role"] == "assistant":
-            whole.append(each)
-            continue
-        for name in ("content", "reasoning_content"):
-            if each.get(name):
-                whole[-1][name] = "\n".join(filter(None, (whole[-1].get(name), each[name])))
-        if "tool_calls" in each:
-            whole[-1].setdefault("tool_calls", []).extend(each["tool_calls"])
+    for role, group in groupby(turns, lambda each: each["role"]):
+        run = list(group)
+        texts = {
+            key: "\n".join(filter(None, (each.get(key) for each in run))) for key in ("content", "reasoning_content")
+        }
+        calls = [one for each in run for one in each.get("tool_calls", ())]
+        whole += [turn(role, **texts, tool_calls=calls)] if role == "assistant" else run
     return whole
 
 
@@ -77,6 +77,7 @@ class ConversationFields(Body):
         thinks: bool | None = None,
     ) -> Chat:
         tools = [function.as_tool() for function in functions]
+        check_schema_size("tools", sum(len(tool.name + tool.description + tool.parameters) for tool in tools))
         _check_choice([tool.name for tool in tools], choosing)
         effort, ending = effort if isinstance(effort, str) else None, self._ending(turns[-1])  # a hint cannot be wrong
         if ending == "prefill" and not turns[-1]["content"] and len(turns) > 1:

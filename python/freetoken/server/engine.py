@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from freetoken.errors import RequestError
+from freetoken.limits import ALL_CHOICES
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
@@ -15,84 +18,127 @@ from freetoken.message import (
     ErrorMsg,
     Message,
     ReadyMsg,
+    StatsMsg,
     TextMsg,
     TokenizeMsg,
+    Usage,
 )
+from freetoken.server.metrics import Metrics
 
-_Events = asyncio.Queue[AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg]
+_Event = AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg
+
+
+@dataclass
+class Ticket:
+    """One request, whose choices have the uids from `uid` on."""
+
+    uid: int
+    request: TokenizeMsg | ConvertMsg
+    arrived_at: float = field(default_factory=time.monotonic)
+    ended: dict[int, Usage] = field(default_factory=dict)  # by choice
+    error: ErrorMsg | None = None
+    queue: asyncio.Queue[_Event] = field(default_factory=asyncio.Queue)
+
+    @property
+    def choices(self) -> int:
+        return self.request.choices if isinstance(self.request, TokenizeMsg) else 1
+
+    async def first(self) -> _Event:
+        """Whether it was accepted. A refusal is raised, before any header is sent."""
+        if isinstance(event := await self.queue.get(), ErrorMsg):
+            raise RequestError(event.message, event.param, event.code, event.status)
+        return event
+
+    async def texts(self) -> AsyncIterator[TextMsg]:
+        """In these, `uid` is the number of the choice."""
+        running = self.choices
+        while running and isinstance(event := await self.first(), TextMsg):
+            running -= event.finish_reason is not None
+            yield replace(event, uid=event.uid - self.uid)
+
+    def __str__(self) -> str:
+        """For the log, and so without the error's message, which may quote the request."""
+        if self.error:
+            return ", cut off" if self.error.status == 499 else f", failed with {self.error.status}"
+        return f", {sum(each.completion_tokens for each in self.ended.values())} tokens" if self.ended else ""
 
 
 class Engine:
-    def __init__(self, send: Callable[[list[Message]], None]) -> None:
+    def __init__(self, send: Callable[[list[Message]], None], metrics: Metrics, workers: int, capacity: int) -> None:
         self.ready: asyncio.Future[ReadyMsg] = asyncio.get_running_loop().create_future()
+        self.metrics = metrics
         self._send = send
-        self._uids = itertools.count()
-        self._open: dict[int, _Events] = {}
-        self._watchers: set[asyncio.Future[None]] = set()
-        self._closed: str | None = None
+        self._loading = workers
+        self._capacity = capacity
+        self._uids = itertools.count(step=ALL_CHOICES)
+        self._open: dict[int, Ticket] = {}
+        self._refusal: str | None = None
 
-    def deliver(self, messages: list[Message]) -> None:
-        for msg in messages:
-            if isinstance(msg, ReadyMsg):
-                self.ready.set_result(msg)
-            elif isinstance(msg, AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg) and msg.uid in self._open:
-                self._open[msg.uid].put_nowait(msg)
-                if isinstance(msg, ConvertedMsg | ErrorMsg) or (isinstance(msg, TextMsg) and msg.finish_reason):
-                    del self._open[msg.uid]
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def check_health(self) -> None:
+        if self._refusal or not self.ready.done():
+            raise RequestError(self._refusal or "the model is still loading", status=503)
+
+    def check_room(self) -> None:
+        self.check_health()
+        if len(self._open) >= self._capacity:
+            raise RequestError("the server's queue is full; try again shortly", code="queue_full", status=429)
+
+    def submit(self, request: TokenizeMsg | ConvertMsg) -> Ticket:
+        self.check_room()
+        ticket = Ticket(next(self._uids), request)
+        self._send([replace(request, uid=ticket.uid)])
+        self._open[ticket.uid] = ticket
+        return ticket
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Stop whatever is left of it."""
+        self.deliver([ErrorMsg(ticket.uid, "the client has gone", status=499)])
+
+    def refuse(self, reason: str) -> None:
+        """All new requests."""
+        self._refusal = reason
 
     def close(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
-        self._closed = reason
-        self._abort(list(self._open), reason, 503)
+        self.refuse(reason)
+        self.deliver([ErrorMsg(uid, reason, status=503) for uid in self._open])
 
-    def check_health(self) -> None:
-        if self._closed or not self.ready.done():
-            raise RequestError(self._closed or "the model is still loading", status=503)
+    def deliver(self, messages: list[Message]) -> None:
+        for msg in messages:
+            if isinstance(msg, StatsMsg):
+                self.metrics.stats = msg
+            elif isinstance(msg, ReadyMsg):
+                self._loading -= 1
+                if not self._loading:
+                    self.ready.set_result(msg)
+            elif isinstance(msg, _Event) and (ticket := self._open.get(msg.uid - msg.uid % ALL_CHOICES)):
+                self._advance(ticket, msg)
+            elif isinstance(msg, TextMsg) and msg.usage:
+                self.metrics.count_cut_off(msg.usage)
 
-    async def generate(
-        self, request: TokenizeMsg, client_gone: Callable[[], Awaitable[None]]
-    ) -> tuple[AcceptedMsg, AsyncIterator[TextMsg]]:
-        """Returns once the request is accepted, so that a refusal is raised before any header is sent.
+    def _advance(self, ticket: Ticket, event: _Event) -> None:
+        ticket.queue.put_nowait(event)
+        if isinstance(event, TextMsg) and event.usage:
+            ticket.ended[event.uid - ticket.uid] = event.usage
+        if isinstance(event, ErrorMsg):
+            ticket.error = event
+            self._send([AbortMsg(ticket.uid + each) for each in range(ticket.choices) if each not in ticket.ended])
+        if isinstance(event, ErrorMsg | ConvertedMsg) or len(ticket.ended) == ticket.choices:
+            del self._open[ticket.uid]
+            self._count(ticket)
 
-        In the events, `uid` is the number of the choice. Choices still running are aborted when `client_gone`
-        returns, whether or not anyone is reading the events.
-        """
-        uids, events = [next(self._uids) for _ in range(request.choices)], _Events()
-        self._send([replace(request, uid=uids[0])])
-        self._open |= dict.fromkeys(uids, events)
-
-        watcher = asyncio.ensure_future(client_gone())
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        watcher.add_done_callback(lambda _: self._abort(uids, "the client has gone", 499))
-
-        accepted = await _next(events)
-        assert isinstance(accepted, AcceptedMsg)
-        return accepted, _texts(events, uids)
-
-    async def convert(self, request: ConvertMsg) -> ConvertedMsg:
-        uid, events = next(self._uids), _Events()
-        self._send([replace(request, uid=uid)])
-        self._open[uid] = events
-        converted = await _next(events)
-        assert isinstance(converted, ConvertedMsg)
-        return converted
-
-    def _abort(self, uids: list[int], reason: str, status: int) -> None:
-        running = [uid for uid in uids if uid in self._open]
-        self._send([AbortMsg(uid) for uid in running])
-        self.deliver([ErrorMsg(uid, reason, status=status) for uid in running])
-
-
-async def _next(events: _Events) -> AcceptedMsg | TextMsg | ConvertedMsg:
-    event = await events.get()
-    if isinstance(event, ErrorMsg):
-        raise RequestError(event.message, event.param, event.code, event.status)
-    return event
-
-
-async def _texts(events: _Events, uids: list[int]) -> AsyncIterator[TextMsg]:
-    running = len(uids)
-    while running and isinstance(event := await _next(events), TextMsg):
-        running -= event.finish_reason is not None
-        yield replace(event, uid=event.uid - uids[0])
+    def _count(self, ticket: Ticket) -> None:
+        if not isinstance(ticket.request, TokenizeMsg):
+            return
+        usages = [usage for _, usage in sorted(ticket.ended.items())]
+        if ticket.error:
+            self.metrics.count_request("cut_off" if ticket.error.status == 499 else "failed")
+            for usage in usages:
+                self.metrics.count_cut_off(usage)
+        else:
+            self.metrics.count_request("completed")
+            self.metrics.count_completed(usages, ticket.request.n, ticket.arrived_at)

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from freetoken.errors import RequestError
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -19,7 +20,9 @@ _ANTHROPIC_KINDS = {
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = (
+        "rate_limit_error" if error.status == 429 else "invalid_request_error" if error.status < 500 else "server_error"
+    )
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
@@ -29,18 +32,20 @@ def anthropic_error_body(error: RequestError) -> dict[str, Any]:
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _respond)
 
 
+def error_response(request: Request, error: RequestError) -> JSONResponse:
+    spell = anthropic_error_body if request.scope["path"].removeprefix("/v1").startswith("/messages") else error_body
+    return JSONResponse(spell(error), error.status, _HEADERS.get(error.status))
+
+
 async def _respond(request: Request, error: Exception) -> JSONResponse:
-    headers = None
-    if isinstance(error, HTTPException):
-        headers = error.headers
-        error = RequestError(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code)
-    elif isinstance(error, ClientDisconnect):
-        error = RequestError("the client has gone", status=499)
-    elif not isinstance(error, RequestError):
-        error = RequestError("internal error; the server's log has the details", status=500)
-    spell = anthropic_error_body if request.url.path.removeprefix("/v1").startswith("/messages") else error_body
-    return JSONResponse(spell(error), error.status, headers)
+    if not isinstance(error, HTTPException):
+        gone = RequestError("the client has gone", status=499)
+        return error_response(request, error if isinstance(error, RequestError) else gone)
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    response = error_response(request, RequestError(message, status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response

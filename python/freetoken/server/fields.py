@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import asdict
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Strict
 
+from freetoken import limits
 from freetoken.errors import RequestError
 from freetoken.message import Constraint, Prompt, SamplingDefaults, SamplingParams, TokenizeMsg
 from freetoken.server.body import Body, only
@@ -13,14 +14,14 @@ from freetoken.server.structured import ResponseFormat, StructuredOutputs, the_c
 from freetoken.settings import MAX_DRAFT_TOKENS
 
 MAX_LOGPROBS = 20
-MAX_CHOICES = 128
 _INT32_MAX = 2**31 - 1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 # Clients send huge values, or llama-server's -1, to mean "no limit". The scheduler cuts them to the context left.
 MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(lambda count: count if 0 <= count < _INT32_MAX else _INT32_MAX)]
 Stops = Annotated[
-    list[str],
+    list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOPS),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
 ]
 
@@ -65,7 +66,7 @@ class GenerationBody(Body):
 
     min_tokens: int = Field(0, ge=0, le=_INT32_MAX)
     stop: Stops = []
-    stop_token_ids: list[TokenId] = []
+    stop_token_ids: list[TokenId] = Field([], fail_fast=True)
     ignore_eos: bool = False
 
     speculation: Annotated[int | None, BeforeValidator(_draft_length, json_schema_input_type=bool | int)] = None
@@ -95,6 +96,8 @@ class GenerationBody(Body):
         logprobs: int | None = None,
         echo: bool = False,
     ) -> TokenizeMsg:
+        if len(prompts) * n > limits.ALL_CHOICES:
+            raise RequestError(f"n: with the prompts, it makes more than {limits.ALL_CHOICES} choices", "n")
         if max_tokens == 0 and not echo:
             raise RequestError("max_tokens: must be greater than 0, except in a completion with echo", "max_tokens")
         if max_tokens is not None and self.min_tokens > max_tokens:

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from freetoken import limits
 from freetoken.message import TextMsg, TokenLogprob, Usage
 from freetoken.server.adapter import Adapter, Event, Generation
 from freetoken.server.blocks import Blocks
 from freetoken.server.body import Body, Json
-from freetoken.server.fields import MAX_CHOICES
 from freetoken.server.usage import timings, total_usage
 
 
@@ -26,7 +26,7 @@ class ChoicesAdapter(Adapter):
     opening: ClassVar[Json | None] = None  # how each choice of a stream opens, before any text
 
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=limits.CHOICES)
 
     @abstractmethod
     def choice(self, reply: TextMsg) -> Json: ...

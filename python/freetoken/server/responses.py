@@ -10,7 +10,7 @@ from freetoken.errors import RequestError
 from freetoken.message import Constraint, SamplingDefaults, TextMsg, TokenizeMsg
 from freetoken.server.adapter import Adapter, Event, Generation
 from freetoken.server.blocks import Block, Blocks, Change
-from freetoken.server.body import SUPPORTED, Body, Json, member, only
+from freetoken.server.body import SUPPORTED, Body, Json, Many, member, only
 from freetoken.server.content import Content
 from freetoken.server.conversation import ConversationFields, Function, call, turn, with_whole_turns
 from freetoken.server.errors import error_body
@@ -66,7 +66,7 @@ class TextOptions(Body):
 
 class ResponsesBody(ConversationFields, Adapter):
     input: Annotated[
-        list[Item],
+        Many[Item],
         BeforeValidator(
             lambda given: [{"content": given}] if isinstance(given, str) else given,
             json_schema_input_type=str | list[Item],
@@ -74,7 +74,7 @@ class ResponsesBody(ConversationFields, Adapter):
     ] = []
     instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
-    tools: list[ResponsesTool] = []
+    tools: Many[ResponsesTool] = []
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

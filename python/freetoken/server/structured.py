@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from freetoken import limits
 from freetoken.errors import RequestError
 from freetoken.message import Constraint
 from freetoken.server.body import Body
@@ -41,7 +42,7 @@ class StructuredOutputs(Body):
     definition: Any = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
 
     def constraints(self) -> list[Constraint]:
@@ -60,7 +61,14 @@ class StructuredOutputs(Body):
         ]
 
 
+def check_schema_size(field: str, characters: int) -> None:
+    if characters > limits.SCHEMA_CHARACTERS:
+        raise RequestError(f"{field}: longer than {limits.SCHEMA_CHARACTERS} characters", field)
+
+
 def the_constraint(asked: list[Constraint]) -> Constraint | None:
     if len(asked) > 1:
         raise RequestError(f"{asked[1].field}: cannot be combined with {asked[0].field}", asked[1].field)
+    if asked:
+        check_schema_size(asked[0].field, len(asked[0].text))
     return asked[0] if asked else None

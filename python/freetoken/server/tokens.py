@@ -4,14 +4,14 @@ from pydantic import AliasChoices, Field
 
 from freetoken.errors import RequestError
 from freetoken.message import ConvertMsg
-from freetoken.server.body import Body
+from freetoken.server.body import Body, Many
 from freetoken.server.chat import ChatFields, ChatMessage
 from freetoken.server.fields import TokenId
 
 
 class TokenizeBody(ChatFields):
     model: str | None = None
-    messages: list[ChatMessage] = []
+    messages: Many[ChatMessage] = []
     prompt: str | None = None
     content: str | None = None
     add_special_tokens: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
@@ -30,4 +30,4 @@ class TokenizeBody(ChatFields):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[TokenId]
+    tokens: list[TokenId] = Field(fail_fast=True)

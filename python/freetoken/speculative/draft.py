@@ -26,11 +26,12 @@ class Draft:
         self.reach = 1.0  # the chance that all of those are accepted
         self.tail: list[Guess] = []  # calibrated
         self._chances: list[float] = []
+        self._sources: list[str] = []
         self._start = len(query.tokens)
         self._drafters = drafters
         self._calibration = calibration
         self._guessed: list[tuple[list[int], list[Guess]]] = []  # every line of guesses, and the draft that it follows
-        self.settle(Guess(token, 1.0) for token in query.forced)
+        self.settle(Guess(token, 1.0, "grammar") for token in query.forced)
 
     @property
     def open(self) -> bool:
@@ -44,6 +45,10 @@ class Draft:
     def chances(self) -> list[float]:
         return self._chances + [guess.chance for guess in self.tail]
 
+    @property
+    def sources(self) -> list[str]:
+        return self._sources + [guess.source for guess in self.tail]
+
     def load(self, tokens: int) -> Load:
         """What verifying so many of its tokens adds to a step."""
         return Load.at(self._start, tokens * self.query.width, keys_shared=True)
@@ -53,6 +58,7 @@ class Draft:
         line, stopped = self._read(guesses, floor=0)
         self.settled = self.settled + [guess.token for guess in line]
         self._chances += [guess.chance for guess in line]
+        self._sources += [guess.source for guess in line]
         self.reach = math.prod(self._chances)
         if stopped:
             self.limit = len(self.settled)
@@ -85,7 +91,7 @@ class Draft:
             chance = self._calibration.chance(self.query.uid, guess)
             if (reach := reach * chance) < floor or (guess.token in self.query.stop_ids and not self.fixed):
                 return line, True
-            line.append(Guess(guess.token, chance))
+            line.append(Guess(guess.token, chance, guess.source))
         return line, False
 
 

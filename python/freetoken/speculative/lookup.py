@@ -26,7 +26,7 @@ class RequestLookup:
     def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
         index = self._indexes[query.uid]
         index.extend(query.tokens[index.size :])
-        return (_guess(match, "request") for match in index.continuation(query.tokens[-LONGEST:] + draft))
+        return (_guess(match, "lookup") for match in index.continuation(query.tokens[-LONGEST:] + draft))
 
     def forget(self, uid: int) -> None:
         self._indexes.pop(uid, None)

@@ -25,9 +25,9 @@ class Speculator:
 
     def draft(self, queries: list[Query], load: Load, spare_rows: int) -> dict[int, list[int]]:
         """Drafts by uid, in `spare_rows` rows at most, for a step that has this `load` without them."""
-        for draft in self._drafts.values():
+        last, self._drafts = self._drafts, {}
+        for draft in last.values():
             draft.review()
-        self._drafts = {}
         if not queries:
             return {}
         decoding = total(Load.at(len(query.tokens), query.width) for query in queries)
@@ -43,6 +43,10 @@ class Speculator:
         if not fixed:
             self.planner.record(plan)
         return chosen
+
+    def sources(self, uid: int) -> list[str]:
+        """The drafter of each token of this step's draft, and perhaps of more."""
+        return self._drafts[uid].sources
 
     def forget(self, uid: int) -> None:
         if draft := self._drafts.pop(uid, None):

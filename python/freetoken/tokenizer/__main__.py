@@ -7,7 +7,8 @@ from pathlib import Path
 
 import uvloop
 
-from freetoken.child import run_child
+from freetoken.child import Post, loading, run_child
+from freetoken.heartbeat import BEAT_S, Heartbeat
 from freetoken.settings import EngineSettings
 from freetoken.tokenizer.dialect import find_dialect
 from freetoken.tokenizer.load import check_draft_vocabulary, load_tokenizer, use_chat_template
@@ -22,23 +23,28 @@ def _slim_down_transformers() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-async def serve(settings: EngineSettings, sockets: Path) -> None:
+async def serve(settings: EngineSettings, post: Post) -> None:
     _slim_down_transformers()
-    inbox, server, scheduler = Inbox(sockets, "tokenizer"), Outbox(sockets, "server"), Outbox(sockets, "scheduler")
-    tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
-    if settings.chat_template:
-        use_chat_template(tokenizer, Path(settings.chat_template))
-    dialect = find_dialect(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
-    if settings.draft_model:
-        check_draft_vocabulary(tokenizer, settings.draft_model)
-    worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
-    arrived = asyncio.Event()
-    asyncio.get_running_loop().add_reader(inbox.fileno(), arrived.set)
+    inbox, heartbeat = Inbox(post.folder, post.name), Heartbeat(post.heartbeat)
+    server, scheduler = Outbox(post.folder, "server"), Outbox(post.folder, "scheduler")
+    with loading("the tokenizer"):
+        tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
+        if settings.chat_template:
+            use_chat_template(tokenizer, Path(settings.chat_template))
+        if settings.draft_model:
+            check_draft_vocabulary(tokenizer, settings.draft_model)
+        dialect = find_dialect(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
+        worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
+    arrived, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_reader(inbox.fileno(), arrived.set)
     while True:
+        heartbeat.beat()
         worker.handle(inbox.receive())
+        timer = loop.call_later(BEAT_S, arrived.set)
         await arrived.wait()
+        timer.cancel()
         arrived.clear()
 
 
 if __name__ == "__main__":
-    run_child(lambda settings, sockets: uvloop.run(serve(settings, sockets)))
+    run_child(lambda settings, post: uvloop.run(serve(settings, post)))

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec.structs import replace
 
+from freetoken import limits
 from freetoken.errors import RequestError
 from freetoken.matchers import Matchers
 from freetoken.message import (
@@ -22,6 +24,7 @@ from freetoken.message import (
 from freetoken.tokenizer.calls import Calling
 from freetoken.tokenizer.constraint import ConstraintChecker
 from freetoken.tokenizer.dialect import Dialect
+from freetoken.tokenizer.length import PIECE, check_length, too_long
 from freetoken.tokenizer.outline import Outline
 from freetoken.tokenizer.reasoning import Thinking
 from freetoken.tokenizer.template import ChatTemplate
@@ -48,9 +51,7 @@ class Encoder:
         negative: list[int] = []
         if guided and msg.negative_prompt:
             negative, _ = self._checked("negative_prompt", msg.negative_prompt, needed)
-        prediction = self._tokenizer.encode(msg.prediction, add_special_tokens=False, verbose=False)
-        self._check_ids("prediction", prediction)
-        predicted = tuple(prediction[: self._ready.max_model_len])
+        (predicted, prediction_length), copied = self._prediction(msg.prediction), 0
 
         requests: list[tuple[GenerateMsg, Outline]] = []
         for prompt in msg.prompts:
@@ -60,22 +61,34 @@ class Encoder:
                 message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
                 raise RequestError(message, "guidance_scale")
             outline = Outline(thinking, self._calling(prompt, msg.constraint), msg.constraint)
-            grammar = self._grammar(outline)
+            own = replace(params, grammar=self._grammar(outline))
+            first = GenerateMsg(0, ids, own, twin, predicted, prediction_length, msg.request_id)
+            if (copied := copied + msg.n * len(msgspec.msgpack.encode(first))) > limits.COPIED_BYTES:
+                raise RequestError("n: the request is too large to copy for so many choices", "n", status=413)
             for choice in range(msg.n):
-                own = replace(
-                    params, seed=None if params.seed is None else (params.seed + choice) % 2**64, grammar=grammar
-                )
+                seeded = own if own.seed is None else replace(own, seed=(own.seed + choice) % 2**64)
                 requests.append(
-                    (GenerateMsg(msg.uid + len(requests), ids, own, twin, predicted, len(prediction)), outline)
+                    (replace(first, uid=msg.uid + len(requests), params=seeded, leads=not requests), outline)
                 )
         return requests
 
     def convert(self, msg: ConvertMsg) -> ConvertedMsg:
+        most = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
         if not isinstance(msg.source, list):
-            return ConvertedMsg(msg.uid, self._encode(msg.source, msg.add_special_tokens)[0])
+            return ConvertedMsg(msg.uid, self._encode("prompt", msg.source, most, msg.add_special_tokens)[0])
+        if len(msg.source) > most:
+            raise too_long(len(msg.source), most, "tokens")
         self._check_ids("tokens", msg.source)
         known = [token for token in msg.source if self._tokenizer.convert_ids_to_tokens(token) is not None]
         return ConvertedMsg(msg.uid, [], str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False)))
+
+    def _prediction(self, text: str) -> tuple[tuple[int, ...], int]:
+        """As many tokens as the context could hold, and the count of all. Pieces bound the memory that this takes."""
+        ids: list[int] = []
+        for start in range(0, len(text), 8 * PIECE):
+            ids += self._tokenizer.encode(text[start : start + 8 * PIECE], add_special_tokens=False, verbose=False)
+        self._check_ids("prediction", ids)
+        return tuple(ids[: self._ready.max_model_len]), len(ids)
 
     def _complete(self, params: SamplingParams) -> SamplingParams:
         """Check what depends on the vocabulary, and add what only this process knows."""
@@ -90,7 +103,7 @@ class Encoder:
         return params
 
     def _calling(self, prompt: Prompt, constraint: Constraint | None) -> Calling | None:
-        if not isinstance(prompt, Chat) or not (tools := tuple(filter(prompt.may_call, prompt.tools))):
+        if not isinstance(prompt, Chat) or not (tools := prompt.callable_tools()):
             return None
         enforced = prompt.must_call or constraint is not None or any(tool.strict for tool in tools)
         return Calling(self._format, tools, prompt.parallel, prompt.must_call, enforced)
@@ -103,20 +116,22 @@ class Encoder:
         return self._checker.grammar_for(outline)
 
     def _checked(self, field: str, prompt: Prompt, reply_tokens: int) -> tuple[list[int], Thinking | None]:
-        (ids, thinking), most = self._encode(prompt), self._ready.max_model_len - reply_tokens
+        most = self._ready.max_model_len - reply_tokens
+        ids, thinking = self._encode(field, prompt, most)
         if not ids:
             raise RequestError(f"{field}: the prompt has no tokens", field)
         if len(ids) > most:
-            raise RequestError(
-                f"prompt is too long: {len(ids)} tokens > {most} maximum", field, "context_length_exceeded"
-            )
+            raise too_long(len(ids), most, field)
         self._check_ids(field, ids)
         return ids, thinking
 
-    def _encode(self, prompt: Prompt, add_special_tokens: bool = True) -> tuple[list[int], Thinking | None]:
+    def _encode(
+        self, field: str, prompt: Prompt, most: int, add_special_tokens: bool = True
+    ) -> tuple[list[int], Thinking | None]:
         if isinstance(prompt, Chat):
-            return self._template(prompt)
+            return self._template(prompt, most)
         if isinstance(prompt, str):
+            check_length(self._tokenizer, prompt, most, field)
             return list(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)), None
         return prompt, None
 

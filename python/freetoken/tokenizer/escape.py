@@ -4,7 +4,7 @@ transformers' own `sanitize_control_tokens` passes over the keys of objects, and
 """
 
 import re
-import uuid
+import secrets
 from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ class Escaper:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", spellings: Iterable[str]) -> None:
         self._tokenizer = tokenizer
-        self._seam = uuid.uuid4().hex  # no client can guess it, and no template filter will change it
+        self._seam = secrets.token_hex(8)  # no client can guess it, and no template filter will change it
         self._starts = re.compile(f"(?={_any_of(sorted(each for each in spellings if len(each) > 1))})(?s:.)")
 
     def escape(self, value: Any) -> Any:
@@ -31,6 +31,9 @@ class Escaper:
             case dict():
                 return {self.escape(key): self.escape(each) for key, each in value.items()}
         return value
+
+    def plain(self, text: str) -> str:
+        return text.replace(self._seam, "")
 
     def encode(self, text: str) -> list[int]:
         first, *others = text.split(self._seam)

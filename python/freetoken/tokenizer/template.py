@@ -12,6 +12,7 @@ from freetoken.tokenizer.dialect import Dialect
 from freetoken.tokenizer.escape import Escaper
 from freetoken.tokenizer.formats.format import Message
 from freetoken.tokenizer.history import alternating, calls_as_text, describing
+from freetoken.tokenizer.length import check_length
 from freetoken.tokenizer.reasoning import Thinking
 
 if TYPE_CHECKING:
@@ -27,9 +28,10 @@ class ChatTemplate:
         own = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = own | {"self", "messages", "conversations"}
 
-    def __call__(self, chat: Chat) -> tuple[list[int], Thinking | None]:
-        """The prompt, and how the reply may think."""
+    def __call__(self, chat: Chat, most: int) -> tuple[list[int], Thinking | None]:
+        """The prompt, and how the reply may think. One with far more than `most` tokens is refused."""
         text = self._render(chat)
+        check_length(self._tokenizer, self._escaper.plain(text), most, chat.field)
         return self._escaper.encode(text), self._thinking_after(text, chat)
 
     def _render(self, chat: Chat) -> str:

@@ -1,14 +1,15 @@
 """What the tokenizer process does with each message."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
+import msgspec
 from msgspec.structs import replace
 
-from freetoken.errors import RequestError
+from freetoken.logs import failure
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
@@ -25,12 +26,11 @@ from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from freetoken.tokenizer.dialect import Dialect
 from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.length import PIECE
 from freetoken.tokenizer.overlap import Overlap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-log = logging.getLogger(__name__)
 
 Send: TypeAlias = Callable[[list[Message]], None]
 
@@ -48,7 +48,8 @@ class TokenizerWorker:
         self._to_server = to_server
         self._to_scheduler = to_scheduler
         self._replies = DetokenizeManager(tokenizer)
-        self._constraint_threads = ThreadPoolExecutor(4)  # their own, so that slow grammars delay no plain prompt
+        self._slow_lane = ThreadPoolExecutor(4)  # for grammars and long texts, so that they delay no plain prompt
+        self._request_ids: dict[int, str] = {}  # of the replies under way
         self._encoding: dict[int, asyncio.Task[None]] = {}
 
     def handle(self, messages: list[Message]) -> None:
@@ -57,10 +58,7 @@ class TokenizerWorker:
     def _handle(self, msg: Message) -> Message | None:
         match msg:
             case DetokenizeMsg():
-                text = self._replies.advance(msg)
-                if text and text.finish_reason and not msg.finished:  # a stop string
-                    self._to_scheduler([AbortMsg(msg.uid)])
-                return text
+                return self._detokenize(msg)
             case TokenizeMsg() | ConvertMsg():
                 self._encoding[msg.uid] = asyncio.create_task(self._answer(msg))
             case AbortMsg() if msg.uid in self._encoding:
@@ -69,31 +67,43 @@ class TokenizerWorker:
                 self._to_scheduler([msg])
             case ErrorMsg():
                 self._replies.discard(msg.uid)
+                self._request_ids.pop(msg.uid, None)
                 return msg
             case ReadyMsg():
                 self._encoder = Encoder(self._tokenizer, self._dialect, msg)
                 return replace(msg, summary=f"{msg.summary}, {self._dialect}") if self._tokenizer.chat_template else msg
         return None
 
+    def _detokenize(self, msg: DetokenizeMsg) -> Message | None:
+        request_id = (self._request_ids.pop if msg.finished else self._request_ids.get)(msg.uid, "")
+        try:
+            text = self._replies.advance(msg)
+        except Exception as error:
+            self._replies.discard(msg.uid)
+            self._to_scheduler([AbortMsg(msg.uid)])
+            return failure(msg.uid, request_id, error)
+        if text and text.finish_reason and not msg.finished:  # a stop string
+            self._to_scheduler([AbortMsg(msg.uid)])
+        return text
+
     async def _answer(self, msg: TokenizeMsg | ConvertMsg) -> None:
         try:
-            work = self._submit(msg) if isinstance(msg, TokenizeMsg) else asyncio.to_thread(self._encoder.convert, msg)
-            self._to_server([await work])
+            on_thread = partial(asyncio.get_running_loop().run_in_executor, self._slow_lane if _is_slow(msg) else None)
+            if isinstance(msg, TokenizeMsg):
+                self._submit(await on_thread(self._prepare, msg))
+            else:
+                self._to_server([await on_thread(self._encoder.convert, msg)])
         except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("request %d failed while encoding", msg.uid)
-            self._to_server([ErrorMsg.of(msg.uid, error)])
+            self._to_server([failure(msg.uid, msg.request_id, error)])
         finally:
             self._encoding.pop(msg.uid, None)
 
-    async def _submit(self, msg: TokenizeMsg) -> Message:
-        has_tools = any(isinstance(prompt, Chat) and prompt.tools for prompt in msg.prompts)
-        threads = self._constraint_threads if msg.constraint or has_tools else None
-        choices = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, msg)
+    def _submit(self, choices: list[tuple[GenerateMsg, Reply]]) -> None:
         for request, reply in choices:
             self._replies.open(request.uid, reply)
+            self._request_ids[request.uid] = request.request_id
         self._to_scheduler([request for request, _ in choices])
-        return AcceptedMsg(msg.uid, len(choices[0][0].prompt_ids))
+        self._to_server([AcceptedMsg(choices[0][0].uid, len(choices[0][0].prompt_ids))])
 
     def _prepare(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Reply]]:
         vocabulary, params, choices = self._replies.vocabulary, msg.params, []
@@ -106,3 +116,9 @@ class TokenizerWorker:
             reply = Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap, outline)
             choices.append((request, reply))
         return choices
+
+
+def _is_slow(msg: TokenizeMsg | ConvertMsg) -> bool:
+    if isinstance(msg, TokenizeMsg) and (msg.constraint or any(isinstance(p, Chat) and p.tools for p in msg.prompts)):
+        return True
+    return len(msgspec.msgpack.encode(msg)) > PIECE

@@ -24,14 +24,15 @@ class Llama(Format):
     def replay(self, messages: list[Message]) -> list[Message]:
         """One call in a message, and then its result."""
         replayed: list[Message] = []
-        unanswered: list[Message] = []
+        unanswered: dict[str, Message] = {}
         for message in messages:
-            answers = [each for each in unanswered if each["tool_calls"][0]["id"] == message.get("tool_call_id")]
-            due = (answers or unanswered)[:1] if message["role"] == "tool" else unanswered
-            replayed += due
-            unanswered = [each for each in unanswered if not any(each is other for other in due)]
-            if calls := message.get("tool_calls"):
-                unanswered = [message | {"tool_calls": [call]} for call in calls]
-            else:
+            if message["role"] != "tool":
+                replayed += unanswered.values()
+                calls = enumerate(message.get("tool_calls", ()))
+                unanswered = {call["id"] or str(index): message | {"tool_calls": [call]} for index, call in calls}
+            elif unanswered:
+                answered = message["tool_call_id"]
+                replayed.append(unanswered.pop(answered if answered in unanswered else next(iter(unanswered))))
+            if "tool_calls" not in message:
                 replayed.append(message)
-        return replayed + unanswered
+        return [*replayed, *unanswered.values()]

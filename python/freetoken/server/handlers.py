@@ -1,0 +1,101 @@
+"""What each route does."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from freetoken.errors import RequestError
+from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, TokenizeMsg
+from freetoken.server.adapter import Adapter, Generation, respond
+from freetoken.server.anthropic import MessagesFields
+from freetoken.server.body import B, Json, parse_body, read_body
+from freetoken.server.engine import Engine, Ticket
+from freetoken.server.tokens import DetokenizeBody, TokenizeBody
+
+_SMALL_BODY = 1 << 16  # a larger one is checked on a thread, so that streams go on meanwhile
+
+
+class Handlers:
+    def __init__(self, engine: Engine, model: str, any_model_name: bool) -> None:
+        self._engine = engine
+        self._model = model
+        self._any_model_name = any_model_name
+        self._created = int(time.time())
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def generate(self, adapter: type[Adapter], request: Request) -> Response:
+        body, ticket = await self._submit(request, adapter, lambda b: b.to_engine(self._engine.ready.result().defaults))
+        accepted = await ticket.first()
+        assert isinstance(accepted, AcceptedMsg)
+        return await respond(body, Generation(self._model, ticket.choices, accepted.prompt_tokens, ticket.texts()))
+
+    async def count_tokens(self, request: Request) -> Json:
+        converted = await self._convert(request, MessagesFields, lambda body: ConvertMsg(0, body.chat()))
+        return {"input_tokens": len(converted.token_ids)}
+
+    async def tokenize(self, request: Request) -> Response:
+        ids = (await self._convert(request, TokenizeBody, TokenizeBody.to_engine)).token_ids
+        reply = {"tokens": ids, "count": len(ids), "max_model_len": self._engine.ready.result().max_model_len}
+        return Response(msgspec.json.encode(reply), media_type="application/json")  # FastAPI's encoder takes seconds
+
+    async def detokenize(self, request: Request) -> Json:
+        text = (await self._convert(request, DetokenizeBody, lambda body: ConvertMsg(0, body.tokens))).text
+        return {"prompt": text, "content": text}
+
+    async def metrics(self) -> Response:
+        return Response(self._engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    async def health(self) -> Json:
+        self._engine.check_health()
+        return {"status": "ok"}
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [self._card()]}
+
+    async def model(self, model: str) -> Json:
+        self._check_model(model)
+        return self._card()
+
+    def _card(self) -> Json:
+        ready = self._engine.ready
+        context = ready.result().max_model_len if ready.done() else None
+        names = {"id": self._model, "object": "model", "created": self._created, "owned_by": "freetoken"}
+        return names | {"max_model_len": context, "context_length": context}
+
+    async def _convert(self, request: Request, kind: type[B], to_engine: Callable[[B], ConvertMsg]) -> ConvertedMsg:
+        converted = await (await self._submit(request, kind, to_engine))[1].first()
+        assert isinstance(converted, ConvertedMsg)
+        return converted
+
+    async def _submit(
+        self, request: Request, kind: type[B], to_engine: Callable[[B], TokenizeMsg | ConvertMsg]
+    ) -> tuple[B, Ticket]:
+        def check(raw: bytes) -> tuple[B, TokenizeMsg | ConvertMsg]:
+            body = parse_body(raw, kind)
+            self._check_model(getattr(body, "model", None))
+            return body, to_engine(body)
+
+        self._engine.check_room()
+        raw = await read_body(request)
+        body, msg = check(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(check, raw)
+        request.state.ticket = ticket = self._engine.submit(msgspec.structs.replace(msg, request_id=request.state.id))
+        watcher = asyncio.create_task(self._abandon_when_gone(request, ticket))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return body, ticket
+
+    async def _abandon_when_gone(self, request: Request, ticket: Ticket) -> None:
+        """The end of the response counts as a disconnect too."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._engine.abandon(ticket)
+
+    def _check_model(self, name: str | None) -> None:
+        if not self._any_model_name and name not in (None, self._model):
+            raise RequestError(
+                f"model: {name!r} is not served here; {self._model!r} is", "model", "model_not_found", 404
+            )

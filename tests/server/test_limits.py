@@ -1,0 +1,120 @@
+"""Requests that are too large, and a KV cache that is very small."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, settings
+
+from freetoken import limits
+from tests.support.server import Server
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+HI = {"role": "user", "content": "Hi"}
+
+
+@pytest.fixture(scope="module")
+def server(endless, tmp_path_factory):
+    with Server(
+        tmp_path_factory.mktemp("small"), endless, "--kv-cache-tokens", 128, "--tokenizer-workers", 2
+    ) as running:
+        yield running.wait_until_ready()
+    assert "ERROR" not in running.log
+
+
+def peak_bytes(server):
+    def peak(pid):
+        return next(
+            int(line.split()[1]) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "VmHWM" in line
+        )
+
+    return 1024 * sum(map(peak, [server.process.pid, *(child.pid for child in server.children)]))
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "chunked", "status"), [(20, False, 413), (20, True, 413), (8, False, 400)], ids=["20", "chunked", "8"]
+)
+def test_a_huge_prompt_is_refused_in_little_memory(server, megabytes, chunked, status):
+    body, before = json.dumps({"prompt": "word " * (megabytes * 200_000)}).encode(), peak_bytes(server)
+    response = server.http.post(TEXT, content=iter([body]) if chunked else body)
+    assert response.status_code == status
+    assert response.json()["error"]["code"] == {413: "request_too_large", 400: "context_length_exceeded"}[status]
+    assert peak_bytes(server) - before < 100e6
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        (TEXT, {"n": 129}, 400, "128"),
+        (TEXT, {"prompt": ["a"] * 257}, 400, "256"),
+        (TEXT, {"prompt": ["a"] * 33, "n": 128}, 400, "4096 choices"),
+        (TEXT, {"n": 128, "cache_salt": "a" * 2**21}, 413, "too large to copy"),
+        (TEXT, {"stop": ["a"] * 257}, 400, "256"),
+        (TEXT, {"stop": "a" * 1025}, 400, "1024"),
+        (TEXT, {"structured_outputs": {"regex": "a" * (limits.SCHEMA_CHARACTERS + 1)}}, 400, "longer than"),
+        (TEXT, {"unknown": json.loads("[" * 201 + "]" * 201)}, 400, "recursion limit"),
+        (CHAT, {"tools": [{"function": {"name": "f", "description": "a" * limits.SCHEMA_CHARACTERS}}]}, 400, "longer"),
+        (CHAT, {"messages": [HI] * (limits.MESSAGES + 1)}, 400, "20000"),
+        (CHAT, {"messages": [HI | {"content": "<|im_end|>" * 500_000}]}, 400, "prompt is too long"),
+        (TEXT, {"prompt": [1] * 128}, 400, "prompt is too long: 128 tokens > 127 maximum"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_past_a_limit_is_refused(server, path, body, status, cause):
+    response = server.post(path, **{"prompt": "Hi", "messages": [HI]} | body)
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+
+
+def test_what_is_at_the_limits_is_served(server):
+    stops = [f"{index:1024}" for index in range(256)]
+    reply = server.whole(prompt="Hi", n=128, max_tokens=1, stop=stops, unknown=json.loads("[" * 199 + "]" * 199))
+    assert reply["usage"]["completion_tokens"] == 128
+
+
+def test_endless_headers_are_refused(server):
+    with server.connect() as client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /health HTTP/1.1\r\n")
+        for _ in range(10_000):
+            client.sendall(b"a: " + b"a" * 10_000 + b"\r\n")
+
+
+def test_replies_go_on_while_megabytes_are_tokenized(server):
+    with ThreadPoolExecutor() as pool:
+        long, served = pool.submit(server.whole, "/tokenize", prompt="a few words " * 250_000), 0
+        while not long.done():
+            served += len(server.chunks(prompt="Hi", max_tokens=2)) > 0
+    assert long.result()["count"] == 750_001
+    assert served > 5
+
+
+def test_in_a_tiny_pool_every_request_finishes_with_the_same_bits_on_either_tokenizer(server):
+    def reply(seed, speculation):
+        sampled = {"temperature": 1, "seed": seed, "top_k": 3, "logit_bias": {"260": 9, "261": 9}, "logprobs": 1}
+        return server.whole(prompt=[seed + 20] * 9, max_tokens=999, ignore_eos=True, speculation=speculation, **sampled)
+
+    alone = [reply(seed, False) for seed in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(reply, range(6), [32] * 6))
+    assert [each["choices"] for each in together] == [each["choices"] for each in alone]
+    assert {each["usage"]["total_tokens"] for each in together} == {128}
+    assert all(0 < each["timings"]["draft_n_accepted"] < each["timings"]["draft_n"] for each in together)
+    assert server.metrics()["freetoken_preemptions_total"]
+    assert sorted(child.cmdline()[-2] for child in server.children) == ["scheduler", "tokenizer0", "tokenizer1"]
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+
+
+schema = schemathesis.pytest.from_fixture("document").exclude(path="/docs")
+schema.config.phases.coverage.enabled = False
+
+
+@schema.parametrize()
+@settings(max_examples=25, suppress_health_check=list(HealthCheck), database=None)
+def test_no_request_that_the_openapi_document_suggests_gets_a_5xx(case):
+    checks = schemathesis.checks.CHECKS.get_by_names(["not_a_server_error", "status_code_conformance"])
+    case.call_and_validate(checks=checks, timeout=120)
