@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
 
-.PHONY: serve test lint install
+.PHONY: serve test lint sanitize install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -15,6 +15,13 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+sanitize: install  ## the kernels' tests under AddressSanitizer
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sanitized -Cinstall.strip=false \
+	  -Ccmake.define.CMAKE_CXX_FLAGS="-fsanitize=address -fno-omit-frame-pointer" .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture=sys \
+	  tests/kernels tests/models/test_families.py -k "not reference"
 
 install: $(VENV)/installed
 

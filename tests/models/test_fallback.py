@@ -19,6 +19,13 @@ LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_
 MODELS = {
     "hybrid": LINEAR
     | {"family": "qwen3_5_text", "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
+    "positioned": {
+        "family": "bamba",
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 6,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
     "recurrent": {"family": "mamba"},
     "windowed": {"family": "gemma2", "sliding_window": 9, "head_dim": 16},
     "another activation": {"hidden_act": "relu"},

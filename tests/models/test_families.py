@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from freetoken.models import families
 from freetoken.models.config import load_config
@@ -91,15 +91,23 @@ def test_experts_load_also_when_they_are_stored_as_one_tensor(tmp_path, cpu):
     assert_matches_transformers(tmp_path, cpu)
 
 
-def test_gemma_3_is_served_without_its_vision_tower(tmp_path, cpu):
-    text = AutoConfig.from_pretrained(
-        save_tiny_llama(tmp_path / "text", family="gemma3_text", **FAMILIES["gemma3_text"])
-    )
+@pytest.mark.parametrize(("whole", "family"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+def test_a_text_model_is_served_without_its_vision_tower(tmp_path, cpu, whole, family):
+    text = AutoConfig.from_pretrained(save_tiny_llama(tmp_path / "text", family=family, **FAMILIES[family]))
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model("gemma3", text_config=text.to_dict(), vision_config=vision, initializer_range=0.15)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    sizes = {"text_config": text.to_dict(), "vision_config": vision, "tie_word_embeddings": text.tie_word_embeddings}
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(whole, **sizes), dtype=torch.float32).eval()
+    model.save_pretrained(tmp_path)
     assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
-    assert_matches_transformers(tmp_path, cpu)
+    (result,) = run(real_scheduler(tmp_path, cpu, dtype="float32"), request(0, PROMPT, max_tokens=9, logprobs=5))
+    assert_generates_as_transformers(model, PROMPT, result, 9, 1e-4)
+
+
+def test_keys_that_a_family_or_its_weights_overrule_change_nothing(tmp_path, cpu):
+    msg = request(0, PROMPT, max_tokens=3, logprobs=1)
+    expected = run(real_scheduler(save_tiny_llama(tmp_path, family="qwen2"), cpu), msg)
+    edit_json(tmp_path / "config.json", attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
+    assert run(real_scheduler(tmp_path, cpu), msg) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)

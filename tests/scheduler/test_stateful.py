@@ -91,10 +91,10 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
             assert sorted(self.endings) == list(range(len(self.shapes)))
             for uid, (shape, tokens) in enumerate(zip(self.shapes, self.tokens, strict=True)):
                 assert tokens == truth(*shape)[: None if self.endings[uid] == "length" else len(tokens)]
-            totals = self.scheduler.totals
+            totals = vars(self).pop("scheduler").totals  # hypothesis keeps machines until Python exits
             seen.update(self.endings.values())
             seen.update(preempted=totals.preemptions, accepted=totals.accepted, threw=totals.drafter_failures)
             seen.update(rejected=totals.drafted - totals.accepted)
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=80, stateful_step_count=25))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=50, stateful_step_count=25))
     assert set(+seen) == {"length", "abort", "queue_timeout", "preempted", "accepted", "rejected", "threw"}

@@ -102,6 +102,25 @@ def test_llama_servers_spellings_mean_what_they_do_there(server):
     assert len({text(server, seed=-1, temperature=2) for _ in range(3)}) > 1
 
 
+def test_so_do_its_constraints(server):
+    assert text(server, grammar='root ::= "yes"') == "yes"
+    assert text(server, json_schema={"const": 7}) == "7"
+
+
+def test_replayed_thinking_is_not_taken_for_content(server):
+    def turns(assistant):
+        return server.whole("/tokenize", messages=[*ASK, {"role": "assistant"} | assistant, *ASK])["tokens"]
+
+    assert turns({"content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Dry."}]}) == turns(
+        {"content": "Dry."}
+    )
+    thought = {"summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]}
+    response = server.whole(
+        "/responses", input=[*ASK, thought, {"role": "assistant", "content": "Dry."}, *ASK], max_output_tokens=1
+    )
+    assert response["usage"]["input_tokens"] == len(turns({"content": "Dry."}))
+
+
 def test_hints_fail_no_request_in_the_other_apis(server):
     hints = {"include": ["reasoning.encrypted_content"], "text": {"verbosity": "low"}, "reasoning": {"effort": "none"}}
     response = server.whole("/responses", input=ASK, max_output_tokens=6, store=True, tools=[], **hints)

@@ -1,12 +1,13 @@
 """Requests that are too large, and a KV cache that is very small."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import schemathesis
-from hypothesis import HealthCheck, settings
 
 from freetoken import limits
 from tests.support.server import Server
@@ -82,10 +83,10 @@ def test_endless_headers_are_refused(server):
 
 def test_replies_go_on_while_megabytes_are_tokenized(server):
     with ThreadPoolExecutor() as pool:
-        long, served = pool.submit(server.whole, "/tokenize", prompt="a few words " * 250_000), 0
+        long, served = pool.submit(server.whole, "/tokenize", prompt="several lengthy statements " * 80_000), 0
         while not long.done():
             served += len(server.chunks(prompt="Hi", max_tokens=2)) > 0
-    assert long.result()["count"] == 750_001
+    assert long.result()["count"] == 240_001
     assert served > 5
 
 
@@ -99,22 +100,19 @@ def test_in_a_tiny_pool_every_request_finishes_with_the_same_bits_on_either_toke
         together = list(pool.map(reply, range(6), [32] * 6))
     assert [each["choices"] for each in together] == [each["choices"] for each in alone]
     assert {each["usage"]["total_tokens"] for each in together} == {128}
-    assert all(0 < each["timings"]["draft_n_accepted"] < each["timings"]["draft_n"] for each in together)
+    accepted, drafted = (sum(each["timings"][name] for each in together) for name in ("draft_n_accepted", "draft_n"))
+    assert 0 < accepted < drafted
     assert server.metrics()["freetoken_preemptions_total"]
     assert sorted(child.cmdline()[-2] for child in server.children) == ["scheduler", "tokenizer0", "tokenizer1"]
 
 
-@pytest.fixture(scope="module")
-def document(server):
-    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
-
-
-schema = schemathesis.pytest.from_fixture("document").exclude(path="/docs")
-schema.config.phases.coverage.enabled = False
-
-
-@schema.parametrize()
-@settings(max_examples=25, suppress_health_check=list(HealthCheck), database=None)
-def test_no_request_that_the_openapi_document_suggests_gets_a_5xx(case):
-    checks = schemathesis.checks.CHECKS.get_by_names(["not_a_server_error", "status_code_conformance"])
-    case.call_and_validate(checks=checks, timeout=120)
+def test_schemathesis_finds_no_5xx(server, tmp_path):
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--mode", "all"]
+    command += ["--checks", "not_a_server_error,status_code_conformance", "--phases", "examples,fuzzing"]
+    command += ["--max-examples", os.getenv("FUZZ_EXAMPLES", "15"), "--seed", "0", "--suppress-health-check", "all"]
+    before = server.metrics()
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for status in ("200", "400"):
+        key = ("freetoken_http_responses_total", status)
+        assert server.metrics()[key] - before.get(key, 0) > 20

@@ -17,7 +17,7 @@ from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from freetoken.tokenizer.formats import FORMATS
 from freetoken.tokenizer.outline import Outline
 from freetoken.tokenizer.reasoning import THINKING
-from tests.support.templates import with_template
+from tests.support.templates import TEMPLATES, with_template
 
 THINK, EOS = THINKING["think"], 256
 PARAMETERS = {
@@ -125,3 +125,38 @@ def test_a_string_in_xml_is_any_text(speaker):
     outline = Outline(None, Calling(FORMATS[1], (tool,), False, True, True))
     (call,) = speaker.speak(outline, '<tool_call>\n<function=f>\n<parameter=s>\n<b>\n"x"\n</parameter>')
     assert json.loads(call.text) == {"s": '<b>\n"x"'}
+
+
+UNIT = {"anyOf": [{"enum": ["C", "F"]}, {"type": "null"}]}
+DAYS = {"type": "array", "items": {"type": "integer"}}
+LOOKAHEAD = {"type": "string", "pattern": "^(?!x).*$"}
+
+
+@pytest.mark.parametrize("name", ["Hermes", "QwenXml"])
+@pytest.mark.parametrize(
+    ("parameters", "good", "bad"),
+    [
+        ({"properties": {"a": UNIT}}, {"a": None}, {"a": "K"}),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": UNIT}, "required": ["a"]}}}, {"a": "C"}, {}),
+        ({"properties": {"a": DAYS, "b": {"$ref": "#/properties/a"}}}, {"b": [1]}, {"b": ["x"]}),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}, "b": DAYS}}, {"a": {"b": [1]}}, {"a": {"b": 1}}),
+        ({"properties": {"a": DAYS}, "additionalProperties": True, "required": ["a"]}, {"a": [], "z": "x"}, {"z": "x"}),
+        (
+            {"properties": {"pattern": LOOKAHEAD, "n": {"type": "number", "maximum": 1.7e308}}},
+            {"pattern": "x"},
+            {"n": "x"},
+        ),
+        ({"properties": {"a": DAYS}, "required": None}, {"a": [1]}, {"b": 1}),
+    ],
+)
+def test_schemas_as_libraries_write_them_are_enforced_as_far_as_they_can_be(speaker, name, parameters, good, bad):
+    format = next(each for each in FORMATS if type(each).__name__ == name)
+    outline = Outline(None, Calling(format, (Tool("f", parameters=json.dumps(parameters)),), False, True, True))
+
+    def written(arguments):
+        messages = [{"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        text = speaker.tokenizer.apply_chat_template(messages, chat_template=TEMPLATES[name], tokenize=False)
+        return text[text.index("<tool_call>") :].removesuffix("<|im_end|>")
+
+    assert json.loads(speaker.speak(outline, written(good))[0].text) == good
+    assert not speaker.allows(outline, written(bad))

@@ -102,6 +102,17 @@ def test_the_prompt_says_how_the_reply_may_think(byte_level, opening, prefill, o
     prompt, thinking, _ = rendered(with_template(byte_level, template(HERMES_CALL, opening=opening)), messages)
     assert (thinking and thinking.opened) is opened
     assert prompt.endswith(prefill or "")
+    assert prompt.count("<think>") <= 1
+
+
+def test_a_user_may_speak_right_after_a_result_and_arguments_may_be_anything(byte_level):
+    checks = "{{ raise_exception('order') if m.role == 'user' and loop.previtem and loop.previtem.role == 'tool' }}"
+    calls = [
+        {"id": "call_Oslo", "function": {"name": "f", "arguments": text}} for text in ('{"a": "\\ud83d"}', "{", "")
+    ]
+    messages = [HISTORY[0], {"role": "assistant", "tool_calls": calls}, HISTORY[2], *HI]
+    prompt, *_ = rendered(with_template(byte_level, template(HERMES_CALL, checks=checks)), messages, tools=TOOLS)
+    assert all(text in prompt for text in ("ud83d", "Rain", "OK.", "Hi"))
 
 
 def test_a_last_message_of_the_assistants_is_continued_unless_the_request_says_otherwise(byte_level):

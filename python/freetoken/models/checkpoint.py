@@ -47,13 +47,20 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def same(self, name: str, other: str) -> bool:
+        return self._map(name).equal(self._map(other))
+
     def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self._map(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        self._progress.advance(tensor.numel())
+        return tensor
+
+    def _map(self, name: str) -> Tensor:
         if name not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
         # A mapping of its own, so that the file's pages leave this process when the tensor does.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        self._progress.advance(tensor.numel())
         return tensor

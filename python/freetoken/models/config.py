@@ -17,6 +17,7 @@ from freetoken.models.rope import Rope, read_rope
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}  # whether it is GELU
+_WITH_VISION = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # only their text models are loaded
 _UNIMPLEMENTED = (
     "attention_chunk_size",
     "attn_logit_softcapping",
@@ -174,8 +175,8 @@ def load_config(folder: Path) -> ModelConfig:
 
 
 def _interpret(raw: dict[str, Any]) -> ModelConfig:
-    if raw.get("model_type") == "gemma3":  # the text model, without the vision tower
-        raw = raw | (raw.get("text_config") or {}) | {"model_type": "gemma3_text", "architectures": None}
+    if inner := _WITH_VISION.get(raw.get("model_type", "")):
+        raw = raw | {"model_type": inner} | (raw.get("text_config") or {}) | {"architectures": None}
     if not (family := FAMILIES.get(raw.get("model_type", ""))):
         raise NotNative(f"its model_type is {raw.get('model_type')!r}")
     if family.architecture not in (raw.get("architectures") or [family.architecture]):
@@ -211,8 +212,8 @@ def _interpret(raw: dict[str, Any]) -> ModelConfig:
         kv_heads=kv_heads,
         head_dim=head_dim,
         attention_scale=(given.query_pre_attn_scalar or head_dim) ** -0.5,
-        attention_bias=given.attention_bias,
-        mlp_bias=given.mlp_bias,
+        attention_bias=given.attention_bias and "attention_bias" in family.biases,
+        mlp_bias=given.mlp_bias and "mlp_bias" in family.biases,
         gelu=_ACTIVATIONS[activation],
         norm_eps=given.rms_norm_eps,
         context=max([given.max_position_embeddings, *(rope.reach for rope in ropes)]),

@@ -65,12 +65,14 @@ class Fallback:
         if missing := report["missing_keys"]:  # transformers would fill them with random numbers
             raise StartupError(f"the checkpoint has no tensor {min(missing)}, which a causal language model needs")
         self._model.to(device)
-        self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        self._parameters = inspect.signature(self._model.forward).parameters
         self._states: dict[int, _State] = {}
 
         config = self._model.config.get_text_config()
         self.dtype_name = str(self._model.dtype).removeprefix("torch.")
         self.context: int = next(filter(None, (getattr(config, name, 0) for name in _CONTEXT_NAMES)), _USUAL_CONTEXT)
+        if self.context < 1:  # XLNet
+            raise StartupError(f"{config.model_type} is not supported: it does not simply read from left to right")
         shared = (
             getattr(config, "num_attention_heads", 1) // (getattr(config, "num_key_value_heads", 0) or 1 << 30) or 1
         )
@@ -107,9 +109,10 @@ class Fallback:
             if not wanted:
                 return torch.empty(0, self.vocab_size)
         ids = torch.tensor([tokens if state.cache else state.tokens], device=self._model.device)
-        output = self._model(
-            ids, use_cache=True, **state.cache, **{"logits_to_keep": wanted or 1} if self._trims else {}
-        )
+        positions = torch.arange(len(state.tokens) - ids.shape[1], len(state.tokens), device=ids.device)
+        offered = {"logits_to_keep": wanted or 1, "position_ids": positions[None]}
+        taken = {name: value for name, value in offered.items() if name in self._parameters}
+        output = self._model(ids, use_cache=True, **state.cache, **taken)
         state.cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         logits: Tensor = output.logits[0]
         return logits[len(logits) - wanted :].float().contiguous()

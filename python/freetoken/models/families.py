@@ -8,7 +8,8 @@ from typing import Any
 class Family:
     architecture: str
     defaults: dict[str, Any] = field(default_factory=dict)  # of transformers' config class, where they are not Llama's
-    qkv_bias: bool = False
+    biases: tuple[str, ...] = ()  # the keys that it honours, of attention_bias and mlp_bias
+    qkv_bias: bool = False  # whatever those say
     qk_norm: bool = False
     partial_rope: bool = False  # whether it honours partial_rotary_factor
     gemma: bool = False  # norms around each block, stored less one; scaled embeddings
@@ -16,10 +17,11 @@ class Family:
 
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "use_sliding_window": False}
 _QWEN |= {"sliding_window": 4096, "max_window_layers": 28}
+_ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
+    "llama": Family("LlamaForCausalLM", biases=_BOTH),
     "mistral": Family("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
     "mixtral": Family(
         "MixtralForCausalLM",
@@ -28,18 +30,20 @@ FAMILIES = {
         | {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True},
     ),
     "qwen2": Family("Qwen2ForCausalLM", _QWEN, qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, qk_norm=True),
+    "qwen3": Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _ATTENTION, qk_norm=True),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         _QWEN
         | {"num_key_value_heads": 4}
         | {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        _ATTENTION,
         qk_norm=True,
     ),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
         {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
         | {"use_sliding_window": False, "no_rope_layer_interval": 4},
+        _BOTH,
     ),
     "phi3": Family(
         "Phi3ForCausalLM",
@@ -54,6 +58,7 @@ FAMILIES = {
         | {"max_position_embeddings": 131072, "sliding_window": 4096, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
         | {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True},
+        _ATTENTION,
         qk_norm=True,
         gemma=True,
     ),

@@ -53,6 +53,7 @@ class WeightReader:
         self._dtype = dtype
         self._rotations = cache(lambda rope: rope_table(rope, config.head_dim, context).to(kernels.device))
         self._prefix = next((each for each in _PREFIXES if f"{each}embed_tokens.weight" in checkpoint), "model.")
+        self._head = "language_model.lm_head" if self._prefix.startswith("language") else "lm_head"
         if f"{self._layer(len(config.layers))}input_layernorm.weight" in checkpoint:
             raise StartupError(f"the checkpoint has more layers than the {len(config.layers)} in config.json")
 
@@ -60,7 +61,12 @@ class WeightReader:
         return self._table(f"{self._prefix}embed_tokens", bits)
 
     def head(self, bits: int | None) -> Matrix:
-        return self._table("language_model.lm_head" if self._prefix.startswith("language") else "lm_head", bits)
+        return self._table(self._head, bits)
+
+    def ties_head(self) -> bool:
+        """As in transformers, a head that is stored and differs wins over the config."""
+        head, embedding = f"{self._head}.weight", f"{self._prefix}embed_tokens.weight"
+        return self._config.tied_head and (head not in self._checkpoint or self._checkpoint.same(head, embedding))
 
     def final_norm(self) -> Tensor:
         return self._norm(f"{self._prefix}norm")

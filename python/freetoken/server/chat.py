@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from freetoken.errors import RequestError
 from freetoken.message import Chat, SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
 from freetoken.server.blocks import Block, Blocks
-from freetoken.server.body import Body, Json, Many, only
+from freetoken.server.body import Body, Json, Many, member, only
 from freetoken.server.content import Content
 from freetoken.server.conversation import ConversationFields, Function, call, turn
 from freetoken.server.fields import MAX_LOGPROBS, MaxTokens
@@ -31,11 +31,22 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
     name: str | None = None
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: Content | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str | None = None
     tool_calls: Many[ToolCall] = []
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_thinking(cls, fields: Any) -> Any:
+        """Some clients replay it as a part of the content."""
+        if not isinstance(parts := member(fields, "content"), list):
+            return fields
+        kinds = [member(part, "type") if member(part, "type") in ("thinking", "reasoning") else None for part in parts]
+        thoughts = [part.get(kind, part.get("text", "")) for part, kind in zip(parts, kinds, strict=True) if kind]
+        rest = [part for part, kind in zip(parts, kinds, strict=True) if not kind]
+        return fields | {"content": rest, "reasoning_content": thoughts} if thoughts else fields
 
     def as_turn(self) -> Json:
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])

@@ -1,5 +1,6 @@
 """The request fields that every API shares."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import asdict
@@ -56,6 +57,8 @@ class GenerationBody(Body):
     negative_prompt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    grammar: str = ""  # this and the next are llama-server's
+    json_schema: dict[str, Any] | None = None
     seed: (
         Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: None if seed == -1 else seed)] | None
     ) = None
@@ -85,6 +88,8 @@ class GenerationBody(Body):
 
     def constraints(self) -> list[Constraint]:
         formats = self.response_format.constraints("response_format") if self.response_format else []
+        formats += [Constraint("grammar", self.grammar, "grammar")] * bool(self.grammar)
+        formats += [Constraint("json", json.dumps(self.json_schema), "json_schema")] * (self.json_schema is not None)
         return formats + (self.structured_outputs.constraints() if self.structured_outputs else [])
 
     def request(

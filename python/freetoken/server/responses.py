@@ -37,6 +37,8 @@ class Item(Body):
         given = self.model_fields_set
         if "type" not in given and "call_id" in given:
             self.type = "function_call_output" if "output" in given else "function_call"
+        elif "type" not in given and "summary" in given:
+            self.type = "reasoning"
         if self.type == "message" and "content" not in given:
             raise ValueError("needs content: nothing is stored here that an id could refer to")
         return self

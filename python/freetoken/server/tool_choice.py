@@ -21,6 +21,10 @@ def _read(choice: Any) -> Choosing:
     match choice:
         case "none" | "auto" | "required":
             return Choosing(choice)
+        case "any":  # Mistral's
+            return Choosing("required")
+        case {"type": "none" | "auto" | "required" | "any" as kind}:
+            return _read(kind)
         case {"type": "allowed_tools"}:
             match choice.get("allowed_tools", choice):
                 case {"mode": "auto" | "required" as mode, "tools": list(tools)}:

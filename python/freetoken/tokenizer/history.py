@@ -1,7 +1,7 @@
 """Rewriting a conversation for a chat template that cannot take it as it is."""
 
 import json
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from freetoken.tokenizer.formats.format import Message
 from freetoken.tokenizer.formats.hermes import CLOSE, OPEN
@@ -58,6 +58,15 @@ def alternating(messages: list[Message], with_system: bool) -> list[Message]:
         run = list(group)
         merged += run if role == "tool" else [_merge(run)]
     return merged
+
+
+def acknowledging(messages: list[Message]) -> list[Message]:
+    """For templates in which only the assistant may speak after a tool."""
+    spaced = messages[:1]
+    for before, message in pairwise(messages):
+        interrupts = (before["role"], message["role"]) == ("tool", "user")
+        spaced += [{"role": "assistant", "content": "OK."}, message] if interrupts else [message]
+    return spaced
 
 
 def _merge(messages: list[Message]) -> Message:

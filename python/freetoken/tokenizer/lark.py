@@ -4,6 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llguidance import LLMatcher
+
+from freetoken.tokenizer.schema import loosened
+
 # One layout: a model cannot then run on in whitespace, and most punctuation is forced, so drafted.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY = "/(?s:.*)/"
@@ -38,10 +42,13 @@ class Lark:
         return self._define("either", " | ".join(options))
 
     def json(self, schema: dict[str, Any], strict: bool) -> str:
-        """Unless it is `strict`, what llguidance cannot enforce of a schema is let go."""
-        return self._define(
-            "json", "%json " + json.dumps({"x-guidance": JSON_LAYOUT | {"lenient": not strict}} | schema)
-        )
+        """Unless it is `strict`, as much of a schema is enforced as llguidance can."""
+        layout = {"x-guidance": JSON_LAYOUT | {"lenient": not strict}}
+        for attempt in [schema] if strict else [schema, loosened(schema), {"type": schema.get("type", "object")}]:
+            expression = f"%json {json.dumps(layout | attempt)}"
+            if strict or not LLMatcher.validate_grammar(f"start: {expression}"):
+                break
+        return self._define("json", expression)
 
     def _define(self, kind: str, expression: str, options: str = "") -> str:
         name = f"{kind}_{len(self._rules)}"

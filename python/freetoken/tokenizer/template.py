@@ -6,17 +6,24 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Tool
+from freetoken.tokenizer.cursor import Malformed
 from freetoken.tokenizer.dialect import Dialect
 from freetoken.tokenizer.escape import Escaper
 from freetoken.tokenizer.formats.format import Message
-from freetoken.tokenizer.history import alternating, calls_as_text, describing
+from freetoken.tokenizer.formats.json_call import parse
+from freetoken.tokenizer.history import acknowledging, alternating, calls_as_text, describing
 from freetoken.tokenizer.length import check_length
 from freetoken.tokenizer.reasoning import Thinking
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+_NOBODY = {"role": "user", "content": ""}
 
 
 class ChatTemplate:
@@ -30,9 +37,18 @@ class ChatTemplate:
 
     def __call__(self, chat: Chat, most: int) -> tuple[list[int], Thinking | None]:
         """The prompt, and how the reply may think. One with far more than `most` tokens is refused."""
-        text = self._render(chat)
+        markers, written = self._dialect.thinking, chat.messages[-1]["content"]
+        if markers and chat.ending == "prefill" and written.startswith(markers.start) and markers.end not in written:
+            # A template would take this for the answer, and put a closed block before it.
+            text = self._render(replace(chat, messages=chat.messages[:-1] or [_NOBODY], ending="new turn"))
+            text = text.rstrip().removesuffix(markers.start) if text.rstrip().endswith(markers.start) else text
+            text += self._escaper.escape(written)
+            thinking: Thinking | None = markers._replace(opened=True)
+        else:
+            text = self._render(chat)
+            thinking = None if chat.ending == "prefill" else self._thinking_after(text)
         check_length(self._tokenizer, self._escaper.plain(text), most, chat.field)
-        return self._escaper.encode(text), self._thinking_after(text, chat)
+        return self._escaper.encode(text), thinking
 
     def _render(self, chat: Chat) -> str:
         if not self._tokenizer.chat_template:
@@ -55,7 +71,7 @@ class ChatTemplate:
         )
         failures = []
         for variables in self._variables(chat):
-            for attempt in self._arrangements(messages):
+            for attempt in self._arrangements(messages, bool(tools)):
                 try:
                     return str(render(attempt, **variables))
                 except Exception as error:  # a template may refuse anything, in any way
@@ -72,20 +88,19 @@ class ChatTemplate:
             yield thinks | {"reasoning_effort": self._escaper.escape(chat.effort)} | given
         yield thinks | given
 
-    def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
-        """As they are, unless the template would drop some in silence."""
+    def _arrangements(self, messages: list[Message], has_tools: bool) -> Iterator[list[Message]]:
+        """As they are, unless the template would drop some in silence, or take the assistant's for the user's."""
         dialect, system = self._dialect, [index for index, each in enumerate(messages) if each["role"] == "system"]
         takes_system = dialect.takes_system and (messages[-1]["role"] == "user" or not dialect.needs_user_last)
-        if all(dialect.takes_late_system if index else takes_system for index in system):
+        greets = has_tools and next((each["role"] for each in messages if each["role"] != "system"), "") != "user"
+        if all(dialect.takes_late_system if index else takes_system for index in system) and not greets:
             yield messages
-        yield alternating(messages, takes_system)
+        yield (messages := alternating(messages, takes_system))
+        yield acknowledging(messages)
 
-    def _thinking_after(self, prompt: str, chat: Chat) -> Thinking | None:
+    def _thinking_after(self, prompt: str) -> Thinking | None:
         if not (markers := self._dialect.thinking):
             return None
-        if chat.ending == "prefill":
-            written = chat.messages[-1]["content"]
-            return markers._replace(opened=True) if markers.start in written and markers.end not in written else None
         tail = prompt.rstrip()
         return None if tail.endswith(markers.end) else markers._replace(opened=tail.endswith(markers.start))
 
@@ -101,8 +116,8 @@ def _with_parsed_calls(message: Message) -> Message:
     def parsed(call: Message) -> Message:
         text = call["function"]["arguments"]
         try:
-            arguments = json.loads(text or "{}")
-        except (ValueError, RecursionError):
+            arguments = parse(text or "{}")
+        except Malformed:
             arguments = text
         arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
         return call | {"function": call["function"] | {"arguments": arguments}}

@@ -14,10 +14,10 @@ from freetoken.tokenizer.formats.format import Calls
 from freetoken.tokenizer.formats.hermes import Hermes
 from freetoken.tokenizer.formats.json_call import parse
 from freetoken.tokenizer.lark import Lark
+from freetoken.tokenizer.schema import Schema, branches, listed_values, properties_of, standing_alone, type_of, types_of
 
 _END = "</parameter>"
 _PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as templates replay them
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 class QwenXml(Hermes):
@@ -26,20 +26,20 @@ class QwenXml(Hermes):
     def _read_inside(self, cursor: Cursor, calls: Calls) -> Reading[None]:
         yield from cursor.skip()
         root = json.loads(calls.begin((yield from _read_tag(cursor, "function"))).parameters)
+        properties = {key: each for form in branches(root, root) for key, each in properties_of(form).items()}
         calls.add("{")
         separator = ""
         yield from cursor.skip()
         while not (yield from cursor.accept("</function>")):
             key = yield from _read_tag(cursor, "parameter")
             calls.add(f"{separator}{_quoted(key)}: ")
-            yield from _read_parameter(cursor, _types(_properties(root).get(key), root), calls.add)
+            yield from _read_parameter(cursor, types_of(properties.get(key), root), calls.add)
             yield from cursor.skip()
             separator = ", "
         calls.add("}")
 
     def _inside(self, lark: Lark, tools: Sequence[Tool]) -> str:
-        functions = (" ".join([lark.text(f"<function={tool.name}>\n"), *_parameters(lark, tool)]) for tool in tools)
-        return f'{lark.either(functions)} "</function>"'
+        return lark.either(lark.text(f"<function={tool.name}>\n") + f" {_parameters(lark, tool)}" for tool in tools)
 
 
 def _read_tag(cursor: Cursor, kind: str) -> Reading[str]:
@@ -71,7 +71,7 @@ def _read_parameter(cursor: Cursor, types: set[str], sink: Sink) -> Reading[None
 def _as_json(text: str, types: set[str]) -> str:
     literal = _PYTHONS.get(text.strip(), text.strip())
     with contextlib.suppress(Malformed):
-        kind = _TYPES.get(type(parse(literal)), "null")
+        kind = type_of(parse(literal))
         if "string" not in types or kind in types - {"string"} or (kind == "integer" and "number" in types):
             return literal
     return _quoted(text)
@@ -81,52 +81,30 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _parameters(lark: Lark, tool: Tool) -> Iterator[str]:
-    root, end = json.loads(tool.parameters), f"\n{_END}\n"
-    required, shared = root.get("required"), {key: root[key] for key in ("$defs", "definitions") if key in root}
-    for key, schema in _properties(root).items():
-        options = [each.get("enum", [each["const"]] if "const" in each else None) for each in _branches(schema, root)]
-        if options and all(isinstance(each, list) and each and set(map(type, each)) == {str} for each in options):
-            value = lark.either(lark.text(option + end) for each in options for option in each or ())
-        elif not (types := _types(schema, root)) or "string" in types:
-            value = f'{lark.through(_END)} "\\n"'
-        else:
-            value = f"{lark.json(shared | schema, tool.strict)} {lark.text(end)}"
-        parameter = lark.text(f"<parameter={key}>\n") + f" {value}"
-        yield parameter if isinstance(required, list) and key in required else f"({parameter})?"
+def _parameters(lark: Lark, tool: Tool) -> str:
+    root = json.loads(tool.parameters)
+    forms = [" ".join(_of_object(lark, form, root, tool.strict)) + ' "</function>"' for form in branches(root, root)]
+    return lark.either(forms or [f'{_any_parameters(lark)} "</function>"'])
 
 
-def _properties(root: dict[str, Any]) -> dict[str, Any]:
-    return properties if isinstance(properties := root.get("properties"), dict) else {}
+def _of_object(lark: Lark, form: Schema, root: Schema, strict: bool) -> Iterator[str]:
+    required = form["required"] if isinstance(form.get("required"), list) else []
+    for key, schema in properties_of(form).items():
+        parameter = lark.text(f"<parameter={key}>\n") + f" {_value(lark, schema, root, strict)}"
+        yield parameter if key in required else f"({parameter})?"
+    if form.get("additionalProperties", "properties" not in form) is not False:
+        yield _any_parameters(lark)
 
 
-def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """The alternatives that a schema comes to, through references to the root's definitions."""
-    branches, pending, followed = [], [schema], set()
-    while pending:
-        match pending.pop():
-            case {"$ref": str(reference)} if reference.count("/") == 2 and reference not in followed:
-                followed.add(reference)
-                _, table, name = reference.split("/")
-                pending.append(root[table].get(name) if isinstance(root.get(table), dict) else None)
-            case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
-                pending += options
-            case dict(branch):
-                branches.append(branch)
-    return branches
+def _value(lark: Lark, schema: Any, root: Schema, strict: bool) -> str:
+    end, lists = f"\n{_END}\n", list(map(listed_values, branches(schema, root)))
+    if lists and all(lists):
+        values = (value for each in lists for value in each or ())
+        return lark.either(lark.text((each if isinstance(each, str) else json.dumps(each)) + end) for each in values)
+    if not (types := types_of(schema, root)) or "string" in types:
+        return f'{lark.through(_END)} "\\n"'
+    return f"{lark.json(standing_alone(schema, root), strict)} {lark.text(end)}"
 
 
-def _types(schema: Any, root: dict[str, Any]) -> set[str]:
-    """Empty if the schema does not say."""
-    types: set[str] = set()
-    for branch in _branches(schema, root):
-        match branch:
-            case {"type": str(name)}:
-                types.add(name)
-            case {"type": list(names)}:
-                types.update(map(str, names))
-            case {"enum": list(values)}:
-                types.update(_TYPES.get(type(value), "null") for value in values)
-            case {"const": value}:
-                types.add(_TYPES.get(type(value), "null"))
-    return types
+def _any_parameters(lark: Lark) -> str:
+    return rf'(/<parameter=[^>\n]+>\n/ {lark.through(_END)} "\n")*'
