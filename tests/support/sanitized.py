@@ -1,4 +1,4 @@
-"""A pytest plugin for `make sanitize`: the kernels are the instrumented build, and each buffer has bounds of its own."""
+"""A pytest plugin for `make sanitize`: the kernels are the instrumented build, and each buffer has its own bounds."""
 
 import importlib.util
 import sys
