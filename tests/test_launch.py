@@ -108,7 +108,8 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_
         def drain():
             scheduler.suspend()
             with server.http.stream("POST", "/v1/completions", json={"prompt": "Hi", "stream": True}) as short:
-                server.process.terminate()
+                for process in (*server.children, server.process):  # as systemd does
+                    process.terminate()
                 eventually(lambda: server.http.get("/health").status_code == 503)
                 assert server.post(prompt="Hi").status_code == 503
                 scheduler.resume()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ class Post(NamedTuple):
 
 def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
     """Call `serve` with what is on the command line that the launcher wrote."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, but the launcher needs us while it drains
     configure_logging(in_background=True)
     settings, post = msgspec.json.decode(sys.argv[1], type=EngineSettings), Post(sys.argv[2], Path(sys.argv[3]))
     threading.Thread(target=_exit_with_parent, args=[post.folder], daemon=True).start()

@@ -52,7 +52,7 @@ async def _serve(
 
     engine, http = _front_end(settings, server, listener, folder)
     serving = asyncio.create_task(http.serve([listener]))
-    stopping = asyncio.create_task(_until_told_to_stop(signals, engine, server.drain_timeout))
+    stopping = asyncio.create_task(_until_told_to_stop(signals, engine, http, server.drain_timeout))
     await asyncio.wait([watching, serving, stopping], return_when=asyncio.FIRST_COMPLETED)
     fault = watching.result() if watching.done() else None
     watching.cancel()
@@ -64,7 +64,9 @@ async def _serve(
     return 1 if fault else 0
 
 
-async def _until_told_to_stop(signals: asyncio.Queue[int], engine: "Engine", drain_s: float) -> None:
+async def _until_told_to_stop(
+    signals: asyncio.Queue[int], engine: "Engine", http: "_HttpServer", drain_s: float
+) -> None:
     """SIGTERM gives open requests some time. Ctrl-C, or a second signal, does not."""
     if await signals.get() == signal.SIGTERM:
         engine.refuse("the server is shutting down")
@@ -72,7 +74,7 @@ async def _until_told_to_stop(signals: asyncio.Queue[int], engine: "Engine", dra
             log.info("Giving %d open requests up to %g s to finish.", engine.open_requests, drain_s)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_s):
-                while engine.open_requests and signals.empty():
+                while http.busy and signals.empty():
                     await asyncio.sleep(0.05)
 
 
@@ -80,6 +82,12 @@ class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # ours, because uvicorn's would wait for open streams before anything could end them
+
+    @property
+    def busy(self) -> bool:
+        """A reply is not done until it has been handed to the system."""
+        state = self.server_state
+        return bool(state.tasks) or any(each.transport.get_write_buffer_size() for each in state.connections)
 
     def stop(self) -> None:
         """Clients that are still sending, or not reading, get only a moment."""
@@ -109,15 +117,16 @@ def _front_end(
         log.warning("Anyone who can reach %s can use the model. Set --api-key, or listen on 127.0.0.1.", url)
 
     inbox, workers = Inbox(folder, "server"), settings.tokenizer_workers
-    engine = Engine(
-        ToTokenizers(folder, workers).send, Metrics(model), workers, settings.max_num_seqs + server.max_queue
-    )
+    send, capacity = ToTokenizers(folder, workers).send, settings.max_num_seqs + server.max_queue
+    engine = Engine(send, Metrics(model), workers, capacity, settings.queue_timeout)
     engine.ready.add_done_callback(lambda ready: log.info("Serving %s at %s (%s)", model, url, ready.result().summary))
     asyncio.get_running_loop().add_reader(inbox.fileno(), lambda: engine.deliver(inbox.receive()))
     engine.deliver(inbox.receive())
 
     app, protocol = create_app(engine, model, server, loopback), protocol_with(server.client_timeout)
-    return engine, _HttpServer(uvicorn.Config(app, http=protocol, ws="none", log_config=None, access_log=False))
+    config = uvicorn.Config(app, http=protocol, ws="none", log_config=None, access_log=False)
+    config.timeout_keep_alive = 75  # longer than proxies keep a connection, so that they are the ones to close it
+    return engine, _HttpServer(config)
 
 
 def _allow_many_connections() -> None:

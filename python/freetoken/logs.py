@@ -25,10 +25,12 @@ def configure_logging(in_background: bool = False) -> None:
 
 def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
     """With the exception's type and traceback, but not its message, which may quote a prompt."""
-    logger.error("%s: %s\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    logger.error(
+        "%s: %s. Traceback:\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    )
 
 
-def failure(uid: int, request_id: str, error: Exception) -> ErrorMsg:
+def failure(uid: int, request_id: str, error: BaseException) -> ErrorMsg:
     """The message that ends a request. Unless the client was at fault, the log hears of it too."""
     if not isinstance(error, RequestError):
         log_failure(log, f"Request {request_id} failed", error)

@@ -140,6 +140,13 @@ class GenerateMsg(msgspec.Struct, tag=True):
     request_id: str = ""
     leads: bool = True  # the first choice of its request; the rest wait for their siblings, which is no queue's fault
 
+    @property
+    def held_bytes(self) -> int:
+        """About what it takes in the scheduler's queue, where each number is an object."""
+        params = self.params
+        lists = (self.prompt_ids, self.negative_ids, self.prediction_ids, params.stop_token_ids, params.logit_bias)
+        return 4096 + 48 * sum(map(len, lists)) + len(params.grammar or "") + len(params.cache_salt)
+
 
 class AbortMsg(msgspec.Struct, tag=True):
     uid: int
@@ -163,6 +170,7 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
 class AcceptedMsg(msgspec.Struct, tag=True):
     uid: int
     prompt_tokens: int  # of the first prompt
+    held_bytes: int = 0  # about what its choices take in the queue
 
 
 class Part(NamedTuple):
@@ -206,6 +214,10 @@ class ErrorMsg(msgspec.Struct, tag=True):
     param: str | None = None
     code: str | None = None
     status: int = 500
+
+    @classmethod
+    def waited(cls, uid: int) -> "ErrorMsg":
+        return cls(uid, "the request waited too long in the queue; try again shortly", code="queue_timeout", status=429)
 
 
 class ReadyMsg(msgspec.Struct, tag=True):

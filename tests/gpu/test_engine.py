@@ -126,7 +126,7 @@ def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(small, triton
         decoder = ModelSource(small).load(kernels, 32)
         runner = Runner(decoder, decoder.new_cache(4), 7)
         for buffer in vars(runner._activations).values():
-            buffer.fill_(torch.nan)
+            buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
         return torch.cat([torch.cat(runner(spans)) for spans in steps]), runner
 
     (padded, runner), (exact, _) = logits(triton), logits(Unpadded(DEVICE))

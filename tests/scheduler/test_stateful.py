@@ -15,8 +15,8 @@ from tests.support.engine import drafting, real_scheduler, request, run
 from tests.support.models import TINY_VOCAB
 
 
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(tiny, cpu):
-    roomy, seen = real_scheduler(tiny, cpu), Counter()
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(tiny):
+    seen = Counter()
 
     def message(uid, token, length, wanted, guided):
         guidance = {"negative": [7, 8], "guidance_scale": 1.5} if guided else {}
@@ -24,14 +24,14 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
 
     @cache
     def truth(*shape):
-        return run(roomy, message(0, *shape))[0].tokens
+        return run(real_scheduler(tiny), message(0, *shape))[0].tokens
 
     class Machine(RuleBasedStateMachine):
         @initialize(rows=st.integers(2, 24), seats=st.integers(1, 5), seed=st.integers(0, 99))
         def start(self, rows, seats, seed):
             self.random, self.shapes, self.tokens, self.endings = random.Random(seed), [], [], {}
             limits = {"kv_cache_tokens": 96, "max_num_batched_tokens": rows, "max_num_seqs": seats}
-            self.scheduler = real_scheduler(tiny, cpu, drafting(self.guess), **limits)
+            self.scheduler = real_scheduler(tiny, None, drafting(self.guess), **limits)
 
         def guess(self, query):
             if self.random.random() < 0.03:
@@ -81,7 +81,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
             running = [sequence for each in self.scheduler.running for sequence in each.sequences]
             assert len({page for sequence in running for page in sequence.pages}) == self.scheduler.pool.held
             assert all(pages_for(each.computed) <= len(each.pages) <= pages_for(len(each.tokens)) for each in running)
-            assert not any(sequence.pages for each in self.scheduler.waiting for sequence in each.sequences)
+            assert not any(sequence.pages for each in self.scheduler.waiting.values() for sequence in each.sequences)
 
         def teardown(self):
             if not hasattr(self, "scheduler"):

@@ -1,6 +1,7 @@
 """One request's trouble is its own, and so is one client's."""
 
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +37,8 @@ def all_is_given_back(server):
     yield
     eventually(lambda: server.load() == (0, 0) and server.metrics()["vllm:kv_cache_usage_perc"] == 0, seconds=30)
     assert server.whole(**REPEATING)["timings"]["draft_n_accepted"]
-    assert "Traceback" not in server.log
+    errors = [line for line in server.log.splitlines() if " ERROR " in line]
+    assert all(re.search("not finite|failed: ValueError|A drafter failed", line) for line in errors)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,10 @@ def test_an_exception_fails_its_request_and_spares_the_one_beside_it(server, pat
     with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as bystander:
         response, lines = server.post(path, **body), bystander.iter_lines()
         assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
-        assert all('"error"' not in next(lines) for _ in range(200))
+        assert eventually(lambda: server.load() == (1, 0))
+        committed = server.metrics()["freetoken_committed_tokens_total"]
+        while server.metrics()["freetoken_committed_tokens_total"] == committed:
+            assert '"error"' not in next(lines)
     if status == 500:
         assert eventually(lambda: f"Request {response.headers['x-request-id']} failed" in server.log)
     assert "SECRET" not in server.log

@@ -1,15 +1,21 @@
 """Requests that are too large, and a KV cache that is very small."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from freetoken import limits
+from freetoken.errors import RequestError
+from freetoken.message import AcceptedMsg, ReadyMsg, SamplingParams, TokenizeMsg
+from freetoken.server.engine import Engine
+from freetoken.server.metrics import Metrics
 from tests.support.server import Server
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -51,7 +57,9 @@ def test_a_huge_prompt_is_refused_in_little_memory(server, megabytes, chunked, s
         (TEXT, {"n": 129}, 400, "128"),
         (TEXT, {"prompt": ["a"] * 257}, 400, "256"),
         (TEXT, {"prompt": ["a"] * 33, "n": 128}, 400, "4096 choices"),
-        (TEXT, {"n": 128, "cache_salt": "a" * 2**21}, 413, "too large to copy"),
+        (TEXT, {"n": 128, "cache_salt": "a" * 2**23}, 413, "too large to copy"),
+        (TEXT, {"unknown": [[]] * limits.BODY_MARKS}, 413, "brackets"),
+        (TEXT, {"structured_outputs": dict.fromkeys(map(str, range(999)), 1)}, 400, "too many"),
         (TEXT, {"stop": ["a"] * 257}, 400, "256"),
         (TEXT, {"stop": "a" * 1025}, 400, "1024"),
         (TEXT, {"structured_outputs": {"regex": "a" * (limits.SCHEMA_CHARACTERS + 1)}}, 400, "longer than"),
@@ -74,9 +82,44 @@ def test_what_is_at_the_limits_is_served(server):
     assert reply["usage"]["completion_tokens"] == 128
 
 
-def test_endless_headers_are_refused(server):
+def test_a_bias_of_nothing_but_mistakes_costs_no_more_than_one(server):
+    before = peak_bytes(server)
+    assert server.post(prompt="Hi", logit_bias={f"x{index}": "" for index in range(100_000)}).status_code == 400
+    assert peak_bytes(server) - before < 50e6
+
+
+def test_an_early_refusal_reaches_a_client_that_closes_its_connections(server):
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        urllib.request.urlopen(server.url + TEXT, b" " * 20_000_000)
+
+
+def test_an_offer_of_http_2_loses_no_body(server):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert server.http.post("/tokenize", json={"prompt": "Hi"}, headers=headers).json()["count"] == 1
+
+
+def test_once_large_requests_fill_their_memory_only_small_ones_are_taken():
+    async def scenario():
+        engine = Engine(lambda messages: None, Metrics("model"), workers=1, capacity=9, queue_s=60)
+        engine.deliver([ReadyMsg(9, 9, "")])
+        small, large = (TokenizeMsg(0, ["Hi"], SamplingParams(), n=n) for n in (1, 2))
+        first = engine.submit(large)
+        engine.deliver([AcceptedMsg(first.uid, 1, limits.HELD_BYTES + 1)])
+        with pytest.raises(RequestError, match="too many large"):
+            engine.submit(large)
+        engine.submit(small)
+        engine.abandon(first)
+        engine.submit(large)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    "start", [b"", b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"], ids=["headers", "trailers"]
+)
+def test_endless_headers_are_refused(server, start):
     with server.connect() as client, pytest.raises(ConnectionError):
-        client.sendall(b"GET /health HTTP/1.1\r\n")
+        client.sendall(b"POST /tokenize HTTP/1.1\r\n" + start)
         for _ in range(10_000):
             client.sendall(b"a: " + b"a" * 10_000 + b"\r\n")
 

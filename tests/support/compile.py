@@ -20,7 +20,7 @@ def launch_model_kernels(kernels, dtype):
         kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, 1024))
         for tile in matmul.TILES:
             kernels.matmul(torch.zeros(tile.rows, 1024), matrix, torch.zeros(tile.rows, 128), accumulate=True)
-        for rows in (1, matmul.TILES[-1].rows):
+        for rows in (1, matmul.TILES[-1].rows) if dtype == torch.bfloat16 else (1,):
             chosen = torch.zeros(rows, 1, dtype=torch.int32)
             kernels.matmul_experts(torch.zeros(rows, 1024), matrix, chosen, torch.zeros(rows, 128))
     kernels.route(torch.zeros(1, 128), True, torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8))

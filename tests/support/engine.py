@@ -60,7 +60,7 @@ def run(scheduler, *requests):
 
 
 def real_scheduler(folder, kernels=None, speculator=None, **settings):
-    settings = {"device": "cpu", "drafter": "none", "kv_cache_tokens": 4096} | settings
+    settings = {"device": "cpu", "drafter": "none", "threads": 1, "kv_cache_tokens": 4096} | settings
     scheduler, ready = build_scheduler(EngineSettings(model=str(folder), **settings), kernels)
     assert (kernels.name if kernels else "cpu-") in ready.summary
     scheduler.speculator = speculator or scheduler.speculator

@@ -35,7 +35,7 @@ class Server:
                 [sys.executable, "-m", "freetoken", "serve", "--port", "0", "--device", "cpu", *map(str, args)],
                 stdout=log,
                 stderr=log,
-                env=os.environ | env,
+                env=os.environ | {"FREETOKEN_THREADS": "1"} | env,
                 start_new_session=True,
             )
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -60,7 +60,7 @@ class Scheduler:
         self.limits = limits
         self.pool = pool or PagePool(limits.pages)
         self.running: list[Request] = []  # both oldest first
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[int, Request] = OrderedDict()  # by uid
         self.totals = Totals()
         self.speculator: Speculator | None = None
         self.sampling = sampling
@@ -77,17 +77,16 @@ class Scheduler:
             self._requests[msg.uid] = Request(msg, self.sampling, self.limits.room(msg))
         except Exception as error:
             return [failure(msg.uid, msg.request_id, error)]
-        self.waiting.append(self._requests[msg.uid])
+        self.waiting[msg.uid] = self._requests[msg.uid]
         return []
 
     def expire(self, queued_before: float) -> list[Message]:
         """Refuse the requests that have waited since then and never begun."""
-        fresh = (each for each in self.waiting if each.admitted_at is None and each.queued_at < math.inf)
+        fresh = (each for each in self.waiting.values() if each.admitted_at is None and each.queued_at < math.inf)
         expired = list(takewhile(lambda each: each.queued_at < queued_before, fresh))
         for request in expired:
             self._remove(request)
-        message = "the request waited too long in the server's queue; try again shortly"
-        return [ErrorMsg(request.uid, message, code="queue_timeout", status=429) for request in expired]
+        return [ErrorMsg.waited(request.uid) for request in expired]
 
     def abort(self, uid: int) -> list[Message]:
         """The request's terminal message, unless it has had one already."""
@@ -131,7 +130,7 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self.limits.requests:
             return False
-        request = self.waiting[0]
+        request = next(iter(self.waiting.values()))
         sharing = self.running if self.pool.shares and not request.unscored else []
         others = [sequence for each in sharing for sequence in each.sequences]
         if any(other.is_prefilling(sequence) for other in others for sequence in request.sequences):
@@ -142,7 +141,7 @@ class Scheduler:
             return False
         for sequence in request.sequences:
             self._fork(sequence, others)
-        self.running.append(self.waiting.popleft())
+        self.running.append(self.waiting.pop(request.uid))
         if request.admitted_at is None:
             request.admitted_at, request.cached_tokens = time.monotonic(), request.sequence.computed
         return True
@@ -164,7 +163,8 @@ class Scheduler:
         """The youngest request gives up its pages. It keeps its tokens, and will compute them again."""
         request = self.running.pop()
         self._release(request)
-        self.waiting.appendleft(request)
+        self.waiting[request.uid] = request
+        self.waiting.move_to_end(request.uid, last=False)
         self.totals.preemptions += 1
 
     def _add_drafts(self, batch: list[Work]) -> None:
@@ -220,7 +220,8 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         del self._requests[request.uid]
-        (self.running if request.sequence.pages else self.waiting).remove(request)
+        if not self.waiting.pop(request.uid, None):
+            self.running.remove(request)
         self._release(request)
         if self.speculator:
             with self._surviving_the_drafter():

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 import msgspec
@@ -65,7 +66,10 @@ async def respond(body: Adapter, generation: Generation) -> Response:
         )
         for _, each in sorted(pieces.items())
     ]
-    return Response(msgspec.json.encode(body.whole(generation, choices)), media_type="application/json")
+    spell = partial(body.whole, generation, choices)
+    is_large = sum(len(choice.logprobs) for choice in choices) > 1000
+    reply = await asyncio.to_thread(spell) if is_large else spell()
+    return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
 async def _stream(body: Adapter, generation: Generation) -> AsyncIterator[bytes]:

@@ -17,6 +17,7 @@ from freetoken.server.completions import CompletionBody
 from freetoken.server.engine import Engine
 from freetoken.server.errors import add_error_handlers
 from freetoken.server.handlers import Handlers
+from freetoken.server.lingering import Lingering
 from freetoken.server.openapi import Document
 from freetoken.server.responses import ResponsesBody
 from freetoken.server.tokens import DetokenizeBody, TokenizeBody
@@ -40,6 +41,7 @@ def create_app(engine: Engine, model: str, settings: ServerSettings, loopback: b
     if settings.allowed_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, **everything)  # type: ignore[arg-type]
+    app.add_middleware(Lingering)
     app.add_middleware(Tracing, engine.metrics)  # the last is the outermost
     handlers, document = Handlers(engine, model, not settings.served_model_name), Document(app)
 

@@ -1,6 +1,7 @@
 """Reading a JSON request body into a checked model."""
 
 import codecs
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import (
@@ -65,14 +66,15 @@ def member(hint: object, name: str) -> Any:
     return hint.get(name) if isinstance(hint, dict) else None
 
 
-async def read_body(request: Request) -> bytes:
-    """Its size is checked first by what it claims, and then as it comes."""
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
+    """Its size is checked first by what it claims, and then as it comes. `hold` is told the size so far."""
     pieces, size, claimed = [], 0, int(request.headers.get("content-length", 0))
     if claimed <= limits.BODY_BYTES:
         async for piece in request.stream():
             pieces.append(piece)
             if (size := size + len(piece)) > limits.BODY_BYTES:
                 break
+            hold(size)
     if max(size, claimed) > limits.BODY_BYTES:
         raise RequestError(
             f"the body is larger than {limits.BODY_BYTES >> 20} MiB", code="request_too_large", status=413
@@ -81,6 +83,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(raw: bytes, model: type[B]) -> B:
+    if sum(map(raw.count, b"[{:")) > limits.BODY_MARKS:
+        raise RequestError(f"the body has more than {limits.BODY_MARKS} brackets and colons", status=413)
     try:
         fields = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from freetoken.errors import RequestError
-from freetoken.limits import ALL_CHOICES
+from freetoken.limits import ALL_CHOICES, HELD_BYTES
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
@@ -37,6 +37,8 @@ class Ticket:
     arrived_at: float = field(default_factory=time.monotonic)
     ended: dict[int, Usage] = field(default_factory=dict)  # by choice
     error: ErrorMsg | None = None
+    held_bytes: int = 0
+    deadline: asyncio.TimerHandle | None = None  # for the tokenizer; the scheduler keeps its own
     queue: asyncio.Queue[_Event] = field(default_factory=asyncio.Queue)
 
     @property
@@ -64,12 +66,16 @@ class Ticket:
 
 
 class Engine:
-    def __init__(self, send: Callable[[list[Message]], None], metrics: Metrics, workers: int, capacity: int) -> None:
+    def __init__(
+        self, send: Callable[[list[Message]], None], metrics: Metrics, workers: int, capacity: int, queue_s: float
+    ) -> None:
         self.ready: asyncio.Future[ReadyMsg] = asyncio.get_running_loop().create_future()
         self.metrics = metrics
         self._send = send
         self._loading = workers
         self._capacity = capacity
+        self._queue_s = queue_s
+        self._held_bytes = 0  # by accepted requests, and by bodies on their way in
         self._uids = itertools.count(step=ALL_CHOICES)
         self._open: dict[int, Ticket] = {}
         self._refusal: str | None = None
@@ -87,9 +93,24 @@ class Engine:
         if len(self._open) >= self._capacity:
             raise RequestError("the server's queue is full; try again shortly", code="queue_full", status=429)
 
+    def hold(self, size: int) -> None:
+        """Count so much more memory as taken, or less."""
+        self._held_bytes += size
+
+    def check_memory(self) -> None:
+        """For a large request. Small ones are always taken, so that a greedy client cannot shut them out."""
+        if self._held_bytes > HELD_BYTES:
+            raise RequestError(
+                "the server holds too many large requests; try again shortly", code="queue_full", status=429
+            )
+
     def submit(self, request: TokenizeMsg | ConvertMsg) -> Ticket:
         self.check_room()
         ticket = Ticket(next(self._uids), request)
+        if ticket.choices > 1:
+            self.check_memory()
+        expiry: list[Message] = [ErrorMsg.waited(ticket.uid)]
+        ticket.deadline = asyncio.get_running_loop().call_later(self._queue_s, self.deliver, expiry)
         self._send([replace(request, uid=ticket.uid)])
         self._open[ticket.uid] = ticket
         return ticket
@@ -122,6 +143,11 @@ class Engine:
 
     def _advance(self, ticket: Ticket, event: _Event) -> None:
         ticket.queue.put_nowait(event)
+        if ticket.deadline:
+            ticket.deadline.cancel()
+        if isinstance(event, AcceptedMsg):
+            ticket.held_bytes = event.held_bytes
+            self.hold(event.held_bytes)
         if isinstance(event, TextMsg) and event.usage:
             ticket.ended[event.uid - ticket.uid] = event.usage
         if isinstance(event, ErrorMsg):
@@ -129,6 +155,7 @@ class Engine:
             self._send([AbortMsg(ticket.uid + each) for each in range(ticket.choices) if each not in ticket.ended])
         if isinstance(event, ErrorMsg | ConvertedMsg) or len(ticket.ended) == ticket.choices:
             del self._open[ticket.uid]
+            self.hold(-ticket.held_bytes)
             self._count(ticket)
 
     def _count(self, ticket: Ticket) -> None:

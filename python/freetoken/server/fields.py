@@ -64,6 +64,7 @@ class GenerationBody(Body):
     ) = None
     logit_bias: Annotated[
         dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(fail_fast=True),
         BeforeValidator(lambda bias: {} if bias == [] else bias),
     ] = {}
 

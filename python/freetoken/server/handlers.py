@@ -74,14 +74,25 @@ class Handlers:
     async def _submit(
         self, request: Request, kind: type[B], to_engine: Callable[[B], TokenizeMsg | ConvertMsg]
     ) -> tuple[B, Ticket]:
+        held = 0
+
         def check(raw: bytes) -> tuple[B, TokenizeMsg | ConvertMsg]:
             body = parse_body(raw, kind)
             self._check_model(getattr(body, "model", None))
             return body, to_engine(body)
 
+        def hold(size: int) -> None:
+            nonlocal held
+            self._engine.hold(size - held)
+            if (held := size) >= _SMALL_BODY:
+                self._engine.check_memory()
+
         self._engine.check_room()
-        raw = await read_body(request)
-        body, msg = check(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(check, raw)
+        try:
+            raw = await read_body(request, hold)
+            body, msg = check(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(check, raw)
+        finally:
+            hold(0)
         request.state.ticket = ticket = self._engine.submit(msgspec.structs.replace(msg, request_id=request.state.id))
         watcher = asyncio.create_task(self._abandon_when_gone(request, ticket))
         self._watchers.add(watcher)

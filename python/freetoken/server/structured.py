@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from freetoken import limits
 from freetoken.errors import RequestError
@@ -44,6 +44,14 @@ class StructuredOutputs(Body):
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few(cls, fields: Any) -> Any:
+        """Or else each unknown one would be made into an error."""
+        if isinstance(fields, dict) and len(fields) > 100:
+            raise ValueError("has too many fields")
+        return fields
 
     def constraints(self) -> list[Constraint]:
         schema = self.definition

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from freetoken import limits
@@ -63,7 +62,7 @@ class Encoder:
             outline = Outline(thinking, self._calling(prompt, msg.constraint), msg.constraint)
             own = replace(params, grammar=self._grammar(outline))
             first = GenerateMsg(0, ids, own, twin, predicted, prediction_length, msg.request_id)
-            if (copied := copied + msg.n * len(msgspec.msgpack.encode(first))) > limits.COPIED_BYTES:
+            if (copied := copied + msg.n * first.held_bytes) > limits.REQUEST_BYTES:
                 raise RequestError("n: the request is too large to copy for so many choices", "n", status=413)
             for choice in range(msg.n):
                 seeded = own if own.seed is None else replace(own, seed=(own.seed + choice) % 2**64)

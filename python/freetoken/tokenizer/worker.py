@@ -93,7 +93,9 @@ class TokenizerWorker:
                 self._submit(await on_thread(self._prepare, msg))
             else:
                 self._to_server([await on_thread(self._encoder.convert, msg)])
-        except Exception as error:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in a Rust library is no Exception
             self._to_server([failure(msg.uid, msg.request_id, error)])
         finally:
             self._encoding.pop(msg.uid, None)
@@ -103,14 +105,16 @@ class TokenizerWorker:
             self._replies.open(request.uid, reply)
             self._request_ids[request.uid] = request.request_id
         self._to_scheduler([request for request, _ in choices])
-        self._to_server([AcceptedMsg(choices[0][0].uid, len(choices[0][0].prompt_ids))])
+        first, held_bytes = choices[0][0], sum(request.held_bytes for request, _ in choices)
+        self._to_server([AcceptedMsg(first.uid, len(first.prompt_ids), held_bytes)])
 
     def _prepare(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Reply]]:
         vocabulary, params, choices = self._replies.vocabulary, msg.params, []
         for index, (request, outline) in enumerate(self._encoder(msg)):
             prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
             given = prompt if isinstance(prompt, str) else None
-            echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
+            if index % msg.n == 0:
+                echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
             overlap = Overlap(request.prediction_ids, request.prediction_length) if request.prediction_ids else None
             continues = not isinstance(prompt, Chat) or prompt.ending == "prefill"
             reply = Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap, outline)
@@ -119,6 +123,8 @@ class TokenizerWorker:
 
 
 def _is_slow(msg: TokenizeMsg | ConvertMsg) -> bool:
-    if isinstance(msg, TokenizeMsg) and (msg.constraint or any(isinstance(p, Chat) and p.tools for p in msg.prompts)):
-        return True
+    if isinstance(msg, TokenizeMsg):
+        chats = [prompt for prompt in msg.prompts if isinstance(prompt, Chat)]
+        if msg.constraint or any(chat.must_call or any(tool.strict for tool in chat.tools) for chat in chats):
+            return True
     return len(msgspec.msgpack.encode(msg)) > PIECE

@@ -7,6 +7,8 @@ import numpy as np
 from triton.runtime import interpreter
 
 _patch_tensor = interpreter._patch_lang_tensor
+_patch_language, _launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+_patched_for: set[str] = set()  # modules, during this launch
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:
@@ -21,9 +23,23 @@ def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
     scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
+def _patch_language_once(function: Any) -> Any:
+    """The interpreter would go through the whole language again at each call of a helper."""
+    if function.__module__ in _patched_for:
+        return None
+    _patched_for.add(function.__module__)
+    return _patch_language(function)
+
+
+def _launch_afresh(*args: Any, **kwargs: Any) -> Any:
+    _patched_for.clear()
+    return _launch(*args, **kwargs)
+
+
 def mend_interpreter() -> None:
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_tensor = _patch_tensor_and_index
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_language_once, _launch_afresh
     # Outside debug mode the verdict of an overflow check is thrown away, after taking a third of the time.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
