@@ -113,7 +113,7 @@ def main() -> None:
     args = parser.parse_args()
 
     # A cache this small is full after the warm-up, and so also brings preemptions.
-    with serving(args.model, "--kv-cache-tokens", "2048", "--tokenizer-workers", "2") as (url, processes):
+    with serving(args.model, "--kv-cache-tokens", "1024", "--tokenizer-workers", "2") as (url, processes):
         soak, start = Soak(url, processes), time.perf_counter()
         metrics = asyncio.run(soak.run(args.requests, args.clients))
     counts, fifth = soak.counts, len(soak.resident) // 5

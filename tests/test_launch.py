@@ -95,15 +95,9 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_
         scheduler = server.wait_until_ready().child("scheduler")
         half_sent = server.connect()
         half_sent.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
-        others = [
-            server.send(**ENDLESS),
-            server.http.stream("POST", "/v1/responses", json={"input": "Hi", "stream": True}),
-        ]
-        others.append(
-            server.http.stream(
-                "POST", "/v1/messages", json={"messages": [{"role": "user", "content": "Hi"}], "stream": True}
-            )
-        )
+        chat = {"input": "Hi", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "ignore_eos": True}
+        whole = server.send(**ENDLESS)
+        others = [server.http.stream("POST", path, json=chat) for path in ("/v1/responses", "/v1/messages")]
 
         def drain():
             scheduler.suspend()
@@ -115,11 +109,11 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_
                 scheduler.resume()
                 assert short.read().endswith(b"[DONE]\n\n")
 
-        with others[1] as responses, others[2] as messages:
+        with others[0] as responses, others[1] as messages:
             assert "shutting down" in last_event(server, drain)["error"]["message"]
             for stream in (responses, messages):
                 assert stream.read().split(b"\n\n")[-2].startswith(b"event: error\n")
-        assert others[0].recv(99).startswith(b"HTTP/1.1 503")
+        assert whole.recv(99).startswith(b"HTTP/1.1 503")
         assert server.process.wait(30) == 0
     assert "Traceback" not in server.log
 

@@ -57,13 +57,12 @@ def all_is_given_back(server):
     ids=["template", "logits", "detokenizer", "grammar"],
 )
 def test_an_exception_fails_its_request_and_spares_the_one_beside_it(server, path, body, status, cause):
-    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as bystander:
-        response, lines = server.post(path, **body), bystander.iter_lines()
+    with server.send(**ENDLESS):
+        eventually(lambda: server.load() == (1, 0))
+        response = server.post(path, **body)
         assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
-        assert eventually(lambda: server.load() == (1, 0))
-        committed = server.metrics()["freetoken_committed_tokens_total"]
-        while server.metrics()["freetoken_committed_tokens_total"] == committed:
-            assert '"error"' not in next(lines)
+        committed = eventually(lambda: server.load() == (1, 0) and server.metrics())["freetoken_committed_tokens_total"]
+        assert eventually(lambda: server.metrics()["freetoken_committed_tokens_total"] > committed + 99, seconds=30)
     if status == 500:
         assert eventually(lambda: f"Request {response.headers['x-request-id']} failed" in server.log)
     assert "SECRET" not in server.log
