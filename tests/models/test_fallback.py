@@ -69,6 +69,14 @@ def test_prompts_are_scored_and_guidance_works(tmp_path, name):
     assert result.tokens == guided[0, len(prompt) :].tolist()
 
 
+def test_a_sequence_that_the_model_fails_on_fails_alone(tmp_path):
+    scheduler = served(save_tiny_llama(tmp_path, hidden_act="relu"))
+    scheduler.add(request(0, [10**6]))
+    scheduler.add(request(1, [1], max_tokens=1))
+    failed, spared = scheduler.step()
+    assert (failed.status, spared.finish_reason) == (500, "length")
+
+
 def test_gpt2_matches_transformers():
     folder = find_model("openai-community/gpt2")
     prompt = AutoTokenizer.from_pretrained(folder).encode(

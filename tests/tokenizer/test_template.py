@@ -105,6 +105,12 @@ def test_the_prompt_says_how_the_reply_may_think(byte_level, opening, prefill, o
     assert prompt.count("<think>") <= 1
 
 
+@pytest.mark.parametrize(("flag", "end"), [("auto", "[/THINK]"), ("qwen3", "</think>"), ("none", None)])
+def test_the_reasoning_flag_overrules_the_template(byte_fallback, flag, end):
+    thinking = find_dialect(with_template(byte_fallback, template("", opening="[THINK]")), flag).thinking
+    assert (thinking and thinking.end) == end
+
+
 def test_a_user_may_speak_right_after_a_result_and_arguments_may_be_anything(byte_level):
     checks = "{{ raise_exception('order') if m.role == 'user' and loop.previtem and loop.previtem.role == 'tool' }}"
     calls = [

@@ -73,10 +73,7 @@ class Fallback:
         self.context: int = next(filter(None, (getattr(config, name, 0) for name in _CONTEXT_NAMES)), _USUAL_CONTEXT)
         if self.context < 1:  # XLNet
             raise StartupError(f"{config.model_type} is not supported: it does not simply read from left to right")
-        shared = (
-            getattr(config, "num_attention_heads", 1) // (getattr(config, "num_key_value_heads", 0) or 1 << 30) or 1
-        )
-        self.token_bytes: int = 2 * config.num_hidden_layers * config.hidden_size // shared * self._model.dtype.itemsize
+        self.token_bytes: int = _cached_values(config) * self._model.dtype.itemsize
         self._recurrent, trial = True, _State()
         with _explained(folder):
             self.vocab_size = self._extend(trial, [0], 1).shape[1]
@@ -116,6 +113,13 @@ class Fallback:
         state.cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         logits: Tensor = output.logits[0]
         return logits[len(logits) - wanted :].float().contiguous()
+
+
+def _cached_values(config: Any) -> int:
+    """For each token, as if every layer were ordinary attention."""
+    kv_heads = getattr(config, "num_key_value_heads", None)
+    share = kv_heads / config.num_attention_heads if isinstance(kv_heads, int) and kv_heads else 1
+    return int(2 * config.num_hidden_layers * config.hidden_size * share)
 
 
 @contextlib.contextmanager

@@ -51,11 +51,8 @@ def find_dialect(tokenizer: "PreTrainedTokenizerBase", reasoning: str = "auto", 
         except Exception:  # a template may refuse anything, in any way
             return ""
 
-    source, offer, round_trip = (
-        str(tokenizer.chat_template),
-        render(_ASK, tools=_TOOLS),
-        render(*_ROUND_TRIP, tools=_TOOLS),
-    )
+    source = str(tokenizer.chat_template)
+    offer, round_trip = render(_ASK, tools=_TOOLS), render(*_ROUND_TRIP, tools=_TOOLS)
     thinking = THINKING.get(_ALIASES.get(reasoning, reasoning))
     if reasoning == "auto":
         thinking = next((each for each in THINKING.values() if each.start in source or each.end in source), None)
@@ -91,7 +88,5 @@ def _reads(candidate: Format, text: str) -> bool:
     if not candidate.opener:
         text = text[text.find('\n\n{"name": "probe", "parameters"') :]
     parser = CallParser(Calling(candidate, [Tool("probe")]))
-    return (
-        any("CALLED" in part.text for part in parser.feed(text, last=True) if part.kind == "arguments")
-        and parser.count > 0
-    )
+    arguments = [part.text for part in parser.feed(text, last=True) if part.kind == "arguments"]
+    return parser.count > 0 and "CALLED" in "".join(arguments)
