@@ -109,10 +109,8 @@ def _front_end(
     from freetoken.server.metrics import Metrics
 
     model, (host, port) = server.served_model_name or settings.model, listener.getsockname()[:2]
-    url, loopback = (
-        f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
-        ipaddress.ip_address(host).is_loopback,
-    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    loopback = ipaddress.ip_address(host).is_loopback
     if not loopback and not server.api_key:
         log.warning("Anyone who can reach %s can use the model. Set --api-key, or listen on 127.0.0.1.", url)
 

@@ -97,6 +97,10 @@ class Chat(msgspec.Struct):
     effort: str | None = None
     thinks: bool | None = None
 
+    @property
+    def needs_grammar(self) -> bool:
+        return self.must_call or any(tool.strict for tool in self.callable_tools())
+
     def callable_tools(self) -> tuple[Tool, ...]:
         allowed = set(self.allowed or ())
         return tuple(tool for tool in self.tools if self.allowed is None or tool.name in allowed)

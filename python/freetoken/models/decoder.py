@@ -62,7 +62,8 @@ class Decoder:
         self._embedding: Matrix = original._embedding if original else read.embedding(careful)
         self._layers = [(read.attention(*each), read.mlp(*each)) for each in enumerate(layer_bits)]
         self._norm = read.final_norm()
-        if read.ties_head():
+        tied = original._head is original._embedding if original else read.ties_head()
+        if tied:
             self._head: Matrix = read.embedding(bits) if original else self._embedding
         else:
             self._head = read.head(bits if original else careful)

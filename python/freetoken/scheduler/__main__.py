@@ -29,7 +29,10 @@ def serve(settings: EngineSettings, post: Post) -> None:
 
     while True:
         heartbeat.beat()
-        for msg in inbox.receive(wait_s=0 if scheduler.busy else BEAT_S):
+        arrived = inbox.receive(wait_s=0 if scheduler.busy else BEAT_S)
+        if not arrived and not scheduler.busy:
+            continue
+        for msg in arrived:
             match msg:
                 case GenerateMsg():
                     tokenizers.send(scheduler.add(msg))
@@ -44,8 +47,8 @@ def serve(settings: EngineSettings, post: Post) -> None:
             status.busy_s += time.monotonic() - start
         if status.busy_s >= INTERVAL_S or (status.busy_s and not scheduler.busy):
             log.info("%s", status.line(len(scheduler.running), len(scheduler.waiting)))
-            if not scheduler.busy:
-                scheduler.pool.check_empty()
+        if not scheduler.busy:
+            scheduler.pool.check_empty()
 
 
 if __name__ == "__main__":

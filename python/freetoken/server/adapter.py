@@ -16,7 +16,7 @@ from fastapi.responses import Response, StreamingResponse
 from freetoken.errors import RequestError
 from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg
 from freetoken.server.body import Json
-from freetoken.server.errors import error_body
+from freetoken.server.errors import INTERNAL, error_body
 from freetoken.server.fields import GenerationBody
 
 Event: TypeAlias = tuple[str | None, Json | str]  # its name, and its data
@@ -86,7 +86,7 @@ async def _stream(body: Adapter, generation: Generation) -> AsyncIterator[bytes]
     except RequestError as error:
         yield _encode(*body.failure(error))
     except Exception:
-        yield _encode(*body.failure(RequestError("internal error; the server's log has the details", status=500)))
+        yield _encode(*body.failure(INTERNAL))
         raise
     finally:
         if not upcoming.cancel() and not upcoming.cancelled():

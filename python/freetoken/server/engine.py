@@ -45,8 +45,8 @@ class Ticket:
     def choices(self) -> int:
         return self.request.choices if isinstance(self.request, TokenizeMsg) else 1
 
-    async def first(self) -> _Event:
-        """Whether it was accepted. A refusal is raised, before any header is sent."""
+    async def next_event(self) -> _Event:
+        """An error is raised. The first says whether it was accepted, so await that before any header is sent."""
         if isinstance(event := await self.queue.get(), ErrorMsg):
             raise RequestError(event.message, event.param, event.code, event.status)
         return event
@@ -54,7 +54,7 @@ class Ticket:
     async def texts(self) -> AsyncIterator[TextMsg]:
         """In these, `uid` is the number of the choice."""
         running = self.choices
-        while running and isinstance(event := await self.first(), TextMsg):
+        while running and isinstance(event := await self.next_event(), TextMsg):
             running -= event.finish_reason is not None
             yield replace(event, uid=event.uid - self.uid)
 

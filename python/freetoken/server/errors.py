@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from freetoken.errors import RequestError
 
+INTERNAL = RequestError("internal error; the server's log has the details", status=500)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ANTHROPIC_KINDS = {
     401: "authentication_error",

@@ -29,7 +29,7 @@ class Handlers:
 
     async def generate(self, adapter: type[Adapter], request: Request) -> Response:
         body, ticket = await self._submit(request, adapter, lambda b: b.to_engine(self._engine.ready.result().defaults))
-        accepted = await ticket.first()
+        accepted = await ticket.next_event()
         assert isinstance(accepted, AcceptedMsg)
         return await respond(body, Generation(self._model, ticket.choices, accepted.prompt_tokens, ticket.texts()))
 
@@ -67,7 +67,7 @@ class Handlers:
         return names | {"max_model_len": context, "context_length": context}
 
     async def _convert(self, request: Request, kind: type[B], to_engine: Callable[[B], ConvertMsg]) -> ConvertedMsg:
-        converted = await (await self._submit(request, kind, to_engine))[1].first()
+        converted = await (await self._submit(request, kind, to_engine))[1].next_event()
         assert isinstance(converted, ConvertedMsg)
         return converted
 

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from freetoken.message import StatsMsg, Usage
+from freetoken.server.usage import total_usage
 
 _WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _PACES_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
@@ -45,9 +46,10 @@ class Metrics:
         self._requests.labels(outcome).inc()
 
     def count_completed(self, choices: list[Usage], n: int, arrived_at: float) -> None:
-        self._prompt.inc(sum(usage.prompt_tokens for usage in choices[::n]))
-        self._cached.inc(sum(usage.cached_tokens for usage in choices[::n]))
-        self._generated.inc(sum(usage.completion_tokens for usage in choices))
+        total = total_usage(choices, n)
+        self._prompt.inc(total["prompt_tokens"])
+        self._cached.inc(total["prompt_tokens_details"]["cached_tokens"])
+        self._generated.inc(total["completion_tokens"])
         self._queue.observe(min(usage.started_at for usage in choices) - arrived_at)
         self._first.observe(min(usage.first_token_at for usage in choices) - arrived_at)
         for usage in choices:

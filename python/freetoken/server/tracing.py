@@ -9,9 +9,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from freetoken.errors import RequestError
 from freetoken.logs import log_failure
-from freetoken.server.errors import error_response
+from freetoken.server.errors import INTERNAL, error_response
 from freetoken.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -45,8 +44,7 @@ class Tracing:
         except Exception as error:
             log_failure(log, f"Request {request_id} failed", error)
             if not status:
-                failure = RequestError("internal error; the server's log has the details", status=500)
-                await error_response(Request(scope), failure)(scope, receive, send_with_id)
+                await error_response(Request(scope), INTERNAL)(scope, receive, send_with_id)
         self._metrics.count_response(status)
         if scope["method"] == "POST" or status in (401, 403):
             route, outcome = getattr(scope.get("route"), "path", "-"), state.get("ticket")

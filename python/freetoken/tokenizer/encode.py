@@ -104,7 +104,7 @@ class Encoder:
     def _calling(self, prompt: Prompt, constraint: Constraint | None) -> Calling | None:
         if not isinstance(prompt, Chat) or not (tools := prompt.callable_tools()):
             return None
-        enforced = prompt.must_call or constraint is not None or any(tool.strict for tool in tools)
+        enforced = prompt.needs_grammar or constraint is not None
         return Calling(self._format, tools, prompt.parallel, prompt.must_call, enforced)
 
     def _grammar(self, outline: Outline) -> str | None:

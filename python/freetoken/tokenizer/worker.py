@@ -123,8 +123,7 @@ class TokenizerWorker:
 
 
 def _is_slow(msg: TokenizeMsg | ConvertMsg) -> bool:
-    if isinstance(msg, TokenizeMsg):
-        chats = [prompt for prompt in msg.prompts if isinstance(prompt, Chat)]
-        if msg.constraint or any(chat.must_call or any(tool.strict for tool in chat.tools) for chat in chats):
-            return True
-    return len(msgspec.msgpack.encode(msg)) > PIECE
+    has_grammar = isinstance(msg, TokenizeMsg) and (
+        msg.constraint is not None or any(isinstance(prompt, Chat) and prompt.needs_grammar for prompt in msg.prompts)
+    )
+    return has_grammar or len(msgspec.msgpack.encode(msg)) > PIECE
