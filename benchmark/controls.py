@@ -10,12 +10,11 @@ from msgspec import structs
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
-from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.hub import find_model
 from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
 from freetoken.scheduler.build import build_scheduler
-from freetoken.settings import EngineSettings
+from freetoken.settings import DEFAULT_MODEL, EngineSettings
 from freetoken.tokenizer.load import load_tokenizer
 from freetoken.tokenizer.outline import translate
 

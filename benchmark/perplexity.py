@@ -6,12 +6,11 @@ from pathlib import Path
 
 from rich.progress import track
 
-from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.client.prompts import read_prompts
 from freetoken.hub import find_model
 from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
 from freetoken.scheduler.build import build_scheduler
-from freetoken.settings import EngineSettings, QuantizationName
+from freetoken.settings import DEFAULT_MODEL, EngineSettings, QuantizationName
 from freetoken.tokenizer.load import load_tokenizer
 
 

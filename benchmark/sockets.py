@@ -12,11 +12,10 @@ import psutil
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token, serving
-from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.hub import find_model
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.scheduler.build import build_scheduler
-from freetoken.settings import EngineSettings
+from freetoken.settings import DEFAULT_MODEL, EngineSettings
 
 PROMPT, TOKENS = [504], 9
 

@@ -18,13 +18,13 @@ import torch
 from rich.progress import track
 
 from benchmark.common import ratios, report
-from freetoken.cli.serve import DEFAULT_MODEL
+from freetoken.host import default_threads
 from freetoken.hub import find_model
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.models.loading import ModelSource
 from freetoken.models.pages import pages_for
 from freetoken.models.runner import Runner, Span
-from freetoken.scheduler.build import default_threads
+from freetoken.settings import DEFAULT_MODEL
 
 ROWS = (1, 2, 4, 8, 16)
 

@@ -13,11 +13,11 @@ import msgspec
 from rich.progress import track
 
 from benchmark.common import serving
-from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.files import read_text
 from freetoken.hub import find_model
 from freetoken.sampling.detection import detect
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
+from freetoken.settings import DEFAULT_MODEL
 from freetoken.tokenizer.load import load_tokenizer
 
 TOKENS = 200

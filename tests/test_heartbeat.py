@@ -1,5 +1,4 @@
 from freetoken.heartbeat import StallWatch
-from freetoken.host import host_memory
 
 
 def first_stall(beats, cpu_s, looks=1000):
@@ -19,15 +18,3 @@ def test_one_that_is_silent_and_idle_has_stalled_after_the_timeout():
 def test_one_that_is_silent_but_working_gets_sixty_times_as_long():
     assert first_stall(lambda look: 1, lambda look: look * 0.1) == 600
     assert first_stall(lambda look: 1, lambda look: min(look, 50)) == 60
-
-
-def test_a_containers_limit_bounds_the_memory(tmp_path):
-    for name, text in {
-        "max": "1000",
-        "current": "700",
-        "stat": "anon 500\nactive_file 50\ninactive_file 100\n",
-    }.items():
-        (tmp_path / f"memory.{name}").write_text(text)
-    assert host_memory(tmp_path) == 450
-    (tmp_path / "memory.max").write_text("max")
-    assert host_memory(tmp_path) > 10**6

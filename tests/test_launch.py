@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from freetoken.cli import app
 from tests.support.faults import injecting
 from tests.support.models import save_tiny_llama
-from tests.support.server import ENDLESS, Server, eventually
+from tests.support.server import ENDLESS, Server, eventually, free_port
 
 
 def gone(processes):
@@ -63,9 +63,8 @@ def test_a_signal_while_loading_leaves_no_process(tmp_path, endless, number):
 
 
 def test_a_download_can_be_interrupted_and_health_answers_meanwhile(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent_hub, socket.create_server(("127.0.0.1", 0)) as spare:
-        port, endpoint = spare.getsockname()[1], f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
-        spare.close()
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        port, endpoint = free_port(), f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
         silent_hub.settimeout(60)
         with Server(tmp_path, "some/model", "--port", port, HF_ENDPOINT=endpoint) as server, silent_hub.accept()[0]:
             assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 503

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from freetoken.child import Post, run_child
+from freetoken.child import run_child
 from freetoken.errors import StartupError
 from freetoken.settings import EngineSettings
 
@@ -49,12 +49,10 @@ def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
         ) from error
 
 
-def _fetch(settings: EngineSettings, post: Post) -> None:
-    """Print the settings again, with folders for the models."""
+def with_folders(settings: EngineSettings) -> EngineSettings:
     model = str(find_model(settings.model, settings.revision, code=settings.trust_remote_code))
-    draft_model = settings.draft_model and str(find_model(settings.draft_model))
-    print(json.dumps(asdict(settings) | {"model": model, "draft_model": draft_model}))
+    return replace(settings, model=model, draft_model=settings.draft_model and str(find_model(settings.draft_model)))
 
 
 if __name__ == "__main__":  # a process of its own, because nothing else can stop a download part way
-    run_child(_fetch)
+    run_child(lambda settings, post: print(json.dumps(asdict(with_folders(settings)))))

@@ -127,6 +127,7 @@ class TokenizeMsg(msgspec.Struct, tag=True):
     negative_prompt: str | None = None
     constraint: Constraint | None = None
     prediction: str = ""
+    traced: bool = False
     request_id: str = ""  # for the log
 
     @property
@@ -169,6 +170,7 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
     cached_tokens: int = 0
     started_at: float = 0.0  # when the request left the queue, in seconds on the scheduler's clock
     at: float = 0.0  # when this step ended
+    drafters: list[str] = []  # of each draft that it accepted
 
 
 class AcceptedMsg(msgspec.Struct, tag=True):
@@ -184,6 +186,17 @@ class Part(NamedTuple):
     text: str
 
 
+class TracedToken(msgspec.Struct, omit_defaults=True):
+    text: str  # the characters that it completes
+    source: str  # a drafter, or "target"
+    reasoning: bool = False
+
+
+class Trace(msgspec.Struct):
+    tokens: list[TracedToken]
+    usage: Usage  # so far
+
+
 class TextMsg(msgspec.Struct, tag=True):
     uid: int
     parts: list[Part]
@@ -191,6 +204,18 @@ class TextMsg(msgspec.Struct, tag=True):
     finish_reason: FinishReason | None = None  # set on the last message, as usage is
     usage: Usage | None = None
     stop_string: str | None = None
+    trace: Trace | None = None
+
+    @classmethod
+    def joined(cls, pieces: "list[TextMsg]") -> "TextMsg":
+        """One that holds all of a reply."""
+        traces = [piece.trace for piece in pieces if piece.trace]
+        return msgspec.structs.replace(
+            pieces[-1],
+            parts=[part for piece in pieces for part in piece.parts],
+            logprobs=[entry for piece in pieces for entry in piece.logprobs],
+            trace=Trace([token for each in traces for token in each.tokens], traces[-1].usage) if traces else None,
+        )
 
     @property
     def text(self) -> str:
@@ -198,18 +223,19 @@ class TextMsg(msgspec.Struct, tag=True):
 
 
 class ConvertMsg(msgspec.Struct, tag=True):
-    """Text or a conversation to ids, or ids to text."""
+    """Prompts to ids, and perhaps back to text."""
 
     uid: int
-    source: Prompt
+    prompts: list[Prompt]
     add_special_tokens: bool = True
+    to_text: bool = False
     request_id: str = ""
 
 
 class ConvertedMsg(msgspec.Struct, tag=True):
     uid: int
-    token_ids: list[int]
-    text: str = ""
+    token_ids: list[list[int]]
+    texts: list[str] = []
 
 
 class ErrorMsg(msgspec.Struct, tag=True):

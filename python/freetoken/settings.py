@@ -1,8 +1,9 @@
-"""What the flags of `freetoken serve` ask for. None leaves the choice to the engine."""
+"""What the flags of `freetoken serve`, or the arguments of `LLM`, ask for. None leaves the choice to the engine."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "torch"]
@@ -12,33 +13,49 @@ QuantizationName = Literal["int8", "int4"]
 ReasoningName = Literal["auto", "none", "think", "mistral", "qwen3", "deepseek_r1"]
 ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "qwen3_coder"]
 
-MAX_DRAFT_TOKENS = 32
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_URL = "http://127.0.0.1:8000"
+MAX_DRAFT_TOKENS, MAX_THREADS, MAX_ROWS = 32, 1024, 65536
 CPU_ROWS, GPU_ROWS = 256, 1024  # in a step, by default
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
-    model: str  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
+    model: str = DEFAULT_MODEL  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
     revision: str | None = None
     trust_remote_code: bool = False
     device: str = "auto"
     kernels: KernelsName = "auto"
     dtype: DtypeName = "auto"
     quantization: QuantizationName | None = None
-    threads: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None
+    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1)] = 64
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=MAX_ROWS)] | None = None
     gpu_memory_utilization: float = 0.9
-    kv_cache_tokens: int | None = None
+    kv_cache_tokens: Annotated[int, Meta(ge=2)] | None = None
     drafter: DrafterName = "auto"
     draft_model: str | None = None  # as `model` is
-    draft_tokens: int | None = None
+    draft_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
     chat_template: str | None = None  # a path
     reasoning_parser: ReasoningName = "auto"
     tool_call_parser: ToolCallsName = "auto"
     tokenizer_workers: int = 1
     queue_timeout: float = 600.0
     watermark: str | None = None  # a path: the keys themselves must not reach a command line
+
+    def problem(self) -> tuple[str, str] | None:
+        """A setting that cannot be had, and why."""
+        if not 0 < self.gpu_memory_utilization <= 1:
+            return "gpu_memory_utilization", "it must be above 0 and at most 1"
+        if self.draft_tokens and self.drafter == "none":
+            return "draft_tokens", "it needs a drafter, but --drafter is none"
+        if self.draft_model and self.drafter not in ("auto", "model"):
+            return "draft_model", f"--drafter {self.drafter} would not use it"
+        if self.drafter == "model" and not self.draft_model:
+            return "drafter", "model needs --draft-model"
+        if self.drafter == "self" and self.quantization == "int4":
+            return "drafter", "self drafts at 4 bits, which is no faster than an int4 model"
+        return None
 
 
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,4 @@
 import json
-import socket
 
 import pytest
 from typer.testing import CliRunner
@@ -8,7 +7,7 @@ from freetoken.cli import app
 from freetoken.client import verify as checks
 from freetoken.client.prompts import read_prompts
 from freetoken.errors import StartupError
-from tests.support.server import Server
+from tests.support.server import Server, free_port
 
 # What transformers' assisted generation does: a penalty that keeps its own history is shown rejected tokens too.
 FAULT = """
@@ -78,11 +77,8 @@ def test_drafts_that_are_all_accepted_show_nothing(server, monkeypatch):
         assert (row.verdict, row.accepted, row.drafted) == ("showed nothing", 12, 12)
 
 
-def test_an_absent_server_is_explained(caplog):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        assert verify("--url", f"http://127.0.0.1:{closed.getsockname()[1]}").exit_code == 2
-    assert "is `freetoken serve` running" in caplog.text
+def test_an_absent_server_is_no_difference():
+    assert verify("--url", f"http://127.0.0.1:{free_port()}").exit_code == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

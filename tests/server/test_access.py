@@ -8,6 +8,7 @@ from tests.support.server import Server, eventually
 KEY, PAGE = "k3y-SECRET", "https://ours.example"
 GUARDED = ["/v1/completions", "/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"]
 GUARDED += ["/tokenize", "/v1/detokenize", "/v1/models", "/models/any", "/health/../v1/completions", "//health"]
+GUARDED += ["/v1/chat/completions/render", "/playground/../v1/completions", "/playground/__init__.py"]
 
 
 @pytest.fixture(scope="module")

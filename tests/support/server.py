@@ -27,12 +27,17 @@ def eventually(condition, seconds=120):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
 class Server:
-    def __init__(self, folder, *args, **env):
+    def __init__(self, folder, *args, program=(sys.executable, "-m", "freetoken"), **env):
         self._log = folder / "server.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "freetoken", "serve", "--port", "0", "--device", "cpu", *map(str, args)],
+                [*program, "serve", "--port", "0", "--device", "cpu", *map(str, args)],
                 stdout=log,
                 stderr=log,
                 env=os.environ | {"FREETOKEN_THREADS": "1"} | env,

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from freetoken.cli.failure import one_line_failures
+from freetoken.settings import DEFAULT_URL
 
 if TYPE_CHECKING:
     from freetoken.client.figures import Figures
 
-_LOCAL = "http://127.0.0.1:8000"
-
 
 def bench(
     url: Annotated[
-        list[str] | None, Option(metavar="[NAME=]URL", show_default=_LOCAL, help="A server. Repeat it to compare.")
+        list[str] | None, Option(metavar="[NAME=]URL", show_default=DEFAULT_URL, help="A server. Repeat it to compare.")
     ] = None,
     prompts: Annotated[
         list[Path] | None, Option(metavar="FILE", help="One prompt a line, or Spec-Bench's JSON Lines. Repeatable.")
@@ -45,7 +44,7 @@ def bench(
     levels, console = list(dict.fromkeys(concurrency or [1, 4])), Console(stderr=True)
     with one_line_failures(status=1), Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         chosen = spread([each for path in prompts or [OWN_PROMPTS] for each in read_prompts(path)], per_task)
-        servers = [Contestant(name, Connection(at, api_key), fields) for name, at in map(_named, url or [_LOCAL])]
+        servers = [Contestant(name, Connection(at, api_key), fields) for name, at in map(_named, url or [DEFAULT_URL])]
         task = bar.add_task("Timing", total=len(servers) * sum(len(workload(chosen, level)) for level in levels))
         results = [list(race(servers, chosen, level, lambda: bar.advance(task))) for level in levels]
 

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from freetoken.cli.failure import one_line_failures
-from freetoken.cli.serve import DEFAULT_MODEL
 from freetoken.errors import StartupError
 from freetoken.files import decode_text, read_text
+from freetoken.settings import DEFAULT_MODEL
 
 
 def detect(

@@ -10,8 +10,11 @@ from typer import Argument, Option
 from freetoken.cli.failure import one_line_failures
 from freetoken.settings import (
     CPU_ROWS,
+    DEFAULT_MODEL,
     GPU_ROWS,
     MAX_DRAFT_TOKENS,
+    MAX_ROWS,
+    MAX_THREADS,
     DrafterName,
     DtypeName,
     EngineSettings,
@@ -22,8 +25,7 @@ from freetoken.settings import (
     ToolCallsName,
 )
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DEFAULTS = EngineSettings(model=DEFAULT_MODEL)
+_DEFAULTS = EngineSettings()
 _SERVER = ServerSettings()
 
 
@@ -50,14 +52,16 @@ def serve(
     kernels: Annotated[KernelsName, Option(help="torch is slow, for a device on which ours fail.")] = _DEFAULTS.kernels,
     dtype: Annotated[DtypeName, Option(help="Of weights and the KV cache; auto is the model's.")] = _DEFAULTS.dtype,
     quantization: Annotated[QuantizationName | None, Option(help="Of the weights, done at load.")] = None,
-    threads: Annotated[int | None, Option(min=1, max=1024, show_default="physical cores", help="CPU threads.")] = None,
+    threads: Annotated[
+        int | None, Option(min=1, max=MAX_THREADS, show_default="physical cores", help="CPU threads.")
+    ] = None,
     max_model_len: Annotated[
         int | None, Option(min=2, show_default="the model's", help="Tokens in a prompt and its reply together.")
     ] = None,
     max_num_seqs: Annotated[int, Option(min=1, help="Requests that run at once.")] = _DEFAULTS.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int | None,
-        Option(min=1, max=65536, show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU", help="Tokens in one step."),
+        Option(min=1, max=MAX_ROWS, show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU", help="Tokens in one step."),
     ] = None,
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU's memory to use; the KV cache takes what the weights leave.")
@@ -126,9 +130,8 @@ def serve(
         raise typer.BadParameter("it must not be empty, or begin or end with a space", param_hint="--api-key")
     if any(origin != "*" and "://" not in origin for origin in server.allowed_origins):
         raise typer.BadParameter("each must be like https://example.com, or *", param_hint="--allowed-origins")
-    if not 0 < gpu_memory_utilization <= 1:
-        raise typer.BadParameter("it must be above 0 and at most 1", param_hint="--gpu-memory-utilization")
-    _check_drafting(settings)
+    if problem := settings.problem():
+        raise typer.BadParameter(problem[1], param_hint=f"--{problem[0].replace('_', '-')}")
     with one_line_failures(status=1, log_in_background=True):
         raise typer.Exit(launch(settings, server))
 
@@ -136,15 +139,3 @@ def serve(
 def _listed(names: str) -> tuple[str, ...]:
     """A JSON list, as vLLM takes, reads the same."""
     return tuple(name.rstrip("/") for name in re.findall(r'[^\s,"]+', names.strip().lower().strip("[]")))
-
-
-def _check_drafting(settings: EngineSettings) -> None:
-    drafter = settings.drafter
-    if settings.draft_tokens and drafter == "none":
-        raise typer.BadParameter("it needs a drafter, but --drafter is none", param_hint="--draft-tokens")
-    if settings.draft_model and drafter not in ("auto", "model"):
-        raise typer.BadParameter(f"--drafter {drafter} would not use it", param_hint="--draft-model")
-    if drafter == "model" and not settings.draft_model:
-        raise typer.BadParameter("model needs --draft-model", param_hint="--drafter")
-    if drafter == "self" and settings.quantization == "int4":
-        raise typer.BadParameter("self drafts at 4 bits, which is no faster than an int4 model", param_hint="--drafter")

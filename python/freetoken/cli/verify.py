@@ -11,13 +11,14 @@ import typer
 from typer import Option
 
 from freetoken.cli.failure import one_line_failures
+from freetoken.settings import DEFAULT_URL
 
 if TYPE_CHECKING:
     from freetoken.client.verify import Row
 
 
 def verify(
-    url: Annotated[str, Option(help="The server to check.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, Option(help="The server to check.")] = DEFAULT_URL,
     prompts: Annotated[Path | None, Option(metavar="FILE", help="One prompt a line, or JSON Lines.")] = None,
     max_tokens: Annotated[int, Option(min=2, help="The length of each reply.")] = 32,
     api_key: Annotated[str | None, Option(help="If the server demands one.")] = None,

@@ -46,7 +46,7 @@ class Connection:
                     if data != b"[DONE]":
                         chunk = json.loads(data)
                         if not isinstance(chunk, dict) or chunk.get("error"):
-                            raise StartupError(f"{self.url}{path} failed part way: {data[:300]!r}")
+                            raise StartupError(f"{self.url}{path} failed part way: {_cause(data)}")
                         yield chunk
 
     @contextlib.contextmanager
@@ -56,9 +56,18 @@ class Connection:
                 if response.is_error:
                     response.read()
                     kind = BadRequest if response.status_code in (400, 422) else StartupError
-                    raise kind(f"{self.url}{path} answered {response.status_code}: {response.text[:300]!r}")
+                    raise kind(f"{self.url}{path} answered {response.status_code}: {_cause(response.content)}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise StartupError(
                 f"no usable answer from {self.url} ({error}): is `freetoken serve` running there?"
             ) from error
+
+
+def _cause(body: bytes) -> str:
+    """The message of OpenAI's error object, or else the start of whatever came, quoted so that it stays one line."""
+    try:
+        text = str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return repr(text[:300])

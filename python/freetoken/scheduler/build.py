@@ -1,14 +1,13 @@
 """From settings to a working scheduler, making the choices that the user left open."""
 
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 import torch
 
 from freetoken.errors import NotNative, StartupError
+from freetoken.host import default_threads
 from freetoken.kernels.interface import PAGE_SIZE, Kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.matchers import Matchers
@@ -102,9 +101,3 @@ def _on_transformers(
         generation,
         f"{model.dtype_name}, transformers on {kernels.device}, {threads} threads, drafter none",
     )
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)

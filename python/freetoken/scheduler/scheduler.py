@@ -209,6 +209,7 @@ class Scheduler:
         for sequence, rows in zip(request.sequences, work.rows, strict=True):
             self.pool.advance(sequence, rows + accepted)
         if msg and msg.token_ids:
+            msg.drafters = work.drafters[:accepted]
             count_step(self.totals, work.drafters, accepted)
         if request.finish_reason:
             self._remove(request)

@@ -10,10 +10,11 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from freetoken.errors import RequestError
+from freetoken.server import playground
 from freetoken.server.errors import error_response
 from freetoken.settings import ServerSettings
 
-_OPEN = {"/health", "/v1/health", "/metrics", "/docs", "/openapi.json"}
+_OPEN = {"/health", "/v1/health", "/metrics", "/docs", "/openapi.json", *playground.FILES}
 _LOCAL_NAMES = (".localhost", ".internal")  # no stranger can register these
 
 

@@ -46,6 +46,10 @@ class Adapter(GenerationBody):
     @abstractmethod
     def events(self, generation: Generation) -> AsyncIterator[Event]: ...
 
+    def rendered(self, prompts: list[list[int]]) -> Json | list[Json]:
+        """The reply of its /render route, as vLLM's is where a router looks."""
+        return {"token_ids": prompts[0]}
+
     def failure(self, error: RequestError) -> Event:
         """What ends a stream that cannot go on."""
         return None, error_body(error)
@@ -58,17 +62,14 @@ async def respond(body: Adapter, generation: Generation) -> Response:
     pieces: defaultdict[int, list[TextMsg]] = defaultdict(list)
     async for event in generation.events:
         pieces[event.uid].append(event)
-    choices = [
-        msgspec.structs.replace(
-            each[-1],
-            parts=[part for piece in each for part in piece.parts],
-            logprobs=[entry for piece in each for entry in piece.logprobs],
-        )
-        for _, each in sorted(pieces.items())
-    ]
+    choices = [TextMsg.joined(each) for _, each in sorted(pieces.items())]
     spell = partial(body.whole, generation, choices)
     is_large = sum(len(choice.logprobs) for choice in choices) > 1000
-    reply = await asyncio.to_thread(spell) if is_large else spell()
+    return json_response(await asyncio.to_thread(spell) if is_large else spell())
+
+
+def json_response(reply: object) -> Response:
+    """FastAPI's own encoder can take seconds."""
     return Response(msgspec.json.encode(reply), media_type="application/json")
 
 

@@ -19,6 +19,7 @@ from freetoken.server.errors import add_error_handlers
 from freetoken.server.handlers import Handlers
 from freetoken.server.lingering import Lingering
 from freetoken.server.openapi import Document
+from freetoken.server.playground import add_playground
 from freetoken.server.responses import ResponsesBody
 from freetoken.server.tokens import DetokenizeBody, TokenizeBody
 from freetoken.server.tracing import Tracing
@@ -54,6 +55,7 @@ def create_app(engine: Engine, model: str, settings: ServerSettings, loopback: b
 
     for path, adapter, summary, example in _APIS:
         route(path, partial(handlers.generate, adapter), summary, adapter, example)
+        route(f"{path}/render", partial(handlers.render, adapter), "Only the prompt's token ids", adapter, example)
     route("/v1/messages/count_tokens", handlers.count_tokens, "The length of a prompt", MessagesFields, _HELLO)
     route("/tokenize", handlers.tokenize, "Text or a conversation to token ids", TokenizeBody, {"prompt": "Hello!"})
     route("/detokenize", handlers.detokenize, "Token ids to text", DetokenizeBody, {"tokens": [100, 200]})
@@ -62,4 +64,5 @@ def create_app(engine: Engine, model: str, settings: ServerSettings, loopback: b
     route("/health", handlers.health, "Whether the server is serving")
     app.add_api_route("/health", handlers.health, methods=["HEAD"], response_model=None, include_in_schema=False)
     app.add_api_route("/metrics", handlers.metrics, summary="For Prometheus", response_class=PlainTextResponse)
+    add_playground(app)
     return app

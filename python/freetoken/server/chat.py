@@ -106,7 +106,8 @@ class ChatBody(ChatFields, ChoicesAdapter):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self.request([self.chat()], defaults, max_tokens, self.n, self.top_logprobs if self.logprobs else None)
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self.request([self.chat()], defaults, max_tokens, self.n, logprobs, traced=self.speculation_trace)
 
     def choice(self, reply: TextMsg) -> Json:
         blocks = Blocks.of(reply.parts)

@@ -41,7 +41,12 @@ class CompletionBody(ChoicesAdapter):
     suffix: Annotated[str, only("")] = ""
 
     def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
-        return self.request([*self.prompt], defaults, self.max_tokens, self.n, self.logprobs, self.echo)
+        return self.request(
+            [*self.prompt], defaults, self.max_tokens, self.n, self.logprobs, self.echo, self.speculation_trace
+        )
+
+    def rendered(self, prompts: list[list[int]]) -> list[Json]:
+        return [{"token_ids": ids} for ids in prompts]
 
     def chunk(self, piece: TextMsg, so_far: Blocks) -> Json:
         return self.choice(piece)

@@ -101,6 +101,7 @@ class GenerationBody(Body):
         n: int = 1,
         logprobs: int | None = None,
         echo: bool = False,
+        traced: bool = False,
     ) -> TokenizeMsg:
         if len(prompts) * n > limits.ALL_CHOICES:
             raise RequestError(f"n: with the prompts, it makes more than {limits.ALL_CHOICES} choices", "n")
@@ -127,4 +128,5 @@ class GenerationBody(Body):
             negative_prompt=self.negative_prompt,
             constraint=the_constraint(self.constraints()),
             prediction=self.prediction.content if self.prediction else "",
+            traced=traced,
         )

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, TokenizeMsg
-from freetoken.server.adapter import Adapter, Generation, respond
+from freetoken.server.adapter import Adapter, Generation, json_response, respond
 from freetoken.server.anthropic import MessagesFields
 from freetoken.server.body import B, Json, parse_body, read_body
 from freetoken.server.engine import Engine, Ticket
@@ -28,23 +28,27 @@ class Handlers:
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def generate(self, adapter: type[Adapter], request: Request) -> Response:
-        body, ticket = await self._submit(request, adapter, lambda b: b.to_engine(self._engine.ready.result().defaults))
+        body, ticket = await self._submit(request, adapter, self._generation)
         accepted = await ticket.next_event()
         assert isinstance(accepted, AcceptedMsg)
         return await respond(body, Generation(self._model, ticket.choices, accepted.prompt_tokens, ticket.texts()))
 
+    async def render(self, adapter: type[Adapter], request: Request) -> Response:
+        body, converted = await self._convert(request, adapter, lambda b: ConvertMsg(0, self._generation(b).prompts))
+        return json_response(body.rendered(converted.token_ids))
+
     async def count_tokens(self, request: Request) -> Json:
-        converted = await self._convert(request, MessagesFields, lambda body: ConvertMsg(0, body.chat()))
-        return {"input_tokens": len(converted.token_ids)}
+        _, converted = await self._convert(request, MessagesFields, lambda body: ConvertMsg(0, [body.chat()]))
+        return {"input_tokens": len(converted.token_ids[0])}
 
     async def tokenize(self, request: Request) -> Response:
-        ids = (await self._convert(request, TokenizeBody, TokenizeBody.to_engine)).token_ids
-        reply = {"tokens": ids, "count": len(ids), "max_model_len": self._engine.ready.result().max_model_len}
-        return Response(msgspec.json.encode(reply), media_type="application/json")  # FastAPI's encoder takes seconds
+        _, converted = await self._convert(request, TokenizeBody, TokenizeBody.to_engine)
+        ids, context = converted.token_ids[0], self._engine.ready.result().max_model_len
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
     async def detokenize(self, request: Request) -> Json:
-        text = (await self._convert(request, DetokenizeBody, lambda body: ConvertMsg(0, body.tokens))).text
-        return {"prompt": text, "content": text}
+        _, converted = await self._convert(request, DetokenizeBody, DetokenizeBody.to_engine)
+        return {"prompt": converted.texts[0], "content": converted.texts[0]}
 
     async def metrics(self) -> Response:
         return Response(self._engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -66,10 +70,16 @@ class Handlers:
         names = {"id": self._model, "object": "model", "created": self._created, "owned_by": "freetoken"}
         return names | {"max_model_len": context, "context_length": context}
 
-    async def _convert(self, request: Request, kind: type[B], to_engine: Callable[[B], ConvertMsg]) -> ConvertedMsg:
-        converted = await (await self._submit(request, kind, to_engine))[1].next_event()
+    def _generation(self, body: Adapter) -> TokenizeMsg:
+        return body.to_engine(self._engine.ready.result().defaults)
+
+    async def _convert(
+        self, request: Request, kind: type[B], to_engine: Callable[[B], ConvertMsg]
+    ) -> tuple[B, ConvertedMsg]:
+        body, ticket = await self._submit(request, kind, to_engine)
+        converted = await ticket.next_event()
         assert isinstance(converted, ConvertedMsg)
-        return converted
+        return body, converted
 
     async def _submit(
         self, request: Request, kind: type[B], to_engine: Callable[[B], TokenizeMsg | ConvertMsg]

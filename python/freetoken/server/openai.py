@@ -27,6 +27,7 @@ class ChoicesAdapter(Adapter):
 
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.CHOICES)
+    speculation_trace: bool = False
 
     @abstractmethod
     def choice(self, reply: TextMsg) -> Json: ...
@@ -37,7 +38,7 @@ class ChoicesAdapter(Adapter):
     def whole(self, generation: Generation, choices: list[TextMsg]) -> Json:
         usages = [each.usage for each in choices if each.usage]
         return self._envelope(generation) | {
-            "choices": [_numbered(each.uid, self.choice(each), each.finish_reason) for each in choices],
+            "choices": [_numbered(self.choice(each), each) for each in choices],
             "usage": total_usage(usages, self.n),
             "timings": timings(usages, self.n),
         }
@@ -47,12 +48,11 @@ class ChoicesAdapter(Adapter):
         envelope = self._envelope(generation) | ({"usage": None} if include_usage else {})
         if self.opening:
             for index in range(generation.choices):
-                yield None, envelope | {"choices": [_numbered(index, self.opening, None)]}
+                yield None, envelope | {"choices": [_numbered(self.opening, TextMsg(index, []))]}
         ended: dict[int, Usage] = {}
         blocks: defaultdict[int, Blocks] = defaultdict(Blocks)
         async for piece in generation.events:
-            choice = _numbered(piece.uid, self.chunk(piece, blocks[piece.uid]), piece.finish_reason)
-            chunk = envelope | {"choices": [choice]}
+            chunk = envelope | {"choices": [_numbered(self.chunk(piece, blocks[piece.uid]), piece)]}
             if piece.usage:
                 ended[piece.uid] = piece.usage
             if len(ended) == generation.choices:
@@ -61,7 +61,7 @@ class ChoicesAdapter(Adapter):
                     yield None, chunk
                     chunk = envelope | {"choices": [], "usage": total_usage(usages, self.n)}
                 yield None, chunk | {"timings": timings(usages, self.n)}
-            elif piece.parts or piece.logprobs or piece.finish_reason:
+            elif piece.parts or piece.logprobs or piece.trace or piece.finish_reason:
                 yield None, chunk
         yield None, "[DONE]"
 
@@ -82,5 +82,9 @@ def token_text(token: TokenLogprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
 
 
-def _numbered(index: int, choice: Json, finish_reason: str | None) -> Json:
-    return {"index": index, **choice, "finish_reason": finish_reason}
+def _numbered(choice: Json, reply: TextMsg) -> Json:
+    if reply.trace:
+        choice = choice | {
+            "speculation_trace": {"tokens": reply.trace.tokens, "timings": timings([reply.trace.usage], 1)}
+        }
+    return {"index": reply.uid, **choice, "finish_reason": reply.finish_reason}

@@ -6,7 +6,7 @@ from pydantic.json_schema import models_json_schema
 from freetoken.server.body import Body, Json
 
 _REFERENCE = "#/components/schemas/{model}"
-_OBJECT: Json = {"schema": {"type": "object"}}
+_REPLY: Json = {"schema": {"type": ["object", "array"]}}
 _ERROR = {"type": "object", "required": ["message", "type"], "properties": {"message": {"type": "string"}}}
 _FAILURE = {"application/json": {"schema": {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}}}
 
@@ -24,7 +24,7 @@ class Document:
         )
         operation: Json = {
             "responses": {
-                "200": {"description": "The reply", "content": {"application/json": _OBJECT} | streams},
+                "200": {"description": "The reply", "content": {"application/json": _REPLY} | streams},
                 "4XX": {"description": "The request was refused", "content": _FAILURE},
                 "5XX": {"description": "The server is not serving, or has failed", "content": _FAILURE},
             }

@@ -23,11 +23,13 @@ class TokenizeBody(ChatFields):
         if len(given) != 1:
             raise RequestError("prompt: give one of prompt, content and messages", "prompt")
         # Each spelling has its own server's default.
-        return ConvertMsg(
-            0, given[0], self.content is None if self.add_special_tokens is None else self.add_special_tokens
-        )
+        special = self.content is None if self.add_special_tokens is None else self.add_special_tokens
+        return ConvertMsg(0, [given[0]], special)
 
 
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[TokenId] = Field(fail_fast=True)
+
+    def to_engine(self) -> ConvertMsg:
+        return ConvertMsg(0, [self.tokens], to_text=True)

@@ -3,15 +3,13 @@
 import asyncio
 import os
 import sys
-from pathlib import Path
 
 import uvloop
 
 from freetoken.child import Post, loading, run_child
 from freetoken.heartbeat import BEAT_S, Heartbeat
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.dialect import find_dialect
-from freetoken.tokenizer.load import check_draft_vocabulary, load_tokenizer, use_chat_template
+from freetoken.tokenizer.load import load_for
 from freetoken.tokenizer.worker import TokenizerWorker
 from freetoken.transport import Inbox, Outbox
 
@@ -28,13 +26,7 @@ async def serve(settings: EngineSettings, post: Post) -> None:
     inbox, heartbeat = Inbox(post.folder, post.name), Heartbeat(post.heartbeat)
     server, scheduler = Outbox(post.folder, "server"), Outbox(post.folder, "scheduler")
     with loading("the tokenizer"):
-        tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
-        if settings.chat_template:
-            use_chat_template(tokenizer, Path(settings.chat_template))
-        if settings.draft_model:
-            check_draft_vocabulary(tokenizer, settings.draft_model)
-        dialect = find_dialect(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
-        worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
+        worker = TokenizerWorker(*load_for(settings), server.send, scheduler.send)
     arrived, loop = asyncio.Event(), asyncio.get_running_loop()
     loop.add_reader(inbox.fileno(), arrived.set)
     while True:

@@ -2,9 +2,20 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING
 
-from freetoken.message import DetokenizeMsg, FinishReason, Logprobs, Part, TextMsg, TokenLogprob, Usage
+from freetoken.message import (
+    DetokenizeMsg,
+    FinishReason,
+    Logprobs,
+    Part,
+    TextMsg,
+    TokenLogprob,
+    Trace,
+    TracedToken,
+    Usage,
+)
 from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.outline import Outline
 from freetoken.tokenizer.overlap import Overlap
@@ -28,6 +39,7 @@ class Reply:
         echo: Echo | None = None,
         overlap: Overlap | None = None,
         outline: Outline = Outline(),  # noqa: B008
+        traced: bool = False,
     ) -> None:
         """If the text `continues` the prompt, a leading space stays."""
         self.usage = Usage(len(prompt_ids))
@@ -39,50 +51,56 @@ class Reply:
         self._min_tokens = min_tokens
         self._echo = echo
         self._overlap = overlap
+        self._traced = traced
         self._begun = continues and not all(map(vocabulary.is_silent, prompt_ids))  # text comes before the next token
         self._length = len(echo.text) if echo else 0
 
     def extend(self, msg: DetokenizeMsg) -> TextMsg:
         """Walk a step's tokens in order, as far as the one that ends the reply."""
-        parts, logprobs, taken = [], [], 0
+        out, pieces = TextMsg(msg.uid, []), []
         if self._echo and msg.finish_reason != "abort":
-            parts, logprobs, self._echo = (
-                [Part("text", self._echo.text)],
-                self._echo.logprobs(msg.prompt_logprobs),
-                None,
-            )
-        for taken, token in enumerate(msg.token_ids, start=1):
+            out.parts, out.logprobs = [Part("text", self._echo.text)], self._echo.logprobs(msg.prompt_logprobs)
+            self._echo = None
+        for index, token in enumerate(msg.token_ids):
             self.usage.completion_tokens += 1
             if self._overlap:
                 self._overlap.add(token)
             if msg.logprobs:
-                logprobs.append(self._describe(token, msg.logprobs[taken - 1]))
-            is_stop_token = msg.finish_reason == "stop" and taken == len(msg.token_ids)
-            if not is_stop_token and self._speaks(token):
-                parts += self._add(self._vocabulary.spell(token, not self._begun))
+                out.logprobs.append(self._describe(token, msg.logprobs[index]))
+            is_stop_token = msg.finish_reason == "stop" and index == len(msg.token_ids) - 1
+            speaks = not is_stop_token and self._speaks(token)
+            piece = self._add(self._vocabulary.spell(token, not self._begun), out.parts) if speaks else ""
+            pieces.append(TracedToken(piece, "target", speaks and self._splitter.thought))
             if self._splitter.ended:
                 break
-        self._record(msg, taken)
+        self._record(msg, len(pieces))
 
-        if msg.finished and not self._splitter.ended:
-            parts += self._add(b"", last=True)
-        if not msg.finished and not self._splitter.ended:
-            return TextMsg(msg.uid, joined(parts), logprobs)
-        reason = "stop" if self._splitter.ended else msg.finish_reason or "stop"
-        self.finish_reason = "tool_calls" if reason == "stop" and self._splitter.called else reason
-        return TextMsg(msg.uid, joined(parts), logprobs, self.finish_reason, self.usage, self._splitter.stops.found)
+        if msg.finished and not self._splitter.ended and (rest := self._add(b"", out.parts, last=True)) and pieces:
+            pieces[-1].text += rest
+        if msg.finished or self._splitter.ended:
+            reason = "stop" if self._splitter.ended else msg.finish_reason or "stop"
+            self.finish_reason = "tool_calls" if reason == "stop" and self._splitter.called else reason
+            out.finish_reason, out.usage, out.stop_string = self.finish_reason, self.usage, self._splitter.stops.found
+        out.parts, out.trace = joined(out.parts), self._trace(pieces, msg.drafters) if self._traced else None
+        return out
 
     def _speaks(self, token: int) -> bool:
         return not self._vocabulary.is_silent(token) or self._vocabulary.spell(token) in self._markers
 
-    def _add(self, raw: bytes, last: bool = False) -> list[Part]:
+    def _add(self, raw: bytes, parts: list[Part], last: bool = False) -> str:
+        """Returns the characters that these bytes complete. `parts` gets whatever can now be placed."""
         piece = self._utf8.decode(raw, last)
         self._begun = True
         self._length += len(piece)
-        parts = self._splitter.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
+        parts += self._splitter.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
         if self._splitter.thought:
             self.usage.reasoning_tokens = self.usage.completion_tokens
-        return parts
+        return piece
+
+    def _trace(self, tokens: list[TracedToken], drafters: list[str]) -> Trace:
+        for token, drafter in zip(tokens[:-1], drafters, strict=False):
+            token.source = drafter
+        return Trace(tokens, copy(self.usage))
 
     def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprob:
         raw, top = (

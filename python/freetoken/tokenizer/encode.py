@@ -73,13 +73,19 @@ class Encoder:
 
     def convert(self, msg: ConvertMsg) -> ConvertedMsg:
         most = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
-        if not isinstance(msg.source, list):
-            return ConvertedMsg(msg.uid, self._encode("prompt", msg.source, most, msg.add_special_tokens)[0])
-        if len(msg.source) > most:
-            raise too_long(len(msg.source), most, "tokens")
-        self._check_ids("tokens", msg.source)
-        known = [token for token in msg.source if self._tokenizer.convert_ids_to_tokens(token) is not None]
-        return ConvertedMsg(msg.uid, [], str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False)))
+        encoded = []
+        for prompt in msg.prompts:
+            encoded.append(self._encode("prompt", prompt, most, msg.add_special_tokens)[0])
+            if (count := sum(map(len, encoded))) > most:
+                raise too_long(count, most, "tokens" if msg.to_text else "prompt")
+        if msg.to_text:
+            return ConvertedMsg(msg.uid, [], [self._decode(ids) for ids in encoded])
+        return ConvertedMsg(msg.uid, encoded)
+
+    def _decode(self, ids: list[int]) -> str:
+        self._check_ids("tokens", ids)
+        known = [token for token in ids if self._tokenizer.convert_ids_to_tokens(token) is not None]
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def _prediction(self, text: str) -> tuple[tuple[int, ...], int]:
         """As many tokens as the context could hold, and the count of all. Pieces bound the memory that this takes."""

@@ -7,9 +7,20 @@ from jinja2 import TemplateSyntaxError
 
 from freetoken.errors import StartupError, explain_loading
 from freetoken.files import read_text
+from freetoken.settings import EngineSettings
+from freetoken.tokenizer.dialect import Dialect, find_dialect
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+def load_for(settings: EngineSettings) -> tuple["PreTrainedTokenizerBase", Dialect]:
+    tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
+    if settings.chat_template:
+        use_chat_template(tokenizer, Path(settings.chat_template))
+    if settings.draft_model:
+        check_draft_vocabulary(tokenizer, settings.draft_model)
+    return tokenizer, find_dialect(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
 
 
 def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":

@@ -24,10 +24,9 @@ from freetoken.message import (
 )
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from freetoken.tokenizer.dialect import Dialect
-from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.length import PIECE
-from freetoken.tokenizer.overlap import Overlap
+from freetoken.tokenizer.prepare import prepare
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -90,7 +89,7 @@ class TokenizerWorker:
         try:
             on_thread = partial(asyncio.get_running_loop().run_in_executor, self._slow_lane if _is_slow(msg) else None)
             if isinstance(msg, TokenizeMsg):
-                self._submit(await on_thread(self._prepare, msg))
+                self._submit(await on_thread(prepare, msg, self._encoder, self._replies.vocabulary))
             else:
                 self._to_server([await on_thread(self._encoder.convert, msg)])
         except asyncio.CancelledError:
@@ -107,19 +106,6 @@ class TokenizerWorker:
         self._to_scheduler([request for request, _ in choices])
         first, held_bytes = choices[0][0], sum(request.held_bytes for request, _ in choices)
         self._to_server([AcceptedMsg(first.uid, len(first.prompt_ids), held_bytes)])
-
-    def _prepare(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Reply]]:
-        vocabulary, params, choices = self._replies.vocabulary, msg.params, []
-        for index, (request, outline) in enumerate(self._encoder(msg)):
-            prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
-            given = prompt if isinstance(prompt, str) else None
-            if index % msg.n == 0:
-                echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
-            overlap = Overlap(request.prediction_ids, request.prediction_length) if request.prediction_ids else None
-            continues = not isinstance(prompt, Chat) or prompt.ending == "prefill"
-            reply = Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap, outline)
-            choices.append((request, reply))
-        return choices
 
 
 def _is_slow(msg: TokenizeMsg | ConvertMsg) -> bool:

@@ -1,0 +1,1 @@
+"""Generating without a server: its parts, called in turn within one process."""

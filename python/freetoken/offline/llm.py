@@ -1,0 +1,137 @@
+"""`from freetoken import LLM`."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import torch
+from msgspec.structs import replace
+
+from freetoken.errors import RequestError, StartupError
+from freetoken.hub import with_folders
+from freetoken.message import TextMsg
+from freetoken.offline.arguments import engine_settings, request_body
+from freetoken.offline.batch import Job, run_batch
+from freetoken.offline.completion import Completion, completion_of
+from freetoken.offline.progress import progress_bar
+from freetoken.scheduler.build import build_scheduler
+from freetoken.server.chat import ChatBody
+from freetoken.server.completions import CompletionBody
+from freetoken.server.openai import ChoicesAdapter
+from freetoken.settings import DEFAULT_MODEL
+from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.load import load_for
+from freetoken.tokenizer.prepare import prepare
+from freetoken.tokenizer.vocabulary import Vocabulary
+
+Options: TypeAlias = Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model in this process. It gives the replies that `freetoken serve` would, and speculates as that does."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        """`model` is a hub id or a folder. `settings` are the engine's flags, as in `draft_model=...`."""
+        chosen, torch_threads = engine_settings({"model": model} | settings), torch.get_num_threads()
+        # The engine has a thread of its own, where Ctrl-C cannot cut a step short and torch's settings are its own.
+        self._thread = ThreadPoolExecutor(1, "freetoken")
+        try:
+            chosen = with_folders(chosen)
+            tokenizer, dialect = load_for(chosen)
+            self._scheduler, self._ready = self._thread.submit(build_scheduler, chosen).result()
+        except StartupError as error:
+            raise RuntimeError(str(error)) from None
+        finally:
+            torch.set_num_threads(torch_threads)
+        self._encoder, self._vocabulary = Encoder(tokenizer, dialect, self._ready), Vocabulary(tokenizer)
+        self._next_uid = 0
+
+    def __repr__(self) -> str:
+        return f"<LLM: {self._ready.summary}>"
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        each: Sequence[Options] | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Completion]:
+        """Continue one prompt or many, each a text or token ids. Returns `n` choices for each in turn.
+
+        `options` are the fields of /v1/completions. `each` gives every prompt some of its own, which win.
+        """
+        given = [prompts] if isinstance(prompts, str) else _listed(prompts)
+        several = [given] if given and isinstance(given[0], Integral) else given
+        return self._complete(CompletionBody, [{"prompt": [prompt]} for prompt in several], each, options, progress)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        *,
+        each: Sequence[Options] | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Completion]:
+        """Answer one conversation or many, as `generate` does. `options` are the fields of /v1/chat/completions."""
+        given = _listed(messages)
+        several = [given] if given and isinstance(given[0], Mapping) else given
+        return self._complete(ChatBody, [{"messages": turns} for turns in several], each, options, progress)
+
+    def _complete(
+        self,
+        kind: type[ChoicesAdapter],
+        prompts: Sequence[Options],
+        each: Sequence[Options] | None,
+        options: Options,
+        progress: bool,
+    ) -> list[Completion]:
+        if each is not None and len(each) != len(prompts):
+            raise ValueError(f"each: has {len(each)} entries, for {len(prompts)} prompts")
+        requests = [(prompt, {**options, **(each[index] if each else {})}) for index, prompt in enumerate(prompts)]
+        cancel = threading.Event()
+        try:
+            return self._thread.submit(self._run, kind, requests, progress, cancel).result()
+        finally:
+            cancel.set()
+
+    def _run(
+        self,
+        kind: type[ChoicesAdapter],
+        requests: Sequence[tuple[Options, Options]],
+        progress: bool,
+        cancel: threading.Event,
+    ) -> list[Completion]:
+        """Every request is checked before any is begun."""
+        bodies, jobs = [], list[Job]()
+        for index, (prompt, options) in enumerate(requests):
+            if cancel.is_set():
+                return []
+            try:
+                body = request_body(kind, prompt, options)
+                msg = replace(body.to_engine(self._ready.defaults), uid=self._next_uid, request_id=str(index))
+                jobs += [Job(*choice) for choice in prepare(msg, self._encoder, self._vocabulary)]
+            except RequestError as error:
+                raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
+            bodies += [body] * msg.choices
+            self._next_uid += msg.choices
+        with progress_bar(self._scheduler.totals, len(jobs), shown=progress) as advance:
+            for ended in run_batch(self._scheduler, jobs, cancel.is_set):
+                advance(ended)
+        if cancel.is_set():
+            return []
+        return [
+            completion_of(body, TextMsg.joined(job.pieces), job.token_ids, job.error)
+            for body, job in zip(bodies, jobs, strict=True)
+        ]
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"expected a list, but got {items!r:.60}")
+    return list(items.tolist() if hasattr(items, "tolist") else items)
