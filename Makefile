@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
 
-.PHONY: serve test lint sanitize install
+.PHONY: serve test lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -15,6 +15,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 sanitize: install  ## the kernels' tests under AddressSanitizer
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sanitized -Cinstall.strip=false \
@@ -22,6 +23,12 @@ sanitize: install  ## the kernels' tests under AddressSanitizer
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture=sys \
 	  tests/kernels tests/models/test_families.py -k "not reference"
+
+installs: install  ## from an sdist, a wheel and git, each as far as a chat reply
+	$(BIN)/pytest tests/installs.py
+
+container:  ## the CPU image, with buildah, as far as a chat reply
+	docker/try.sh $(ARGS)
 
 install: $(VENV)/installed
 
