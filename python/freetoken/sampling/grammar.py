@@ -32,7 +32,11 @@ class _Lane:
         self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when the lane is dropped
         self._latest: Future[Any] | None = None
         self._deadline = 0.0
-        self.pristine = self.submit(lambda: new_matcher(matchers.load(), grammar))
+        usual = threading.stack_size(_STACK_BYTES)  # the first job starts the thread
+        try:
+            self.pristine = self.submit(lambda: new_matcher(matchers.load(), grammar))
+        finally:
+            threading.stack_size(usual)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         if self._latest is None or self._latest.done():  # a backlog earns no new patience
@@ -109,7 +113,6 @@ class Grammars:
     """Starts grammars for one model, and keeps the last few compiled."""
 
     def __init__(self, matchers: Matchers) -> None:
-        threading.stack_size(_STACK_BYTES)
         self._size = matchers.vocab_size
         self._lane_for = lru_cache(16)(partial(_Lane, matchers))
 
