@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -13,6 +15,7 @@ from tests.support.server import Server
 settings.register_profile("default", deadline=None, derandomize=True)
 settings.load_profile("default")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # hypothesis and Triton's interpreter make objects by the million, and few cycles
 
 
 @pytest.fixture(scope="session", params=_native.supported_isas())

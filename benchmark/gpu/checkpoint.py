@@ -4,12 +4,13 @@ from pathlib import Path
 
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoModelForCausalLM, GPT2Tokenizer, LlamaConfig
 
 from benchmark.gpu.size import DEVICE, DTYPE, Size
 
 
 def write_checkpoint(folder: Path, size: Size) -> dict[str, int]:
+    from transformers import AutoModelForCausalLM, GPT2Tokenizer, LlamaConfig  # as in steps.py
+
     pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     pieces += [f"Ġw{index}" for index in range(len(pieces), size.vocab)]
     GPT2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[]).save_pretrained(folder)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
 
 from benchmark.common import seconds_per_token
 from benchmark.gpu.size import DEVICE, DTYPE, KERNELS, ON_CARD, Size
@@ -96,6 +95,8 @@ def _time_matmuls(size: Size) -> dict[str, dict[str, float]]:
 
 
 def time_transformers(folder: Path, size: Size) -> dict[str, float]:
+    from transformers import AutoModelForCausalLM  # slow to import, and most stages do without it
+
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE)
     model.to(DEVICE)
 

@@ -70,8 +70,7 @@ async def _until_told_to_stop(
     """SIGTERM gives open requests some time. Ctrl-C, or a second signal, does not."""
     if await signals.get() == signal.SIGTERM:
         engine.refuse("the server is shutting down")
-        if engine.open_requests:
-            log.info("Giving %d open requests up to %g s to finish.", engine.open_requests, drain_s)
+        log.info("Shutting down. %d open requests get up to %g s to finish.", engine.open_requests, drain_s)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_s):
                 while http.busy and signals.empty():

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pexpect
 import pytest
@@ -8,7 +9,7 @@ from typer.testing import CliRunner
 
 from freetoken import __version__
 from freetoken.cli import app
-from freetoken.client.chat import printable
+from freetoken.client.chat import Conversation
 from tests.support.server import eventually, free_port
 
 
@@ -54,8 +55,11 @@ def test_a_terminal_session_has_history_takes_pastes_and_survives_ctrl_c_and_ref
     assert terminal.wait() == 0
 
 
-def test_a_model_cannot_drive_the_terminal():
-    assert printable("a\x1b]52;c;x\x07\x9b2J\r\n\t🙂") == "a\\x1b]52;c;x\\x07\\x9b2J\n\t🙂"
+def test_a_model_cannot_drive_the_terminal_and_its_tabs_and_markup_are_kept(capsys):
+    deltas = [{"reasoning_content": "\x1b[2J"}, {"content": "a\x1b]52;c;x\x07\x9b2J\r\n"}, {"content": "\t[bold]🙂"}]
+    chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [{"choices": [{"finish_reason": "stop"}]}]
+    Conversation(SimpleNamespace(events=lambda path, body: chunks), {}, None).say("Hi")
+    assert capsys.readouterr() == ("a\\x1b]52;c;x\\x07\\x9b2J\n\t[bold]🙂\n", "\\x1b[2J\n\n[stop]\n")
 
 
 @pytest.mark.parametrize("command", ["chat", "bench", "verify"])

@@ -1,5 +1,6 @@
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -51,7 +52,9 @@ def test_a_batch_comes_back_in_order_as_each_prompt_would_alone(small, capsys):
     assert sum(choice.timings["draft_n_accepted"] for choice in batch) > 0
 
 
-@pytest.mark.parametrize("ids", [[5, 6], (5, 6), np.array([5, 6]), torch.tensor([[5, 6]]), iter([np.array([5, 6])])])
+@pytest.mark.parametrize(
+    "ids", [[5, 6], [range(5, 7)], np.array([5, 6]), torch.tensor([[5, 6]]), iter([np.array([5, 6])])]
+)
 def test_token_ids_may_come_in_any_sequence(small, ids):
     assert [each.text for each in small.generate(ids, seed=1)] == [small.generate([[5, 6]], seed=1)[0].text]
     assert small.generate([]) == []
@@ -74,7 +77,10 @@ def test_a_chat_has_its_reasoning_and_calls(tmp_path):
         ("a", {"temperature": float("nan")}, ValueError, "^temperature: "),
         ("a", {"temprature": 0}, TypeError, "did you mean 'temperature'"),
         ("a", {"stream": True}, TypeError, "stream"),
-        ("a", {"each": [{}, {}]}, ValueError, "2 entries, for 1"),
+        ("a", {"each": [{}, {}]}, ValueError, "each of the 1 prompts"),
+        ("a", {"each": [None]}, ValueError, "a dictionary"),
+        (["a", b"a"], {}, ValueError, "prompt 1: .* bytes"),
+        ("\ud800", {}, ValueError, "lone surrogate"),
         ({"prompt": "a"}, {}, TypeError, "expected a list"),
     ],
 )
@@ -131,10 +137,16 @@ def test_ctrl_c_ends_a_batch_and_the_next_one_runs(small, monkeypatch):
     small._scheduler.pool.check_empty()
 
 
-def test_the_callers_torch_keeps_its_threads(tiny_bytes):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_callers_torch_keeps_its_settings_and_they_change_no_reply(small, tiny_bytes, dtype):
+    options = {"seed": 1, "logprobs": 2, "repetition_penalty": 1.2, "presence_penalty": 1, "guidance_scale": 2}
+    expected = small.generate("a", **options)[0].logprobs
     torch.set_num_threads(3)
+    torch.set_default_dtype(dtype)
     try:
-        LLM(tiny_bytes, device="cpu").generate("a")
-        assert torch.get_num_threads() == 3
+        assert LLM(tiny_bytes, device="cpu").generate("a", **options)[0].logprobs == expected
+        with ThreadPoolExecutor(1) as newcomer:
+            assert (torch.get_num_threads(), newcomer.submit(torch.get_num_threads).result()) == (3, 3)
     finally:
+        torch.set_default_dtype(torch.float32)
         torch.set_num_threads(1)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, SynthIDTextWaterma
 from tests.support.engine import real_scheduler, request, run
 from tests.support.models import TINY_VOCAB, WATERMARK, save_watermark
 
+PAD = 7  # after a reply that has ended
 CASES = {
     "no processor": {},
     "repetition penalty": {"repetition_penalty": 1.1},
@@ -19,6 +20,10 @@ CASES = {
 }
 
 
+def unprocessed(scheduler, prompts, length):
+    return run(scheduler, *(request(uid, each, max_tokens=length) for uid, each in enumerate(prompts)))
+
+
 @pytest.fixture(scope="module", params=["tiny", "smol"])
 def subject(request, tmp_path_factory):
     folder = request.getfixturevalue(request.param)
@@ -27,40 +32,42 @@ def subject(request, tmp_path_factory):
     else:
         texts = ["The cat sat on the mat. The dog sat on the log. The cat", "x = a + b\ny = a - b\nprint(x, y)\nx ="]
         texts.append("January 1: rain\nJanuary 2: rain\nJanuary 3: snow\nJanuary 4: rain\nJanuary")
-        prompts, length = AutoTokenizer.from_pretrained(folder)(texts).input_ids, 24
+        # Repeated to one length, so that transformers can take them together without padding.
+        prompts, length = [(ids * 2)[-25:] for ids in AutoTokenizer.from_pretrained(folder)(texts).input_ids], 24
     settings = {"dtype": "float32", "drafter": "lookup", "draft_tokens": 3}
     marks = {False: None, True: save_watermark(tmp_path_factory.mktemp("mark"))}
     schedulers = {marked: real_scheduler(folder, watermark=path, **settings) for marked, path in marks.items()}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), schedulers, prompts, length
+    bare = unprocessed(schedulers[False], prompts, length)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), schedulers, prompts, length, bare
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_greedy_tokens_equal_transformers(subject, case):
-    (model, schedulers, prompts, length), controls = subject, dict(CASES[case])
+    (model, schedulers, prompts, length, bare), controls = subject, dict(CASES[case])
     marked, negative = controls.pop("marked", False), controls.pop("negative", None)
     twins = [(negative or prompt[-1:]) if "guidance_scale" in controls else [] for prompt in prompts]
     requests = [request(uid, prompts[uid], twin, max_tokens=length, **controls) for uid, twin in enumerate(twins)]
     results = run(schedulers[marked], *requests)
 
-    for prompt, result in zip(prompts, results, strict=True):
-        expected = model.generate(
-            torch.tensor([prompt]),
-            max_new_tokens=length,
-            do_sample=False,
-            negative_prompt_ids=torch.tensor([negative]) if negative else None,
-            watermarking_config=SynthIDTextWatermarkingConfig(**WATERMARK) if marked else None,
-            **controls,
-        )
-        assert result.tokens == expected[0, len(prompt) :].tolist()
+    expected = model.generate(
+        torch.tensor(prompts),
+        attention_mask=torch.ones(len(prompts), len(prompts[0])),
+        max_new_tokens=length,
+        do_sample=False,
+        pad_token_id=PAD,
+        negative_prompt_ids=torch.tensor([negative] * len(prompts)) if negative else None,
+        watermarking_config=SynthIDTextWatermarkingConfig(**WATERMARK) if marked else None,
+        **controls,
+    )
+    replies = expected[:, len(prompts[0]) :].tolist()
+    assert [result.tokens + [PAD] * (len(replies[0]) - len(result.tokens)) for result in results] == replies
     assert sum(result.accepted for result in results) > 0
     assert sum(result.rejected for result in results) > 0
-    if case != "no processor":
-        bare = run(schedulers[False], *(request(uid, each, max_tokens=length) for uid, each in enumerate(prompts)))
-        assert bare != results
+    assert (results == bare) == (case == "no processor")
 
 
 def test_prompt_logprobs_equal_transformers(subject):
-    model, schedulers, (prompt, *_), _ = subject
+    model, schedulers, (prompt, *_), *_ = subject
     (result,) = run(schedulers[False], request(0, prompt, max_tokens=0, logprobs=1, prompt_logprobs=True))
     expected = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
     assert [each.chosen for each in result.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)

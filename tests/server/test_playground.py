@@ -63,7 +63,7 @@ def visit(browser):
 def say(page, text, button="Send"):
     page.get_by_label("Message").fill(text)
     page.get_by_role("button", name=button).click()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
 
 
 def background(locator):
@@ -125,6 +125,16 @@ def test_it_tells_of_texts_that_differ_and_of_a_stream_that_breaks(visit, server
         expect(page.get_by_role("alert")).to_contain_text(cause)
 
 
+def test_a_comparison_that_breaks_leaves_the_answer_that_it_was_repeating(visit, server):
+    page = visit(server)
+    answer_with(page, event("whole"), event("part", end=""), event("next"))
+    say(page, "Hi")
+    say(page, "", "Compare")
+    say(page, "And?")
+    assert [message["content"] for message in page.sent[2]["messages"]] == ["Hi", "whole", "And?"]
+    assert page.locator(".text").all_text_contents() == ["whole", "next"]
+
+
 def test_figures_show_while_a_reply_is_written_and_stop_frees_the_server(visit, server):
     page = visit(server)
     page.get_by_label("Temperature").fill("0")
@@ -135,6 +145,7 @@ def test_figures_show_while_a_reply_is_written_and_stop_frees_the_server(visit, 
     page.get_by_role("button", name="Stop").click()
     assert eventually(lambda: server.metrics()["freetoken_cut_off_tokens_total"] > cut_off)
     assert page.locator(".text").text_content()
+    expect(page.locator(".figures")).to_contain_text("interrupted")
     expect(page.get_by_role("alert")).to_be_hidden()
 
 

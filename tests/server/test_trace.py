@@ -43,4 +43,5 @@ def test_render_gives_the_ids_of_the_prompt(server, path, body):
 def test_a_completion_renders_a_list_and_bad_input_is_refused_as_ever(server):
     rendered = server.whole("/v1/completions/render", prompt=["Hello world", [7, 8]])
     assert rendered == [{"token_ids": [19556, 905]}, {"token_ids": [7, 8]}]
-    assert server.post("/v1/completions/render", prompt="").json()["error"]["param"] == "prompt"
+    for bad in ("", [99999]):
+        assert server.post("/v1/completions/render", prompt=bad).json()["error"]["param"] == "prompt"

@@ -1,6 +1,6 @@
 """`freetoken chat`."""
 
-import logging
+import io
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -30,6 +30,8 @@ def chat(
     from freetoken.client.chat import Conversation
     from freetoken.client.connection import Connection
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with one_line_failures(status=1):
         server = Connection(url, api_key)
         fields = {"model": server.first_model(), "temperature": temperature, "seed": seed, "max_tokens": max_tokens}
@@ -53,8 +55,10 @@ def chat(
                         conversation.aside(_HELP)
                     case _:
                         conversation.say(text)
+            except KeyboardInterrupt:
+                conversation.aside("[interrupted]")
             except StartupError as error:  # the conversation is kept, since the server may come back
-                logging.getLogger(__name__).error("%s", error)
+                conversation.aside(f"[{error}{'; /clear starts afresh' * ('too long' in str(error))}]")
 
 
 def _typed() -> Iterator[str]:

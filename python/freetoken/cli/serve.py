@@ -69,7 +69,9 @@ def serve(
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, show_default="from the context and free memory", help="The KV cache's size.")
     ] = None,
-    drafter: Annotated[DrafterName, Option(help="auto is lookup, plus model or else self.")] = _DEFAULTS.drafter,
+    drafter: Annotated[
+        DrafterName, Option(help="auto adds self to lookup, or model if one is given.")
+    ] = _DEFAULTS.drafter,
     draft_model: Annotated[str | None, Option(help="A smaller model with the same vocabulary.")] = None,
     draft_tokens: Annotated[
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")

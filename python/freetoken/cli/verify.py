@@ -48,9 +48,8 @@ def verify(
         _print_table(rows)
         print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
         if verdicts["showed nothing"]:
-            print(
-                "A row shows nothing unless drafts were both accepted and rejected. Is the drafter on? Try --prompts."
-            )
+            hint = "Try more --max-tokens, or --prompts." if any(row.drafted for row in rows) else "Is the drafter on?"
+            print(f"A row shows nothing unless drafts were both accepted and rejected. {hint}")
     raise typer.Exit(1 if verdicts["different"] else 0 if verdicts["identical"] else 2)
 
 

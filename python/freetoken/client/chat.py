@@ -21,7 +21,7 @@ class Conversation:
         self._fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Json] = []
-        self._answers, self._asides = Console(soft_wrap=True), Console(soft_wrap=True, stderr=True)
+        self._asides = Console(stderr=True)
 
     def clear(self) -> None:
         self._turns.clear()
@@ -31,16 +31,14 @@ class Conversation:
         self._asides.out(printable(text), style="dim", end=end, highlight=False)
 
     def say(self, text: str) -> None:
-        """Ctrl-C ends the reply, and what came of it is kept. A message that got no answer is forgotten."""
+        """If the reply is interrupted, what came of it is kept. A message that got no answer is forgotten."""
         asked, answer = {"role": "user", "content": text}, list[str]()
         try:
             ending = self._stream([*self._opening, *self._turns, asked], answer)
-        except KeyboardInterrupt:
-            ending = "interrupted"
         finally:
             if answer:
                 self._turns += [asked, {"role": "assistant", "content": "".join(answer)}]
-                self._answers.out("")
+                print(flush=True)
         self.aside(f"[{ending}]")
 
     def _stream(self, messages: list[Json], answer: list[str]) -> str:
@@ -59,7 +57,7 @@ class Conversation:
                     thinking = False
                 if content := delta.get("content"):
                     answer.append(content)
-                    self._answers.out(printable(content), end="", highlight=False)
+                    print(printable(content), end="", flush=True)  # Rich would turn tabs into spaces
         if not finish_reason:
             raise StartupError(f"{self._server.url} ended the stream before the reply")
         return ", ".join(_figures(timings) + ["cut off at its limit"] * (finish_reason == "length")) or finish_reason

@@ -18,7 +18,7 @@ class BadRequest(StartupError):
 
 class Connection:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._http = httpx.Client(
             headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
             timeout=httpx.Timeout(None, connect=10),
@@ -56,8 +56,11 @@ class Connection:
                 if response.is_error:
                     response.read()
                     kind = BadRequest if response.status_code in (400, 422) else StartupError
-                    raise kind(f"{self.url}{path} answered {response.status_code}: {_cause(response.content)}")
+                    hint = " (see --api-key)" * (response.status_code == 401)
+                    raise kind(f"{self.url}{path} answered {response.status_code}: {_cause(response.content)}{hint}")
                 yield response
+        except UnicodeEncodeError as error:
+            raise StartupError("the text to send has bytes that are not UTF-8") from error
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise StartupError(
                 f"no usable answer from {self.url} ({error}): is `freetoken serve` running there?"

@@ -81,13 +81,13 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)
 
     def random(self, *size: int) -> Tensor:
-        return torch.randn(size, generator=self._generator).to(self._device)
+        return torch.randn(size, generator=self._generator, dtype=torch.float32).to(self._device)
 
     def matmul(self, bits: int | None) -> Rows:
         x, weights = self.random(_MANY[-1], 1024), self.random(128, 1024).to(self._shape.dtype)
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            out = torch.zeros(end - first, len(weights), device=self._device)
+            out = x.new_zeros(end - first, len(weights))
             step = partial(kernels.matmul, x[first:end], kernels.pack(weights, bits=bits), out, accumulate=True)
             replay = kernels.capture(step) if first == 0 else step
             out.fill_(10)
@@ -100,7 +100,7 @@ class _Trial:
         table, gain = self.random(_FEW[-1], 512).to(self._shape.dtype), self.random(512)
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            new = partial(torch.empty, end - first, device=self._device)
+            new = partial(gain.new_empty, end - first)
             embedded, gated, normed = new(512), new(256), new(256, dtype=kernels.operand_dtype(table.dtype))
             kernels.embed(self._range(first, end), kernels.pack(table, bits=bits), embedded)
             kernels.norm_heads(embedded, gain[:128].view(2, -1), 1e-5)
@@ -116,7 +116,7 @@ class _Trial:
         weights = self.random(3 * EXPERT_ALIGN, 256).to(self._shape.dtype)
 
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            new = partial(torch.zeros, end - first, device=self._device)
+            new = partial(x.new_zeros, end - first)
             chosen, shares, products, out = new(2, dtype=torch.int32), new(2), new(2, 100).flatten(0, 1), new(100)
             kernels.route(logits[first:end], True, chosen, shares)
             kernels.matmul_experts(x[first:end], kernels.pack(weights, bits=bits), chosen, products)

@@ -53,7 +53,7 @@ class Decoder:
         self.dtype = dtype
         self.context = context
         self._original = original
-        self._no_bias = torch.zeros(config.hidden_size, device=kernels.device)
+        self._no_bias = torch.zeros(config.hidden_size, dtype=torch.float32, device=kernels.device)
 
         read = WeightReader(config, checkpoint, kernels, dtype, context)
         # Most of the harm of 4 bits is done in the head and in the first and last layers.

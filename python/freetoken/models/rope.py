@@ -78,7 +78,7 @@ def _yarn(rope: Rope, plain: Tensor, context: int) -> tuple[Tensor, float]:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    stretched = ((torch.arange(len(plain)) - first) / (last - first or 0.001)).clamp(0, 1)
+    stretched = ((torch.arange(len(plain), dtype=plain.dtype) - first) / (last - first or 0.001)).clamp(0, 1)
     usual = gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
     return torch.lerp(plain, plain / rope.factor, stretched), rope.attention_factor or usual
 
@@ -88,7 +88,7 @@ def _longrope(rope: Rope, plain: Tensor, context: int) -> tuple[Tensor, float]:
     trained = rope.original_max_position_embeddings
     factors = rope.long_factor if context > trained else rope.short_factor
     usual = math.sqrt(1 + math.log(max(rope.factor, 1), trained))
-    return plain / torch.tensor(factors), rope.attention_factor or usual
+    return plain / plain.new_tensor(factors), rope.attention_factor or usual
 
 
 _SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
@@ -106,7 +106,7 @@ def rope_table(rope: Rope | None, head_dim: int, context: int) -> Tensor:
 
     Pairs that are not rotated come last, and turn by nothing.
     """
-    table = torch.zeros(context + -context % _BLOCK, 2, head_dim // 2)
+    table = torch.zeros(context + -context % _BLOCK, 2, head_dim // 2, dtype=torch.float32)
     table[:, 0] = 1
     if rope:
         rotated = int(head_dim * rope.partial_rotary_factor)

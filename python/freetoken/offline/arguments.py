@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from freetoken.errors import RequestError
 from freetoken.server.body import parse_body
 from freetoken.server.openai import ChoicesAdapter
 from freetoken.settings import EngineSettings
@@ -32,7 +33,17 @@ def engine_settings(given: Mapping[str, Any]) -> EngineSettings:
 
 def request_body(kind: type[A], prompt: Mapping[str, Any], options: Mapping[str, Any]) -> A:
     _check_names(options, kind.model_fields.keys() - _NOT_OPTIONS)
-    return parse_body(json.dumps({**prompt, **options}, default=_plain).encode(), kind)
+    try:
+        raw = json.dumps(_plain({**prompt, **options}), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise RequestError("a text has a lone surrogate, which is no character") from None
+    return parse_body(raw, kind)
+
+
+def listed(items: Any, name: str) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"{name}: expected a list, but got {items!r:.60}")
+    return list(items.tolist() if hasattr(items, "tolist") else items)
 
 
 def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
@@ -43,7 +54,13 @@ def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """For NumPy's and torch's arrays and numbers."""
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"a request cannot hold a {type(value).__name__}")
-    return value.tolist()
+    """In JSON's types, from any sequence and from NumPy's and torch's arrays and numbers."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, bytes):
+        return list(map(_plain, value))
+    raise RequestError(f"a request cannot hold a value of type {type(value).__name__}")

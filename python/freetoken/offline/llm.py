@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from freetoken.errors import RequestError, StartupError
 from freetoken.hub import with_folders
 from freetoken.message import TextMsg
-from freetoken.offline.arguments import engine_settings, request_body
+from freetoken.offline.arguments import engine_settings, listed, request_body
 from freetoken.offline.batch import Job, run_batch
 from freetoken.offline.completion import Completion, completion_of
 from freetoken.offline.progress import progress_bar
@@ -49,7 +49,7 @@ class LLM:
         finally:
             torch.set_num_threads(torch_threads)
         self._encoder, self._vocabulary = Encoder(tokenizer, dialect, self._ready), Vocabulary(tokenizer)
-        self._next_uid = 0
+        self._next_uid, self._pid = 0, os.getpid()
 
     def __repr__(self) -> str:
         return f"<LLM: {self._ready.summary}>"
@@ -66,7 +66,7 @@ class LLM:
 
         `options` are the fields of /v1/completions. `each` gives every prompt some of its own, which win.
         """
-        given = [prompts] if isinstance(prompts, str) else _listed(prompts)
+        given = [prompts] if isinstance(prompts, str) else listed(prompts, "prompts")
         several = [given] if given and isinstance(given[0], Integral) else given
         return self._complete(CompletionBody, [{"prompt": [prompt]} for prompt in several], each, options, progress)
 
@@ -79,7 +79,7 @@ class LLM:
         **options: Any,
     ) -> list[Completion]:
         """Answer one conversation or many, as `generate` does. `options` are the fields of /v1/chat/completions."""
-        given = _listed(messages)
+        given = listed(messages, "messages")
         several = [given] if given and isinstance(given[0], Mapping) else given
         return self._complete(ChatBody, [{"messages": turns} for turns in several], each, options, progress)
 
@@ -91,9 +91,12 @@ class LLM:
         options: Options,
         progress: bool,
     ) -> list[Completion]:
-        if each is not None and len(each) != len(prompts):
-            raise ValueError(f"each: has {len(each)} entries, for {len(prompts)} prompts")
-        requests = [(prompt, {**options, **(each[index] if each else {})}) for index, prompt in enumerate(prompts)]
+        if os.getpid() != self._pid:
+            raise RuntimeError("an LLM's threads do not survive a fork: make one in each process")
+        own = [{}] * len(prompts) if each is None else listed(each, "each")
+        if len(own) != len(prompts) or not all(isinstance(entry, Mapping) for entry in own):
+            raise ValueError(f"each: must have a dictionary for each of the {len(prompts)} prompts")
+        requests = [(prompt, {**options, **entry}) for prompt, entry in zip(prompts, own, strict=True)]
         cancel = threading.Event()
         try:
             return self._thread.submit(self._run, kind, requests, progress, cancel).result()
@@ -129,9 +132,3 @@ class LLM:
             completion_of(body, TextMsg.joined(job.pieces), job.token_ids, job.error)
             for body, job in zip(bodies, jobs, strict=True)
         ]
-
-
-def _listed(items: Any) -> list[Any]:
-    if isinstance(items, str | bytes | Mapping):
-        raise TypeError(f"expected a list, but got {items!r:.60}")
-    return list(items.tolist() if hasattr(items, "tolist") else items)

@@ -18,7 +18,7 @@ from freetoken.server.engine import Engine
 from freetoken.server.errors import add_error_handlers
 from freetoken.server.handlers import Handlers
 from freetoken.server.lingering import Lingering
-from freetoken.server.openapi import Document
+from freetoken.server.openapi import ARRAY, OBJECT, STREAM, Document
 from freetoken.server.playground import add_playground
 from freetoken.server.responses import ResponsesBody
 from freetoken.server.tokens import DetokenizeBody, TokenizeBody
@@ -47,15 +47,22 @@ def create_app(engine: Engine, model: str, settings: ServerSettings, loopback: b
     handlers, document = Handlers(engine, model, not settings.served_model_name), Document(app)
 
     def route(
-        path: str, handler: Any, summary: str, body: type[Body] | None = None, example: Json | None = None
+        path: str,
+        handler: Any,
+        summary: str,
+        body: type[Body] | None = None,
+        example: Json | None = None,
+        reply: Json = OBJECT,
     ) -> None:
         add = partial(app.add_api_route, endpoint=handler, methods=["POST" if body else "GET"], response_model=None)
-        add(path, summary=summary, description=" ", operation_id=path, openapi_extra=document.operation(body, example))
+        extra = document.operation(body, example, reply)
+        add(path, summary=summary, description=" ", operation_id=path, openapi_extra=extra)
         add(path.removeprefix("/v1") if path.startswith("/v1") else f"/v1{path}", include_in_schema=False)
 
     for path, adapter, summary, example in _APIS:
-        route(path, partial(handlers.generate, adapter), summary, adapter, example)
-        route(f"{path}/render", partial(handlers.render, adapter), "Only the prompt's token ids", adapter, example)
+        route(path, partial(handlers.generate, adapter), summary, adapter, example, OBJECT | STREAM)
+        ids = ARRAY if adapter is CompletionBody else OBJECT
+        route(f"{path}/render", partial(handlers.render, adapter), "The prompt's token ids", adapter, example, ids)
     route("/v1/messages/count_tokens", handlers.count_tokens, "The length of a prompt", MessagesFields, _HELLO)
     route("/tokenize", handlers.tokenize, "Text or a conversation to token ids", TokenizeBody, {"prompt": "Hello!"})
     route("/detokenize", handlers.detokenize, "Token ids to text", DetokenizeBody, {"tokens": [100, 200]})

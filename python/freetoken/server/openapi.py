@@ -6,7 +6,9 @@ from pydantic.json_schema import models_json_schema
 from freetoken.server.body import Body, Json
 
 _REFERENCE = "#/components/schemas/{model}"
-_REPLY: Json = {"schema": {"type": ["object", "array"]}}
+OBJECT: Json = {"application/json": {"schema": {"type": "object"}}}
+ARRAY: Json = {"application/json": {"schema": {"type": "array"}}}
+STREAM: Json = {"text/event-stream": {"schema": {"type": "string"}}}
 _ERROR = {"type": "object", "required": ["message", "type"], "properties": {"message": {"type": "string"}}}
 _FAILURE = {"application/json": {"schema": {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}}}
 
@@ -17,14 +19,11 @@ class Document:
         self._routes = app.openapi
         app.openapi = self._whole  # type: ignore[method-assign]
 
-    def operation(self, body: type[Body] | None, example: Json | None = None) -> Json:
+    def operation(self, body: type[Body] | None, example: Json | None, reply: Json) -> Json:
         """For a route's `openapi_extra`."""
-        streams = (
-            {"text/event-stream": {"schema": {"type": "string"}}} if body and "stream" in body.model_fields else {}
-        )
         operation: Json = {
             "responses": {
-                "200": {"description": "The reply", "content": {"application/json": _REPLY} | streams},
+                "200": {"description": "The reply", "content": reply},
                 "4XX": {"description": "The request was refused", "content": _FAILURE},
                 "5XX": {"description": "The server is not serving, or has failed", "content": _FAILURE},
             }

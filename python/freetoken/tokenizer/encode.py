@@ -73,17 +73,18 @@ class Encoder:
 
     def convert(self, msg: ConvertMsg) -> ConvertedMsg:
         most = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
-        encoded = []
+        encoded, field = [], "tokens" if msg.to_text else "prompt"
         for prompt in msg.prompts:
             encoded.append(self._encode("prompt", prompt, most, msg.add_special_tokens)[0])
             if (count := sum(map(len, encoded))) > most:
-                raise too_long(count, most, "tokens" if msg.to_text else "prompt")
+                raise too_long(count, most, field)
+            if isinstance(prompt, list):
+                self._check_ids(field, prompt)
         if msg.to_text:
             return ConvertedMsg(msg.uid, [], [self._decode(ids) for ids in encoded])
         return ConvertedMsg(msg.uid, encoded)
 
     def _decode(self, ids: list[int]) -> str:
-        self._check_ids("tokens", ids)
         known = [token for token in ids if self._tokenizer.convert_ids_to_tokens(token) is not None]
         return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 

@@ -133,29 +133,29 @@ def _attend(
     tl.store(mixes + index[:, None] * HEAD_DIM + dim, mix, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "spread"])
 def _finish(
     positions: tl.tensor,
     totals: tl.tensor,
     mixes: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    spread: tl.tensor,
     heads: tl.tensor,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
-    SPREAD: tl.constexpr,
 ) -> None:
     row, head, dim = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4), tl.arange(0, DIMS)[None, :]
-    position = tl.load(positions + row)
+    shares, used = tl.minimum((tl.load(positions + row) + _STRETCH) // _STRETCH, spread), head < heads
     top, mass, mix = _empty(4, DIMS)
-    for share in tl.static_range(SPREAD):
-        index, used = (share * rows + row) * heads + head, (head < heads) & (share * _STRETCH <= position)
+    for share in tl.range(shares, loop_unroll_factor=4):
+        index = (share * rows + row) * heads + head
         share_top = tl.load(totals + 2 * index, used, other=_NOTHING)
         share_mass = tl.load(totals + 2 * index + 1, used, other=0.0)
         share_mix = tl.load(mixes + index[:, None] * HEAD_DIM + dim, used[:, None] & (dim < HEAD_DIM), other=0.0)
         top, mass, mix = _merge(top, mass, mix, share_top, share_mass, share_mix)
     mix /= tl.where(mass == 0, 1.0, mass)[:, None]  # padding has no keys
-    tl.store(out + (row * heads + head)[:, None] * HEAD_DIM + dim, mix, (head < heads)[:, None] & (dim < HEAD_DIM))
+    tl.store(out + (row * heads + head)[:, None] * HEAD_DIM + dim, mix, used[:, None] & (dim < HEAD_DIM))
 
 
 def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: float, out: Tensor, window: int) -> None:
@@ -175,5 +175,5 @@ def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: fl
         enable_fp_fusion=False,
     )
     _finish[rows, triton.cdiv(heads, 4)](
-        batch.positions, totals, mixes, out, rows, heads, head_dim, dims, spread, enable_fp_fusion=False
+        batch.positions, totals, mixes, out, rows, spread, heads, head_dim, dims, enable_fp_fusion=False
     )

@@ -1,13 +1,17 @@
 """Running the kernels with no card, under TRITON_INTERPRET=1. That is right for float16 and float32, not bfloat16."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 _patch_tensor = interpreter._patch_lang_tensor
 _patch_language, _launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+_numpy_type = interpreter._get_np_dtype
+_cached_numpy_type = cache(_numpy_type)
 _patched_for: set[str] = set()  # modules, during this launch
 
 
@@ -36,7 +40,13 @@ def _launch_afresh(*args: Any, **kwargs: Any) -> Any:
     return _launch(*args, **kwargs)
 
 
+def _numpy_type_once(kind: Any) -> Any:
+    """The interpreter builds its table of types for each question. Only scalar types can be hashed."""
+    return _cached_numpy_type(kind) if type(kind) is tl.dtype else _numpy_type(kind)
+
+
 def mend_interpreter() -> None:
+    interpreter._get_np_dtype = _numpy_type_once
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_tensor = _patch_tensor_and_index
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_language_once, _launch_afresh

@@ -56,17 +56,21 @@ async function ask(comparing) {
   node.append(Object.assign(element("p", "asked", asked), { dir: "auto" }), row);
   $("#turns").append(node);
   draft.value = "";
+  if (matchMedia("(pointer: fine)").matches) draft.focus(); // on a phone, the keyboard would hide the reply
   setRunning(new AbortController());
   node.scrollIntoView({ block: "end" });
+  let worthKeeping = true;
   try {
     await (comparing ? compare(replies, fields, node) : fill(replies[0], fields));
   } catch (error) {
     if (error.name !== "AbortError") report(error);
+    for (const reply of replies) reply.breakOff();
+    worthKeeping = !again && replies[0].tokens.length; // a fragment must not replace a whole answer
   }
-  if (node.isConnected && replies[0].tokens.length) {
+  if (node.isConnected && worthKeeping) {
     again?.node.remove();
     turns = [...history, { asked, answer: replies[0].content, node }];
-  } else if (node.isConnected) { // nothing came of it, so the message goes back to where it was typed
+  } else if (node.isConnected) { // the message goes back to where it was typed
     node.remove();
     draft.value = [again ? "" : asked, draft.value].filter(Boolean).join("\n");
   }
@@ -76,8 +80,8 @@ async function ask(comparing) {
 
 function setRunning(controller) {
   running = controller;
-  $("#send").hidden = $("#compare").hidden = Boolean(running);
-  $("#stop").hidden = !running;
+  $("#send").disabled = $("#compare").disabled = Boolean(running);
+  $("#stop").disabled = !running;
   $("#turns").ariaBusy = Boolean(running);
   if (running) $("#problem").hidden = true;
 }
@@ -89,13 +93,15 @@ function openSettings() {
 
 function report(error) {
   const cause = error instanceof Refusal ? error.message : "the server cannot be reached";
-  Object.assign($("#problem"), { textContent: `Error: ${cause}`, hidden: false });
+  const textContent = error.status === 401 && !key() ? "This server needs its API key." : `Error: ${cause}`;
+  Object.assign($("#problem"), { textContent, hidden: false });
   if (error.status === 401) openSettings().elements.key.focus();
 }
 
 async function showModel() {
   try {
-    $("#model").textContent = await modelName(key());
+    $("#model").title = await modelName(key());
+    $("#model").textContent = $("#model").title.split("/").filter(Boolean).at(-1);
     $("#problem").hidden = true;
   } catch (error) {
     report(error);

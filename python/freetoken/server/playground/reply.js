@@ -2,7 +2,7 @@
 
 const SOURCES = {
   target: "the model itself",
-  model: "draft model",
+  model: "draft model or copy",
   lookup: "lookup in this chat",
   replies: "lookup in earlier replies",
 };
@@ -15,6 +15,7 @@ export class Reply {
   content = "";
   tokens = [];
   timings = null;
+  #ended = false;
   #counts = new Map();
   #node = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
 
@@ -35,8 +36,14 @@ export class Reply {
       this.#counts.set(source, (this.#counts.get(source) ?? 0) + 1);
     }
     this.timings = trace.timings;
+    this.#ended = Boolean(ending);
     this.#showFigures(ending);
     this.#showLegend();
+  }
+
+  /** It will get no more, although it had not ended. */
+  breakOff() {
+    if (this.timings && !this.#ended) this.#part(".figures").append(" · interrupted");
   }
 
   #part(selector) {
