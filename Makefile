@@ -9,7 +9,7 @@ serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -208,3 +208,13 @@ def test_the_front_end_imports_no_torch():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fastapi" in modules
     assert "torch" not in modules
+
+
+def test_a_child_whose_folder_went_with_its_parent_ends_quietly(tmp_path):
+    """Here the thread that watches the parent never gets its turn."""
+    code = (
+        "import freetoken.child as c, threading; threading.Thread.start = id; c.run_child(lambda _, p: open(p.failure))"
+    )
+    command = [sys.executable, "-c", code, "{}", "child", tmp_path / "gone"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    assert (done.returncode, done.stderr) == (1, b"")

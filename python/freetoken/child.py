@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import sys
@@ -41,7 +42,11 @@ def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
     threading.Thread(target=_exit_with_parent, args=[post.folder], daemon=True).start()
     try:
         serve(settings, post)
-    except StartupError as error:
+    except Exception as error:
+        if select.select([sys.stdin], [], [], 0)[0]:  # the parent has gone, and a sibling has taken the folder away
+            _exit_with_parent(post.folder)
+        if not isinstance(error, StartupError):
+            raise
         post.failure.write_text(str(error), errors="backslashreplace")
         sys.exit(1)
 

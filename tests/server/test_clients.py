@@ -166,7 +166,7 @@ def test_the_openapi_document_has_every_field_and_examples_that_work(server):
     document = server.http.get("/openapi.json").json()
     assert {"tools", "speculation", "top_k"} <= document["components"]["schemas"]["ChatBody"]["properties"].keys()
     posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item}
-    assert len(posts) == 7
+    assert len(posts) == 11
     for path, operation in posts.items():
         example = operation["requestBody"]["content"]["application/json"]["example"]
         assert server.post(path, **example, stop=" ").status_code == 200
