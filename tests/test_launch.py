@@ -211,10 +211,8 @@ def test_the_front_end_imports_no_torch():
 
 
 def test_a_child_whose_folder_went_with_its_parent_ends_quietly(tmp_path):
-    """Here the thread that watches the parent never gets its turn."""
-    code = (
-        "import freetoken.child as c, threading; threading.Thread.start = id; c.run_child(lambda _, p: open(p.failure))"
-    )
+    never_watching = "import threading; threading.Thread.start = lambda _: None"
+    code = f"from freetoken.child import run_child; {never_watching}; run_child(lambda _, post: open(post.heartbeat))"
     command = [sys.executable, "-c", code, "{}", "child", tmp_path / "gone"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")
