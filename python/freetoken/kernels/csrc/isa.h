@@ -51,7 +51,6 @@ struct MatmulTile {
   bool accumulate;
   const char* upcoming;  // left weights to prefetch, and their right twins, at an even pace while multiplying
   int64_t upcoming_bytes;
-  bool fleeting;  // whether they may skip the outer caches
 };
 
 // A few queries of one sequence that share a KV head.
@@ -71,11 +70,13 @@ struct AttentionTile {
 
 struct Isa {
   const char* name;
-  int tile_rows, panel_width;
+  int tile_rows, twin_rows, panel_width;
   // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
   void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply)(const MatmulTile& tile);
-  // The same for weights of 4 or 8 bits, and making such a strip from one of `dtype`.
+  // The same bits for two panels at once, and up to `twin_rows` rows, which may be 0.
+  void (*multiply_twins)(const MatmulTile& first, const MatmulTile& second);
+  // Likewise for weights of 4 or 8 bits, and making such a strip from one of `dtype`.
   void (*quantize)(Dtype dtype, const void* strip, int64_t depth, int bits, void* out);
   void (*stage_integers)(int bits, const float* x, int rows, int64_t inputs, void* staged);
   void (*multiply_integers)(int bits, const MatmulTile& tile);

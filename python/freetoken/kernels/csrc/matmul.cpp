@@ -10,8 +10,8 @@ namespace {
 // Tiles that take turns on a panel before the next: few enough that their rows stay in the L2 cache.
 constexpr int64_t kBlockTiles = 8;
 
-// Prefetching past the outer caches gains 3% on AMD's cores. It has been measured on no others.
-bool likes_fleeting_prefetch() {
+// Twin tiles prefetch past the outer caches. They gain on AMD's cores, and have been measured on no others.
+bool likes_twins() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd");
 #else
@@ -25,15 +25,15 @@ void stage(const Isa& isa, const Matrix& matrix, const float* x, int rows, float
 }
 
 // One tile: a panel's outputs, from `column` of `out`. It is tile `turn` of the `turns` that will use the panel.
-void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* staged, Rows out, int64_t column,
-              bool accumulate, int64_t turn, int64_t turns) {
+MatmulTile tile_of(const Matrix& matrix, int64_t panel, const float* staged, Rows out, int64_t column, bool accumulate,
+                   int64_t turn = 0, int64_t turns = 1) {
   // Tiles share out the prefetching of the next panel, so that memory stays busy while they work from the cache.
   // A lone tile looks only a little way ahead, and less if it has little to do.
   const bool alone = turns == 1;
   const int64_t share = matrix.strip_bytes() / turns;
   const int64_t near = 512 * std::min<int64_t>(out.count + (matrix.bits > 0), 4);
   const int64_t ahead = alone ? near : matrix.strip_bytes() + turn * share;
-  const MatmulTile tile = {
+  return {
       .dtype = matrix.dtype,
       .rows = static_cast<int>(out.count),
       .columns = static_cast<int>(std::min(matrix.panel_width, out.width - column)),
@@ -46,8 +46,10 @@ void multiply(const Isa& isa, const Matrix& matrix, int64_t panel, const float* 
       .accumulate = accumulate,
       .upcoming = matrix.strip(2 * panel) + ahead,
       .upcoming_bytes = share,
-      .fleeting = alone && likes_fleeting_prefetch(),
   };
+}
+
+void multiply(const Isa& isa, const Matrix& matrix, const MatmulTile& tile) {
   matrix.bits ? isa.multiply_integers(matrix.bits, tile) : isa.multiply(tile);
 }
 
@@ -67,14 +69,25 @@ void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accum
     stage(isa, matrix, x[first_row(tile)], rows_in(tile), staged + first_row(tile) * depth);
   });
 
+  if (x.count > 0 && x.count <= isa.twin_rows && !matrix.bits && likes_twins()) {
+    const int64_t half = ceil_div(panels, 2);  // twins lie far apart, so that each stream goes on into the next task
+    const auto tile = [&](int64_t panel) {
+      return tile_of(matrix, first_panel + panel, staged, out, panel * matrix.panel_width, accumulate);
+    };
+    return context.pool.for_each_in_streams(half, [&](int64_t panel) {
+      panel + half < panels ? isa.multiply_twins(tile(panel), tile(panel + half)) : isa.multiply(tile(panel));
+    });
+  }
+
   // A task is one block of tiles times one panel.
   context.pool.for_each_in_streams(blocks * panels, [&](int64_t task) {
     const int64_t block = task / panels, panel = task % panels;
     const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
     for (int64_t tile = first; tile < end; ++tile) {
       const Rows rows = {out[first_row(tile)], rows_in(tile), out.width};
-      multiply(isa, matrix, first_panel + panel, staged + first_row(tile) * depth, rows, panel * matrix.panel_width,
-               accumulate, tile - first, end - first);
+      multiply(isa, matrix,
+               tile_of(matrix, first_panel + panel, staged + first_row(tile) * depth, rows, panel * matrix.panel_width,
+                       accumulate, tile - first, end - first));
     }
   });
 }
@@ -93,7 +106,7 @@ void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows 
     context.pool.for_each(count, 1, [&](int64_t i, int) {
       const Rows one = {out[row], 1, out.width};
       const int64_t panel = panels[i].second;
-      multiply(context.isa, matrix, panel, staged, one, panel * matrix.panel_width, false, 0, 1);
+      multiply(context.isa, matrix, tile_of(matrix, panel, staged, one, panel * matrix.panel_width, false));
     });
   }
 }

@@ -11,6 +11,7 @@ namespace {
 constexpr int kPanelVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 4 / kPanelVectors;
+constexpr int kTwinRows = kLanes == 8 ? kTileRows / 2 : 0;  // two panels at once have been measured only with AVX2
 constexpr int kStrip = kPanel / 2;
 
 // Reads a panel's two strips in step.
@@ -132,15 +133,25 @@ inline void store_tile(const MatmulTile& tile, const Vec (*results)[kPanelVector
   }
 }
 
+template <int Rows>
+[[gnu::always_inline]] inline void store_sums(const MatmulTile& tile, const Vec (&sums)[Rows][kPanelVectors]) {
+  Vec results[Rows][kPanelVectors];  // a copy, because indexing `sums` by a variable would put it in memory
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
+  }
+  store_tile(tile, results);
+}
+
+template <class T>
+constexpr int kLines = ceil_div(4 * kStrip * sizeof(T), kCacheLine);  // in a strip, for four inputs
+
 template <class T, int Rows>
 [[gnu::noinline]] void multiply_tile(const MatmulTile& tile) {
   // A tile with little to do for each cache line is fastest when the hardware prefetches, and it only needs help
   // over page boundaries. Prefetching every line costs it a fifth of its rate, and gains the others as much.
   constexpr bool kLight = kLanes == 16 && Rows * Format<T>::kOpsPerPair <= 2 * sizeof(T);
-  constexpr int kLines = ceil_div(4 * kStrip * sizeof(T), kCacheLine);  // in a strip, for four inputs
-  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 4 * kLines), apart = tile.apart;
+  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 4 * kLines<T>), apart = tile.apart;
   const char* upcoming = tile.upcoming;
-  const bool fleeting = kLanes == 8 && Rows <= 2 && tile.fleeting;
 
   const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
   PanelCursor<T> weights(tile);
@@ -149,21 +160,43 @@ template <class T, int Rows>
     if constexpr (kLight) prefetch_both(weights.left + 16384 / sizeof(T), apart);
     _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
       if constexpr (!kLight) {
-        UNROLL for (int line = 0; line < kLines; ++line, upcoming += pace) {
-          fleeting ? prefetch_both<0>(upcoming, apart) : prefetch_both(upcoming, apart);
-        }
+        UNROLL for (int line = 0; line < kLines<T>; ++line, upcoming += pace) prefetch_both(upcoming, apart);
       }
       UNROLL for (int pair = 0; pair < 2; ++pair, weights.left += 2 * kStrip) {
         Format<T>::add_pair(sums, x + k + 2 * pair, weights);
       }
     }
   }
+  store_sums(tile, sums);
+}
 
-  Vec results[Rows][kPanelVectors];  // a copy, because indexing `sums` by a variable would put it in memory
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
+// With few rows, each multiply-add waits for the one before it. Two panels have twice the sums, and four streams.
+template <class T, int Rows>
+[[gnu::noinline]] void multiply_twin_tiles(const MatmulTile& first, const MatmulTile& second) {
+  constexpr int kAhead = 256;
+  const auto* x = static_cast<const typename Format<T>::Staged*>(first.staged);
+  PanelCursor<T> weights[] = {PanelCursor<T>(first), PanelCursor<T>(second)};
+  Vec sums[2][Rows][kPanelVectors] = {};
+  for (int64_t block = 0; block < first.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
+    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
+      UNROLL for (int twin = 0; twin < 2; ++twin) {
+        UNROLL for (int line = 0; line < kLines<T>; ++line) {
+          prefetch_both<0>(weights[twin].left + (kAhead + line * kCacheLine) / sizeof(T), first.apart);
+        }
+        UNROLL for (int pair = 0; pair < 2; ++pair, weights[twin].left += 2 * kStrip) {
+          Format<T>::add_pair(sums[twin], x + k + 2 * pair, weights[twin]);
+        }
+      }
+    }
   }
-  store_tile(tile, results);
+  store_sums(first, sums[0]);
+  store_sums(second, sums[1]);
+}
+
+void multiply_twins(const MatmulTile& first, const MatmulTile& second) {
+  dispatch(first.dtype, [&]<class T>() {
+    with_constant<(kTwinRows ? kTwinRows : 1)>(first.rows, [&]<int Rows>() { multiply_twin_tiles<T, Rows>(first, second); });
+  });
 }
 
 void multiply(const MatmulTile& tile) {

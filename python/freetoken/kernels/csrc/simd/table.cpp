@@ -11,8 +11,8 @@
 namespace freetoken {
 
 extern const Isa ISA = {
-    NAME_OF(ISA), kTileRows, kPanel, stage, multiply, quantize, stage_integers, multiply_integers,
-    attend, rms_norm, glu, row_max, exp_sum,
+    NAME_OF(ISA), kTileRows, kTwinRows, kPanel, stage, multiply, multiply_twins, quantize, stage_integers,
+    multiply_integers, attend, rms_norm, glu, row_max, exp_sum,
 };
 
 }  // namespace freetoken
