@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from freetoken.models import families
-from freetoken.models.config import load_config
+from freetoken.models.config_json import load_config
 from tests.support.engine import fix_costs, oracle, real_scheduler, request, run
 from tests.support.models import FAMILIES, TINY_VOCAB, assert_generates_as_transformers, edit_json, save_tiny_llama
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from freetoken.errors import StartupError
-from freetoken.models.config import load_config
+from freetoken.models.config_json import load_config
 from freetoken.models.generation import load_generation
 from freetoken.models.rope import read_rope, rope_table
 from tests.support.engine import real_scheduler

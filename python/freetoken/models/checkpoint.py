@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freetoken.errors import StartupError
 from freetoken.files import read_json
-from freetoken.logs import Progress
+from freetoken.models.progress import Progress
 
 
 class _Index(msgspec.Struct):

@@ -8,7 +8,7 @@ from freetoken.errors import NotNative
 from freetoken.kernels.check import ModelShape
 from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
 from freetoken.models.checkpoint import Checkpoint
-from freetoken.models.config import load_config
+from freetoken.models.config_json import load_config
 from freetoken.models.decoder import Decoder
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
