@@ -1,6 +1,7 @@
 """What the launcher's child processes do first and last."""
 
 import contextlib
+import gc
 import os
 import select
 import shutil
@@ -54,8 +55,11 @@ def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
     """Whatever goes wrong within ends start-up with one line."""
+    gc.disable()  # imports make many objects and little garbage; walking them again and again is slow
     try:
         yield
+        gc.freeze()
+        gc.enable()
     except StartupError:
         raise
     except MemoryError as error:

@@ -4,8 +4,6 @@ import json
 import logging
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from msgspec.structs import asdict, replace
 
 from freetoken.child import run_child
@@ -33,6 +31,9 @@ def find_model(model: str, revision: str | None = None, weights: bool = True, co
 
 
 def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # slow, and a folder needs none of it
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except GatedRepoError as error:

@@ -78,4 +78,4 @@ def test_help_and_the_version_import_nothing_heavy(flag, answer):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert answer in done.stdout
-    assert imported & {"typer", "torch", "transformers", "numpy", "fastapi", "httpx", "rich"} == {"typer"}
+    assert imported & {"typer", "torch", "transformers", "numpy", "pydantic", "fastapi", "httpx", "rich"} == {"typer"}

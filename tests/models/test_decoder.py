@@ -4,12 +4,12 @@ from statistics import fmean
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from freetoken.client.bench import OWN_PROMPTS
 from freetoken.client.prompts import read_prompts
 from tests.support.engine import real_scheduler, request, run
-from tests.support.models import assert_generates_as_transformers
+from tests.support.models import assert_generates_as_transformers, in_transformers
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
@@ -32,7 +32,7 @@ def test_smollm2_matches_transformers_in_float32_with_drafts_on(smol):
     scheduler = real_scheduler(smol, dtype="float32", drafter="lookup", draft_tokens=4)
     results = run(scheduler, *(request(uid, prompt, max_tokens=40, logprobs=5) for uid, prompt in enumerate(prompts)))
 
-    model = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    model = in_transformers(smol)
     for prompt, result in zip(prompts, results, strict=True):
         assert_generates_as_transformers(model, prompt, result, 40, 1e-3)
     assert results[0].finish_reason == "stop"

@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, SynthIDTextWatermarkingConfig
+from transformers import AutoTokenizer, SynthIDTextWatermarkingConfig
 
 from tests.support.engine import real_scheduler, request, run
-from tests.support.models import TINY_VOCAB, WATERMARK, save_watermark
+from tests.support.models import TINY_VOCAB, WATERMARK, in_transformers, save_watermark
 
 PAD = 7  # after a reply that has ended
 CASES = {
@@ -38,7 +38,7 @@ def subject(request, tmp_path_factory):
     marks = {False: None, True: save_watermark(tmp_path_factory.mktemp("mark"))}
     schedulers = {marked: real_scheduler(folder, watermark=path, **settings) for marked, path in marks.items()}
     bare = unprocessed(schedulers[False], prompts, length)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), schedulers, prompts, length, bare
+    return in_transformers(folder), schedulers, prompts, length, bare
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from freetoken.message import Constraint, ErrorMsg
 from freetoken.sampling.grammar import Grammar
 from freetoken.tokenizer.outline import translate
-from tests.support.engine import drafting, oracle, real_scheduler, request, run, scripted_scheduler
+from tests.support.engine import drafting, each_alone, oracle, real_scheduler, request, run, scripted_scheduler
 from tests.support.models import save_watermark
 
 EOS, VOCAB = 256, 260
@@ -61,7 +61,7 @@ def mixtures_match(folder, mark, seen, asked, marked, rows, slack, length, right
         for uid, (prompt, each) in enumerate(asked)
     ]
     watermark = mark if marked else None
-    expected = [run(real_scheduler(folder, watermark=watermark), msg)[0] for msg in requests]
+    expected = each_alone(folder, watermark, requests)
     speculator = oracle(requests, expected, right, length, VOCAB)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}

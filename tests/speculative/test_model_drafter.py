@@ -12,7 +12,7 @@ from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
 from freetoken.speculative.cost import Pace, StepCost
 from tests.scheduler.test_controls import controls, prompts
-from tests.support.engine import fix_costs, real_scheduler, request, run
+from tests.support.engine import each_alone, fix_costs, real_scheduler, request, run
 from tests.support.models import save_tiny_llama, save_watermark
 
 
@@ -41,7 +41,7 @@ def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
         for scale in [1.7 if "negative" in each else 1.0]
     ]
     watermark = mark if marked else None
-    expected = [run(real_scheduler(folder, watermark=watermark), msg)[0] for msg in requests]
+    expected = each_alone(folder, watermark, requests)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
     scheduler = real_scheduler(folder, watermark=watermark, **drafting, **limits)

@@ -1,10 +1,13 @@
 """Driving a scheduler without sockets."""
 
 import random
+import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
+from msgspec.structs import replace
 
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.sampling.sampler import SamplingSetup
@@ -65,6 +68,15 @@ def real_scheduler(folder, kernels=None, speculator=None, **settings):
     assert (kernels.name if kernels else "cpu-") in ready.summary
     scheduler.speculator = speculator or scheduler.speculator
     return scheduler
+
+
+_plain_scheduler = cache(real_scheduler)
+
+
+def each_alone(folder, watermark, requests):
+    """With no drafts, and under new salts, so that nothing comes from a cache."""
+    salted = (replace(msg, params=replace(msg.params, cache_salt=uuid.uuid4().hex)) for msg in requests)
+    return [run(_plain_scheduler(folder, watermark=watermark), msg)[0] for msg in salted]
 
 
 class ScriptedModel:

@@ -58,6 +58,14 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in drop} | changes))
 
 
+def in_transformers(folder):
+    """In float32. The same weights stored column by column are quicker for torch to multiply by a few rows."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data = weight.data.t().contiguous().t()
+    return model
+
+
 def assert_generates_as_transformers(model, prompt, result, tokens, tolerance):
     expected = model.generate(
         torch.tensor([prompt]), max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True

@@ -1,6 +1,5 @@
 """The scheduler process."""
 
-import gc
 import logging
 import time
 
@@ -14,7 +13,6 @@ log = logging.getLogger("freetoken.scheduler")
 
 
 def serve(settings: EngineSettings, post: Post) -> None:
-    gc.disable()  # torch's import makes many objects and little garbage; walking them again and again is slow
     with loading("the model"):
         from freetoken.scheduler.build import build_scheduler
         from freetoken.scheduler.status import INTERVAL_S, Status
@@ -23,8 +21,6 @@ def serve(settings: EngineSettings, post: Post) -> None:
     inbox, server = Inbox(post.folder, post.name), Outbox(post.folder, "server")
     tokenizers, heartbeat = ToTokenizers(post.folder, settings.tokenizer_workers), Heartbeat(post.heartbeat)
     status = Status(scheduler.totals, scheduler.pool)
-    gc.freeze()
-    gc.enable()
     tokenizers.broadcast(ready)
 
     while True:
