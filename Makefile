@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
 
-.PHONY: serve test lint sanitize installs container install
+.PHONY: serve test test-gpu lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --ignore tests/gpu $(ARGS)
+
+test-gpu: install  ## the Triton back end's tests, which need no card
+	$(PYTEST) tests/gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
