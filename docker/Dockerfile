@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f docker/Dockerfile --target cpu -t freetoken .
 # The targets are cpu (the default), cuda and router. docs/deployment.md has the rest.
 
-# Any Debian or Ubuntu whose python3 is 3.11 or newer.
+# It needs apt, and a python3 of 3.11 or newer there.
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS base

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message, TextMsg
+from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, TextMsg
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.tokenizer.detokenize import Reply
 
@@ -19,10 +19,9 @@ class Job:
     pieces: list[TextMsg] = field(default_factory=list)
     error: str | None = None
 
-    def take(self, msg: Message) -> None:
+    def take(self, msg: DetokenizeMsg | ErrorMsg) -> None:
         if isinstance(msg, ErrorMsg):
             self.error, msg = msg.message, DetokenizeMsg(msg.uid, [], finished=True, finish_reason="abort")
-        assert isinstance(msg, DetokenizeMsg)
         self.token_ids += msg.token_ids
         self.pieces.append(self.reply.extend(msg))
 

@@ -49,7 +49,7 @@ class LLM:
         finally:
             torch.set_num_threads(torch_threads)
         self._encoder, self._vocabulary = Encoder(tokenizer, dialect, self._ready), Vocabulary(tokenizer)
-        self._next_uid, self._pid = 0, os.getpid()
+        self._pid = os.getpid()
 
     def __repr__(self) -> str:
         return f"<LLM: {self._ready.summary}>"
@@ -117,12 +117,11 @@ class LLM:
                 return []
             try:
                 body = request_body(kind, prompt, options)
-                msg = replace(body.to_engine(self._ready.defaults), uid=self._next_uid, request_id=str(index))
+                msg = replace(body.to_engine(self._ready.defaults), uid=len(jobs), request_id=str(index))
                 jobs += [Job(*choice) for choice in prepare(msg, self._encoder, self._vocabulary)]
             except RequestError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
             bodies += [body] * msg.choices
-            self._next_uid += msg.choices
         with progress_bar(self._scheduler.totals, len(jobs), shown=progress) as advance:
             for ended in run_batch(self._scheduler, jobs, cancel.is_set):
                 advance(ended)

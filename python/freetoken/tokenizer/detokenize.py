@@ -75,13 +75,17 @@ class Reply:
                 break
         self._record(msg, len(pieces))
 
-        if msg.finished and not self._splitter.ended and (rest := self._add(b"", out.parts, last=True)) and pieces:
-            pieces[-1].text += rest
+        if msg.finished and not self._splitter.ended:
+            rest = self._add(b"", out.parts, last=True)
+            if pieces:
+                pieces[-1].text += rest
         if msg.finished or self._splitter.ended:
             reason = "stop" if self._splitter.ended else msg.finish_reason or "stop"
             self.finish_reason = "tool_calls" if reason == "stop" and self._splitter.called else reason
             out.finish_reason, out.usage, out.stop_string = self.finish_reason, self.usage, self._splitter.stops.found
-        out.parts, out.trace = joined(out.parts), self._trace(pieces, msg.drafters) if self._traced else None
+        if self._traced:
+            out.trace = self._trace(pieces, msg.drafters)
+        out.parts = joined(out.parts)
         return out
 
     def _speaks(self, token: int) -> bool:
