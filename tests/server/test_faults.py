@@ -11,10 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import server as support
 from tests.support.faults import SLOW_TOKEN, UNLUCKY_PROMPT, injecting
-from tests.support.server import ENDLESS, Server, eventually
+from tests.support.server import Server, eventually
 
 POISON = 666
+ENDLESS = support.ENDLESS | {"logit_bias": {POISON: -100}}  # or it would sample that in the end, and fail
 TEMPLATE = "{% for m in messages %}{{ 1 / 0 if m.content == 'boom' else m.content }}{% endfor %}"
 REPEATING = {"prompt": "Hi", "logit_bias": {"260": 100}, "max_tokens": 20}
 
