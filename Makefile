@@ -10,10 +10,10 @@ serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
 
 test: install
-	$(PYTEST) --ignore tests/gpu $(ARGS)
+	$(PYTEST) --ignore tests/kernels/cuda $(ARGS)
 
 test-gpu: install  ## the Triton back end's tests, which need no card
-	$(PYTEST) tests/gpu $(ARGS)
+	$(PYTEST) tests/kernels/cuda $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ sanitize: install  ## the kernels' tests under AddressSanitizer
 	  -Ccmake.define.CMAKE_CXX_FLAGS="-fsanitize=address -fno-omit-frame-pointer" .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture=sys \
-	  tests/kernels tests/models/test_families.py -k "not reference"
+	  tests/kernels --ignore tests/kernels/cuda tests/models/test_families.py -k "not reference"
 
 installs: install  ## from an sdist, a wheel and git, each as far as a chat reply
 	$(BIN)/pytest tests/installs.py

@@ -10,13 +10,13 @@ from msgspec import structs
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
-from freetoken.hub import find_model
+from freetoken.chat.outline import translate
+from freetoken.engine.build import build_scheduler
 from freetoken.message import Constraint, GenerateMsg, SamplingParams
+from freetoken.runtime.hub import find_model
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
-from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import DEFAULT_MODEL, EngineSettings
 from freetoken.tokenizer.load import load_tokenizer
-from freetoken.tokenizer.outline import translate
 
 TOKENS = 20
 PROMPT = "The lighthouse keeper wrote down everything that he saw that winter, and this is how his story began. "

@@ -8,8 +8,8 @@ from pathlib import Path
 from rich.progress import track
 
 from benchmark.common import fresh_prompt, ratios, report, serving, time_reply
-from freetoken.hub import find_model
 from freetoken.models.loading import ModelSource
+from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 from freetoken.tokenizer.load import load_tokenizer
 

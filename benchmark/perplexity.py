@@ -7,9 +7,9 @@ from pathlib import Path
 from rich.progress import track
 
 from freetoken.client.prompts import read_prompts
-from freetoken.hub import find_model
+from freetoken.engine.build import build_scheduler
 from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
-from freetoken.scheduler.build import build_scheduler
+from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL, EngineSettings, QuantizationName
 from freetoken.tokenizer.load import load_tokenizer
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from rich.progress import track
 
 from benchmark.common import fresh_prompt, ratios, report, serving, time_reply
-from freetoken.hub import find_model
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config_json import load_config
+from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 
 SHORT_PROMPT, LONG_PROMPT, REPLY = 32, 512, 32

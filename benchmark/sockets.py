@@ -12,9 +12,9 @@ import psutil
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token, serving
-from freetoken.hub import find_model
+from freetoken.engine.build import build_scheduler
 from freetoken.message import GenerateMsg, SamplingParams
-from freetoken.scheduler.build import build_scheduler
+from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL, EngineSettings
 
 PROMPT, TOKENS = [504], 9

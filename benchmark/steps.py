@@ -18,12 +18,12 @@ import torch
 from rich.progress import track
 
 from benchmark.common import ratios, report
-from freetoken.host import default_threads
-from freetoken.hub import find_model
+from freetoken.engine.model_runner import Runner, Span
 from freetoken.kernels.cpu import CpuKernels
+from freetoken.kv_cache.page_pool import pages_for
 from freetoken.models.loading import ModelSource
-from freetoken.models.pages import pages_for
-from freetoken.models.runner import Runner, Span
+from freetoken.runtime.host import default_threads
+from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 
 ROWS = (1, 2, 4, 8, 16)

@@ -13,8 +13,8 @@ import msgspec
 from rich.progress import track
 
 from benchmark.common import serving
-from freetoken.files import read_text
-from freetoken.hub import find_model
+from freetoken.runtime.files import read_text
+from freetoken.runtime.hub import find_model
 from freetoken.sampling.detection import detect
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
 from freetoken.settings import DEFAULT_MODEL

@@ -5,12 +5,14 @@ import torch
 from hypothesis import settings
 from transformers import AutoTokenizer
 
-from freetoken.hub import find_model
 from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.runtime.hub import find_model
 from tests.support.models import SMOL, save_tiny_byte_llama, save_tiny_llama
 from tests.support.server import Server
+
+pytest_plugins = ["tests.support.tokenizers"]
 
 settings.register_profile("default", deadline=None, derandomize=True)
 settings.load_profile("default")

@@ -41,9 +41,17 @@ class Stages:
         self._env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "TRITON_INTERPRET": "0" if card else "1"}
 
     def test(self, name: str, *options: str) -> None:
-        file = f"tests/gpu/test_{name}.py"
+        file = f"tests/kernels/cuda/test_{name}.py"
         self._run(
-            file, self._tests_deadline, "pytest", file, "-qm", "gpu", "--tb=short", "--confcutdir=tests/gpu", *options
+            file,
+            self._tests_deadline,
+            "pytest",
+            file,
+            "-qm",
+            "gpu",
+            "--tb=short",
+            "--confcutdir=tests/kernels/cuda",
+            *options,
         )
 
     def measure(self, name: str) -> None:

@@ -10,8 +10,8 @@ import httpx
 
 from benchmark.common import serving
 from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
+from freetoken.engine.build import build_scheduler
 from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams, Totals
-from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 
 from benchmark.common import seconds_per_token
 from benchmark.gpu.size import DEVICE, DTYPE, KERNELS, ON_CARD, Size
+from freetoken.engine.model_runner import Runner, Span
+from freetoken.kv_cache.page_pool import pages_for
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.models.loading import ModelSource
-from freetoken.models.pages import pages_for
-from freetoken.models.runner import Runner, Span
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.scheduler import Limits, Scheduler
 

@@ -3,11 +3,11 @@ import sys
 import pytest
 import torch
 
+from freetoken.engine.build import build_scheduler
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
 from freetoken.kernels.check import ModelShape
 from freetoken.kernels.select import select_kernels
-from freetoken.scheduler.build import build_scheduler
 from freetoken.settings import EngineSettings
 from tests.support.engine import request, run
 

@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from freetoken.kv_cache.page_pool import pages_for
 from freetoken.message import ErrorMsg
-from freetoken.models.pages import pages_for
 from tests.support.engine import drafting, real_scheduler, request, run
 from tests.support.models import TINY_VOCAB
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from freetoken import limits
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ReadyMsg, SamplingParams, TokenizeMsg
-from freetoken.server.engine import Engine
+from freetoken.runtime import limits
+from freetoken.server.engine_client import Engine
 from freetoken.server.metrics import Metrics
 from tests.support.server import Server
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from freetoken.models.runner import Span
+from freetoken.engine.model_runner import Span
 from freetoken.speculative.cost import Load, Pace, StepCost
 
 

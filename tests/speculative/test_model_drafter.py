@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
-from freetoken.scheduler.build import build_scheduler
+from freetoken.engine.build import build_scheduler
 from freetoken.settings import EngineSettings
 from freetoken.speculative.cost import Pace, StepCost
-from tests.scheduler.test_controls import controls, prompts
+from tests.engine.test_controls import controls, prompts
 from tests.support.engine import each_alone, fix_costs, real_scheduler, request, run
 from tests.support.models import save_tiny_llama, save_watermark
 
@@ -132,7 +132,7 @@ def test_a_model_that_was_timed_too_slow_is_found_out_in_use(tiny, drafter):
 
 
 def test_the_copy_that_auto_makes_takes_nothing_from_the_context(tiny, cpu, monkeypatch):
-    monkeypatch.setattr("freetoken.scheduler.memory._free_memory", lambda *_: 350_000)
+    monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: 350_000)
     plain, auto = (build_scheduler(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
     assert auto.speculator.model
     assert auto.limits == plain.limits
@@ -197,7 +197,7 @@ def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
     ],
 )
 def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, caplog, flags, free, chosen):
-    monkeypatch.setattr("freetoken.scheduler.memory._free_memory", lambda *_: free)
+    monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: free)
     flags = flags | ({"draft_model": str(tiny)} if "draft_model" in flags else {})
     with caplog.at_level(logging.WARNING):
         _, ready = build_scheduler(EngineSettings(model=str(tiny), kv_cache_tokens=256, **flags), cpu)

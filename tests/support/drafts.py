@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from freetoken.models.pages import Sequence
+from freetoken.kv_cache.page_pool import Sequence
 from freetoken.speculative.drafter import Query
 
 

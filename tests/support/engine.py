@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from msgspec.structs import replace
 
+from freetoken.engine.build import build_scheduler
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.build import build_scheduler
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
 from freetoken.speculative.cost import StepCost

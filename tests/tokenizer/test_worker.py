@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from freetoken.chat.dialect import find_dialect
 from freetoken.errors import RequestError
 from freetoken.message import (
     AbortMsg,
@@ -15,7 +16,6 @@ from freetoken.message import (
     SamplingParams,
     TokenizeMsg,
 )
-from freetoken.tokenizer.dialect import find_dialect
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.worker import TokenizerWorker
 

@@ -9,7 +9,7 @@ from typer import Option
 
 from freetoken.cli.failure import one_line_failures
 from freetoken.errors import StartupError
-from freetoken.files import decode_text
+from freetoken.runtime.files import decode_text
 from freetoken.settings import DEFAULT_URL
 
 _HELP = "/clear forgets the conversation. Alt-Enter adds a line, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."

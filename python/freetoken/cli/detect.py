@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from freetoken.cli.failure import one_line_failures
 from freetoken.errors import StartupError
-from freetoken.files import decode_text, read_text
+from freetoken.runtime.files import decode_text, read_text
 from freetoken.settings import DEFAULT_MODEL
 
 
@@ -19,7 +19,7 @@ def detect(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
 ) -> None:
     """Score a text for a SynthID watermark."""
-    from freetoken.hub import find_model
+    from freetoken.runtime.hub import find_model
     from freetoken.sampling import detection
     from freetoken.sampling.synthid import Watermark
     from freetoken.tokenizer.load import load_tokenizer

@@ -11,7 +11,7 @@ from freetoken.errors import StartupError
 
 @contextlib.contextmanager
 def one_line_failures(status: int, log_in_background: bool = False) -> Iterator[None]:
-    from freetoken.logs import configure_logging
+    from freetoken.runtime.logs import configure_logging
 
     configure_logging(log_in_background)
     try:

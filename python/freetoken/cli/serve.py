@@ -90,7 +90,7 @@ def serve(
     drain_timeout: Annotated[float, _seconds("for open requests after SIGTERM", 0)] = _SERVER.drain_timeout,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
-    from freetoken.launch import launch
+    from freetoken.runtime.launch import launch
 
     settings = EngineSettings(
         model=model_argument or model,

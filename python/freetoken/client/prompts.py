@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freetoken.errors import StartupError
-from freetoken.files import read_text
+from freetoken.runtime.files import read_text
 
 
 class Prompt(NamedTuple):

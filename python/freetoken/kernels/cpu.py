@@ -12,7 +12,7 @@ from torch import Tensor
 
 from freetoken.kernels import _native
 from freetoken.kernels.interface import NO_WINDOW, Batch, Pick
-from freetoken.kernels.stepwise import Stepwise
+from freetoken.kernels.synchronous import Stepwise
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,

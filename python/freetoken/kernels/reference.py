@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, PAGE_SIZE, Batch, Pick
-from freetoken.kernels.stepwise import Stepwise
+from freetoken.kernels.synchronous import Stepwise
 
 _WORD = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # their scores are all held in memory

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from freetoken.errors import StartupError
-from freetoken.files import read_json
 from freetoken.models.progress import Progress
+from freetoken.runtime.files import read_json
 
 
 class _Index(msgspec.Struct):

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import msgspec
 
 from freetoken.errors import NotNative, StartupError
-from freetoken.files import read_json
 from freetoken.kernels.interface import NO_WINDOW
 from freetoken.models.config import Experts, LayerConfig, ModelConfig
 from freetoken.models.families import FAMILIES
 from freetoken.models.rope import Rope, read_rope
+from freetoken.runtime.files import read_json
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _FULL, _SLIDING = "full_attention", "sliding_attention"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from freetoken.errors import StartupError
-from freetoken.files import read_json
 from freetoken.message import SamplingDefaults
+from freetoken.runtime.files import read_json
 
 
 class Generation(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from freetoken.errors import RequestError
-from freetoken.server.body import parse_body
-from freetoken.server.openai import ChoicesAdapter
+from freetoken.protocol.body import parse_body
+from freetoken.protocol.openai import ChoicesAdapter
 from freetoken.settings import EngineSettings
 
 A = TypeVar("A", bound=ChoicesAdapter)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from freetoken.message import TextMsg
-from freetoken.server.openai import ChoicesAdapter
-from freetoken.server.usage import timings, total_usage
+from freetoken.protocol.openai import ChoicesAdapter
+from freetoken.protocol.usage import timings, total_usage
 
 
 @dataclass(frozen=True)

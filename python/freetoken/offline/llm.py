@@ -10,17 +10,17 @@ from typing import Any, TypeAlias
 import torch
 from msgspec.structs import replace
 
+from freetoken.engine.build import build_scheduler
 from freetoken.errors import RequestError, StartupError
-from freetoken.hub import with_folders
 from freetoken.message import TextMsg
 from freetoken.offline.arguments import engine_settings, listed, request_body
 from freetoken.offline.batch import Job, run_batch
 from freetoken.offline.completion import Completion, completion_of
 from freetoken.offline.progress import progress_bar
-from freetoken.scheduler.build import build_scheduler
-from freetoken.server.chat import ChatBody
-from freetoken.server.completions import CompletionBody
-from freetoken.server.openai import ChoicesAdapter
+from freetoken.protocol.chat import ChatBody
+from freetoken.protocol.completions import CompletionBody
+from freetoken.protocol.openai import ChoicesAdapter
+from freetoken.runtime.hub import with_folders
 from freetoken.settings import DEFAULT_MODEL
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.load import load_for

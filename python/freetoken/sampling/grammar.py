@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from freetoken.errors import RequestError
-from freetoken.matchers import Matchers, new_matcher, problem_with
+from freetoken.grammar.matchers import Matchers, new_matcher, problem_with
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from freetoken.files import read_json
 from freetoken.kernels.interface import Kernels
+from freetoken.runtime.files import read_json
 from freetoken.sampling.processor import Processor
 
 _MULTIPLIER = 6364136223846793005

@@ -3,18 +3,18 @@
 import logging
 import time
 
-from freetoken.child import Post, loading, run_child
-from freetoken.heartbeat import BEAT_S, Heartbeat
 from freetoken.message import AbortMsg, GenerateMsg
+from freetoken.runtime.child import Post, loading, run_child
+from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
+from freetoken.runtime.transport import Inbox, Outbox, ToTokenizers
 from freetoken.settings import EngineSettings
-from freetoken.transport import Inbox, Outbox, ToTokenizers
 
 log = logging.getLogger("freetoken.scheduler")
 
 
 def serve(settings: EngineSettings, post: Post) -> None:
     with loading("the model"):
-        from freetoken.scheduler.build import build_scheduler
+        from freetoken.engine.build import build_scheduler
         from freetoken.scheduler.status import INTERVAL_S, Status
 
         scheduler, ready = build_scheduler(settings)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from freetoken.errors import RequestError
 from freetoken.kernels.interface import Choice, Pick
+from freetoken.kv_cache.page_pool import Sequence
 from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
-from freetoken.models.pages import Sequence
-from freetoken.sampling.lines import Line
+from freetoken.sampling.batch import Line
 from freetoken.sampling.logprobs import logprobs_of
 from freetoken.sampling.sampler import Sampler, SamplingSetup
 from freetoken.speculative.drafter import Query

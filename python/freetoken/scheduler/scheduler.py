@@ -13,16 +13,16 @@ from typing import Protocol
 
 from torch import Tensor
 
+from freetoken.engine.model_runner import Span
 from freetoken.kernels.interface import PAGE_SIZE, Pick
-from freetoken.logs import failure, log_failure
+from freetoken.kv_cache.page_pool import PagePool, Sequence
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message, Totals
-from freetoken.models.pages import PagePool, Sequence
-from freetoken.models.runner import Span
-from freetoken.sampling.lines import pick_lines
+from freetoken.runtime.logs import failure, log_failure
+from freetoken.sampling.batch import pick_lines
 from freetoken.sampling.sampler import SamplingSetup
+from freetoken.scheduler.plan import Work
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.status import count_step
-from freetoken.scheduler.work import Work
 from freetoken.speculative.cost import Load
 from freetoken.speculative.speculator import Speculator
 

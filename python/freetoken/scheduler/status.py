@@ -4,8 +4,8 @@ import time
 
 from msgspec.structs import replace
 
+from freetoken.kv_cache.page_pool import PagePool
 from freetoken.message import Message, StatsMsg, Totals
-from freetoken.models.pages import PagePool
 
 INTERVAL_S = 5.0
 _STATS_S = 0.25

@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, TokenizeMsg
-from freetoken.server.adapter import Adapter, Generation, json_response, respond
-from freetoken.server.anthropic import MessagesFields
-from freetoken.server.body import B, Json, parse_body, read_body
-from freetoken.server.engine import Engine, Ticket
-from freetoken.server.tokens import DetokenizeBody, TokenizeBody
+from freetoken.protocol.adapter import Adapter, Generation, json_response, respond
+from freetoken.protocol.anthropic import MessagesFields
+from freetoken.protocol.body import B, Json, parse_body, read_body
+from freetoken.protocol.tokens import DetokenizeBody, TokenizeBody
+from freetoken.server.engine_client import Engine, Ticket
 
 _SMALL_BODY = 1 << 16  # a larger one is checked on a thread, so that streams go on meanwhile
 

@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from freetoken.server.body import Body, Json
+from freetoken.protocol.body import Body, Json
 
 _REFERENCE = "#/components/schemas/{model}"
 OBJECT: Json = {"application/json": {"schema": {"type": "object"}}}

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from freetoken.logs import log_failure
+from freetoken.runtime.logs import log_failure
 from freetoken.server.errors import INTERNAL, error_response
 from freetoken.server.metrics import Metrics
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freetoken.models.runner import Span
+from freetoken.engine.model_runner import Span
 
 _KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)  # row counts between which cost is a straight line
 _PACE_RATE, _SHAPE_RATE = 0.2, 0.06

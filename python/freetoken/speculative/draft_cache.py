@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from freetoken.models.pages import PagePool, Sequence
+from freetoken.kv_cache.page_pool import PagePool, Sequence
 from freetoken.speculative.drafter import Query
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from freetoken.kernels.interface import Choice
-from freetoken.models.pages import Sequence
+from freetoken.kv_cache.page_pool import Sequence
 
 
 @dataclass(frozen=True)

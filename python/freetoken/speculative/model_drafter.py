@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from freetoken.engine.model_runner import Span
 from freetoken.kernels.interface import Kernels, Pick
-from freetoken.models.pages import Sequence
-from freetoken.models.runner import Span
-from freetoken.sampling.lines import Line, pick_lines
+from freetoken.kv_cache.page_pool import Sequence
+from freetoken.sampling.batch import Line, pick_lines
 from freetoken.speculative.cost import Load, StepCost
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.draft_cache import DraftCache, shared_length

@@ -6,12 +6,12 @@ import sys
 
 import uvloop
 
-from freetoken.child import Post, loading, run_child
-from freetoken.heartbeat import BEAT_S, Heartbeat
+from freetoken.runtime.child import Post, loading, run_child
+from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
+from freetoken.runtime.transport import Inbox, Outbox
 from freetoken.settings import EngineSettings
 from freetoken.tokenizer.load import load_for
 from freetoken.tokenizer.worker import TokenizerWorker
-from freetoken.transport import Inbox, Outbox
 
 
 def _slim_down_transformers() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
+from freetoken.chat.outline import Outline
 from freetoken.message import (
     DetokenizeMsg,
     FinishReason,
@@ -17,7 +18,6 @@ from freetoken.message import (
     Usage,
 )
 from freetoken.tokenizer.echo import Echo
-from freetoken.tokenizer.outline import Outline
 from freetoken.tokenizer.overlap import Overlap
 from freetoken.tokenizer.parts import Splitter, joined
 from freetoken.tokenizer.vocabulary import Vocabulary

@@ -6,9 +6,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from freetoken import limits
+from freetoken.chat.dialect import Dialect
+from freetoken.chat.length import PIECE, check_length, too_long
+from freetoken.chat.outline import Outline
+from freetoken.chat.reasoning import Thinking
+from freetoken.chat.template import ChatTemplate
+from freetoken.chat.tool_calls import Calling
 from freetoken.errors import RequestError
-from freetoken.matchers import Matchers
+from freetoken.grammar.matchers import Matchers
+from freetoken.grammar.trial import ConstraintChecker
 from freetoken.message import (
     Chat,
     Constraint,
@@ -20,13 +26,7 @@ from freetoken.message import (
     SamplingParams,
     TokenizeMsg,
 )
-from freetoken.tokenizer.calls import Calling
-from freetoken.tokenizer.constraint import ConstraintChecker
-from freetoken.tokenizer.dialect import Dialect
-from freetoken.tokenizer.length import PIECE, check_length, too_long
-from freetoken.tokenizer.outline import Outline
-from freetoken.tokenizer.reasoning import Thinking
-from freetoken.tokenizer.template import ChatTemplate
+from freetoken.runtime import limits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
+from freetoken.chat.dialect import Dialect, find_dialect
 from freetoken.errors import StartupError, explain_loading
-from freetoken.files import read_text
+from freetoken.runtime.files import read_text
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.dialect import Dialect, find_dialect
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

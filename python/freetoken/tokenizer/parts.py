@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from freetoken.chat.reasoning import ReasoningParser, Thinking
+from freetoken.chat.tool_calls import Calling, CallParser
 from freetoken.message import Part
-from freetoken.tokenizer.calls import Calling, CallParser
-from freetoken.tokenizer.reasoning import ReasoningParser, Thinking
 from freetoken.tokenizer.stop import StopScanner
 
 

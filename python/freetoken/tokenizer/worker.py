@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from freetoken.logs import failure
+from freetoken.chat.dialect import Dialect
+from freetoken.chat.length import PIECE
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
@@ -22,10 +23,9 @@ from freetoken.message import (
     ReadyMsg,
     TokenizeMsg,
 )
+from freetoken.runtime.logs import failure
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
-from freetoken.tokenizer.dialect import Dialect
 from freetoken.tokenizer.encode import Encoder
-from freetoken.tokenizer.length import PIECE
 from freetoken.tokenizer.prepare import prepare
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ def work_for(seconds):
 
 
 if "freetoken.scheduler" in sys.orig_argv:
+    from freetoken.engine.model_runner import Runner
     from freetoken.models.loading import ModelSource
-    from freetoken.models.runner import Runner
     from freetoken.speculative.lookup import RequestLookup
 
     before(ModelSource, "load", lambda *args: fail(os.environ["FAULTS"] == "load", OSError("disk on\nfire")))

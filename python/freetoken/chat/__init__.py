@@ -1,0 +1,1 @@
+"""Chat templates, conversation history, reasoning, and tool-call formats."""

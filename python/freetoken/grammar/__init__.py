@@ -1,0 +1,1 @@
+"""Structured output through llguidance: from schemas to grammars, the trial compile, and matchers."""

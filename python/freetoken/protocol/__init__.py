@@ -1,0 +1,1 @@
+"""The APIs' request bodies and replies, free of HTTP. The server and `LLM` both use them."""

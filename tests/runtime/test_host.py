@@ -1,0 +1,24 @@
+import psutil
+import pytest
+
+from freetoken.runtime.host import default_threads, host_memory
+
+
+def test_a_containers_limit_bounds_the_memory(tmp_path):
+    for name, text in {
+        "max": "1000",
+        "current": "700",
+        "stat": "anon 500\nactive_file 50\ninactive_file 100\n",
+    }.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    assert host_memory(tmp_path) == 450
+    (tmp_path / "memory.max").write_text("max")
+    assert host_memory(tmp_path) > 10**6
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("max", 8), ("50000", 1), ("350000", 3), ("9900000", 8)])
+def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, quota, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    assert default_threads(tmp_path) == threads
