@@ -102,7 +102,7 @@ def main() -> int:
         stages = Stages(Path(folder), args.out, args.seconds, args.tiny)
         stages.write()
         with ThreadPoolExecutor(len(TESTS)) as pool:  # they spend their time compiling
-            tests = [("matrices", "-k", "refine")] if args.tiny else [(name,) for name in TESTS]
+            tests = [("matrices", "-k", "refine_top_logits")] if args.tiny else [(name,) for name in TESTS]
             testing = pool.map(lambda test: stages.test(*test), tests)
             stages.measure("checkpoint")
             list(testing)

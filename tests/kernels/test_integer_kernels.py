@@ -74,7 +74,7 @@ def test_refine_makes_the_highest_values_exact(kernels, bits, outputs):
     matrix = kernels.pack(weights)
     rough, exact = product(kernels, x, kernels.pack(weights, bits=bits), outputs), product(kernels, x, matrix, outputs)
     refined, highest = rough.clone(), rough.topk(min(5, outputs)).indices
-    kernels.refine(x, matrix, 5, refined)
+    kernels.refine_top_logits(x, matrix, 5, refined)
     assert torch.equal(refined.gather(1, highest), exact.gather(1, highest))
     assert ((refined == exact) | (refined == rough)).all()
     assert (refined != rough).sum() <= 3 * 5 * 32

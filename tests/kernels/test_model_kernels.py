@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, PAGE_SIZE, Batch
+from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, ForwardBatch
+from freetoken.kv_cache import PAGE_SIZE
 from tests.support.kernels import (
     POINTWISE,
     assert_experts_are_right,
@@ -100,14 +101,16 @@ class Attention:
 
     def batch(self, start, end):
         positions = ints([*range(start, end)] * 2)
-        return Batch(positions, positions, ints([0] * (end - start) + [1] * (end - start)), self.pages)
+        return ForwardBatch(positions, positions, ints([0] * (end - start) + [1] * (end - start)), self.pages)
 
     def __call__(self, kernels, cuts, window=NO_WINDOW):
         cache, outs = kernels.new_kv_layer(*self.shape), []
-        kernels.rope_store(torch.full((320, self.qkv.shape[2]), torch.nan), self.rotations, self.batch(0, 160), cache)
+        kernels.rope_and_cache(
+            torch.full((320, self.qkv.shape[2]), torch.nan), self.rotations, self.batch(0, 160), cache
+        )
         for start, end in pairwise([0, *cuts, self.length]):
             qkv, out = self.qkv[:, start:end].flatten(0, 1).clone(), torch.empty(2 * (end - start), self.width)
-            kernels.rope_store(qkv, self.rotations, self.batch(start, end), cache)
+            kernels.rope_and_cache(qkv, self.rotations, self.batch(start, end), cache)
             kernels.attention(qkv, self.batch(start, end), cache, 0.2, out, window)
             outs.append(out.unflatten(0, (2, -1)))
         return torch.cat(outs, 1)
@@ -151,8 +154,8 @@ def test_the_cache_rounds_values_as_torch_does(native, dtype):
     ]
     values = torch.cat([torch.tensor(edges), torch.randn(500) * torch.logspace(-9, 5, 500)])
     qkv, out = torch.cat([torch.zeros(1024), values])[None], torch.empty(1, 512)
-    batch, cache = Batch(*[ints([0])] * 3, ints([0])[None]), native.new_kv_layer(1, 1, 512, dtype)
-    native.rope_store(qkv, torch.ones(1, 512), batch, cache)
+    batch, cache = ForwardBatch(*[ints([0])] * 3, ints([0])[None]), native.new_kv_layer(1, 1, 512, dtype)
+    native.rope_and_cache(qkv, torch.ones(1, 512), batch, cache)
     native.attention(qkv, batch, cache, 1.0, out)
     assert torch.equal(out[0], values.to(dtype).float())
 
@@ -175,17 +178,17 @@ def test_bad_shapes_and_indices_raise_instead_of_touching_memory(cpu):
     with pytest.raises(IndexError, match="vocabulary"):
         cpu.embed(ints([8]), matrix, torch.zeros(1, 8))
     with pytest.raises(IndexError):
-        cpu.matmul_experts(torch.zeros(1, 8), matrix, ints([1])[None], torch.zeros(1, 8))
+        cpu.moe_matmul(torch.zeros(1, 8), matrix, ints([1])[None], torch.zeros(1, 8))
     for position, sequence, page in [(0, 0, 2), (16, 0, 0), (-1, 0, 0), (0, 1, 0)]:
-        batch = Batch(ints([0]), ints([position]), ints([sequence]), ints([page])[None])
+        batch = ForwardBatch(ints([0]), ints([position]), ints([sequence]), ints([page])[None])
         with pytest.raises(IndexError, match="outside"):
-            cpu.rope_store(torch.zeros(1, 24), torch.ones(32, 8), batch, cache)
+            cpu.rope_and_cache(torch.zeros(1, 24), torch.ones(32, 8), batch, cache)
 
 
 def test_a_copied_page_holds_the_same_keys_and_values(kernels):
     cache, qkv, outs = kernels.new_kv_layer(3, 2, 10, torch.bfloat16), torch.randn(16, 60), torch.empty(2, 16, 20)
-    batches = [Batch(ints(range(16)), ints(range(16)), ints([0] * 16), ints([page])[None]) for page in (2, 1)]
-    kernels.rope_store(qkv, torch.ones(16, 10), batches[0], cache)
+    batches = [ForwardBatch(ints(range(16)), ints(range(16)), ints([0] * 16), ints([page])[None]) for page in (2, 1)]
+    kernels.rope_and_cache(qkv, torch.ones(16, 10), batches[0], cache)
     kernels.copy_page(cache, 2, 1)
     for batch, out in zip(batches, outs, strict=True):
         kernels.attention(qkv, batch, cache, 1.0, out)

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
-from freetoken.kernels.interface import Batch, Choice
+from freetoken.kernels.interface import ForwardBatch, RowToSample
 
 
 def launch_model_kernels(kernels, dtype):
@@ -22,11 +22,11 @@ def launch_model_kernels(kernels, dtype):
             kernels.matmul(torch.zeros(tile.rows, 1024), matrix, torch.zeros(tile.rows, 128), accumulate=True)
         for rows in (1, matmul.TILES[-1].rows) if dtype == torch.bfloat16 else (1,):
             chosen = torch.zeros(rows, 1, dtype=torch.int32)
-            kernels.matmul_experts(torch.zeros(rows, 1024), matrix, chosen, torch.zeros(rows, 128))
-    kernels.route(torch.zeros(1, 128), True, torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8))
-    kernels.mix_experts(torch.zeros(8, 2048), torch.zeros(1, 8), torch.zeros(1, 2048))
+            kernels.moe_matmul(torch.zeros(rows, 1024), matrix, chosen, torch.zeros(rows, 128))
+    kernels.topk_softmax(torch.zeros(1, 128), True, torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8))
+    kernels.moe_sum(torch.zeros(8, 2048), torch.zeros(1, 8), torch.zeros(1, 2048))
     kernels.affine(torch.zeros(1, 2048), 1.0, torch.zeros(2048))
-    kernels.norm_heads(torch.zeros(1, 512), torch.zeros(3, 128), 1e-5)
+    kernels.qk_norm(torch.zeros(1, 512), torch.zeros(3, 128), 1e-5)
     kernels.rms_norm(torch.zeros(1, 640), torch.zeros(640), 1e-5, torch.zeros(1, 640), accumulate=True)
     kernels.rms_norm(torch.zeros(1, 4096), torch.zeros(4096), 1e-5, torch.zeros(1, 4096, dtype=dtype))
     for gelu in (False, True):
@@ -35,10 +35,10 @@ def launch_model_kernels(kernels, dtype):
         for rows in (1, attention.SPREAD_ROWS + 1):
             index, qkv = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, 2 * (group + 2) * head_dim)
             batch, cache = (
-                Batch(index, index, index, index[None, :1].repeat(1, 64)),
+                ForwardBatch(index, index, index, index[None, :1].repeat(1, 64)),
                 kernels.new_kv_layer(1, 2, head_dim, dtype),
             )
-            kernels.rope_store(qkv, torch.zeros(1, head_dim), batch, cache)
+            kernels.rope_and_cache(qkv, torch.zeros(1, head_dim), batch, cache)
             kernels.attention(qkv, batch, cache, 1.0, torch.zeros(rows, 2 * group * head_dim, dtype=dtype))
 
 
@@ -46,7 +46,7 @@ def launch_sampling_kernels(kernels):
     logits = torch.zeros(49152)
     kernels.truncate(logits, 5, 0.9, 0.1)
     kernels.tournament(logits, torch.zeros(2, len(logits), dtype=torch.uint8))
-    kernels.choose([Choice(logits)])
+    kernels.sample([RowToSample(logits)])
 
 
 def main(architecture):

@@ -11,8 +11,8 @@ POINTWISE = {
     "affine": lambda k, x, weights, out: k.affine(x, 1.5, weights.flatten()),
     "rms_norm": lambda k, x, weights, out: k.rms_norm(out.clone(), weights[0], 1e-5, out),
     "rms_norm added": lambda k, x, weights, out: k.rms_norm(out.flip(1), weights[0], 1e-5, out, accumulate=True),
-    "one head normed": lambda k, x, weights, out: k.norm_heads(x, weights[:1], 1e-5),
-    "two heads normed": lambda k, x, weights, out: k.norm_heads(x, weights, 1e-5),
+    "one head normed": lambda k, x, weights, out: k.qk_norm(x, weights[:1], 1e-5),
+    "two heads normed": lambda k, x, weights, out: k.qk_norm(x, weights, 1e-5),
     "silu": lambda k, x, weights, out: k.glu(x, out),
     "gelu": lambda k, x, weights, out: k.glu(x, out, gelu=True),
 }
@@ -45,10 +45,10 @@ def assert_experts_are_right(kernels, reference, dtype, bits, rows, total, taken
         new = lambda *shape: torch.ones(shape, device=device)  # noqa: E731
         chosen, shares, out = new(len(x), taken).int(), new(len(x), taken), new(len(x), widths[2])
         inner, outer = (new(len(x) * taken, width) for width in widths[1:])
-        kernels.route(logits, normalize, chosen, shares)
-        kernels.matmul_experts(x, packed[kernels][0], chosen, inner)
-        kernels.matmul_experts(inner, packed[kernels][1], chosen, outer)
-        kernels.mix_experts(outer, shares, out)
+        kernels.topk_softmax(logits, normalize, chosen, shares)
+        kernels.moe_matmul(x, packed[kernels][0], chosen, inner)
+        kernels.moe_matmul(inner, packed[kernels][1], chosen, outer)
+        kernels.moe_sum(outer, shares, out)
         return torch.cat([chosen, shares, out], 1)
 
     whole = apply(kernels, x, logits)
@@ -62,6 +62,6 @@ def assert_experts_are_right(kernels, reference, dtype, bits, rows, total, taken
 def assert_routes_ties_and_nan(kernels):
     logits = torch.tensor([[1.0, 2, 2, 0, 2], [torch.nan] * 5, [-torch.inf] * 4 + [0]], device=kernels.device)
     chosen, shares = torch.zeros_like(logits[:, :3], dtype=torch.int32), torch.zeros_like(logits[:, :3])
-    kernels.route(logits, True, chosen, shares)
+    kernels.topk_softmax(logits, True, chosen, shares)
     assert chosen.tolist() == [[1, 2, 4], [0, 1, 2], [4, 0, 1]]
     assert shares[1].isnan().all()

@@ -11,8 +11,9 @@ from freetoken.engine.memory import plan_fallback, plan_memory
 from freetoken.engine.model_runner import Runner
 from freetoken.errors import NotNative, StartupError
 from freetoken.grammar.matchers import Matchers
-from freetoken.kernels.interface import PAGE_SIZE, Kernels
+from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ReadyMsg
 from freetoken.models.generation import Generation, load_generation
 from freetoken.models.loading import ModelSource

@@ -46,13 +46,13 @@ def choose_drafters(
     settings: EngineSettings, target: ModelSource, kernels: Kernels, free_bytes: int
 ) -> Drafters | None:
     name = settings.drafter
-    if name != "none" and not kernels.row_invariant:
+    if name != "none" and not kernels.batch_invariant:
         log.warning(
             "On the %s back end a reply's last bits depend on its batch, so drafts can change it. Drafts are %s.",
             kernels.name,
             "off; naming a --drafter turns them on" if name == "auto" else "on, as asked",
         )
-    if name == "none" or (name == "auto" and not kernels.row_invariant):
+    if name == "none" or (name == "auto" and not kernels.batch_invariant):
         return None
     lookup, length = name in ("auto", "lookup"), settings.draft_tokens
     if settings.draft_model:

@@ -7,7 +7,8 @@ import torch
 
 from freetoken.engine.drafters import Drafters, choose_drafters
 from freetoken.errors import StartupError
-from freetoken.kernels.interface import PAGE_SIZE, Kernels
+from freetoken.kernels.interface import Kernels
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.page_pool import pages_for
 from freetoken.models.config import ModelConfig
 from freetoken.models.loading import ModelSource
@@ -25,7 +26,7 @@ _GPU_SCRATCH = 512 << 20  # graphs, partial sums, and weights on their way in
 def plan_memory(settings: EngineSettings, target: ModelSource, kernels: Kernels) -> tuple[Limits, Drafters | None]:
     """A copy that nobody asked for gets only what the context leaves. On a GPU, the cache then takes all the rest."""
     on_gpu = kernels.device.type == "cuda"
-    fills = on_gpu and kernels.row_invariant  # the torch back end needs room whose size is not known ahead
+    fills = on_gpu and kernels.batch_invariant  # the torch back end needs room whose size is not known ahead
     rows = _rows(settings, on_gpu)
     free = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     free -= _working_bytes(target.config, rows) if on_gpu else 0

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch, Kernels, KvLayer
+from freetoken.kernels.interface import ForwardBatch, Kernels, KvLayer
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.models.decoder import Decoder
 
 
@@ -95,7 +96,10 @@ class Runner:
         """The forward pass over so many rows, and where it leaves their states."""
         if rows not in self._steps:
             tokens, positions, sequences = self._rows.tensor[:3, :rows]
-            batch, x = Batch(tokens, positions, sequences, self._page_table.tensor), self._activations.first(rows)
+            batch, x = (
+                ForwardBatch(tokens, positions, sequences, self._page_table.tensor),
+                self._activations.first(rows),
+            )
             self._steps[rows] = (
                 self.decoder.kernels.capture(partial(self.decoder.forward, batch, self.cache, x)),
                 x.normed,

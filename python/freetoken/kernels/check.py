@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, PAGE_SIZE, Batch, Choice, Kernels, Shaping
+from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, ForwardBatch, Kernels, RowSamplingParams, RowToSample
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kv_cache import PAGE_SIZE
 
 # Where rows are cut into batches. The many meet every size of tile, and both ways of going through splits.
 _FEW, _MANY = (0, 1, 5), (0, 100, 200, 233, 250, 251, 272)
@@ -60,10 +61,10 @@ def _compare(name: str, result: Tensor, expected: Tensor) -> None:
 
 
 def _check_sampling(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
-    shapings = (Shaping(), Shaping(0.7, top_p=0.9), Shaping(1.5, top_k=40, min_p=0.01))
-    choices = list(map(Choice, logits, (None, 2**63 + 5, 7), shapings))
-    together = kernels.choose(choices)
-    if together != [kernels.choose([choice])[0] for choice in choices] or together != reference.choose(choices):
+    shapings = (RowSamplingParams(), RowSamplingParams(0.7, top_p=0.9), RowSamplingParams(1.5, top_k=40, min_p=0.01))
+    choices = list(map(RowToSample, logits, (None, 2**63 + 5, 7), shapings))
+    together = kernels.sample(choices)
+    if together != [kernels.sample([choice])[0] for choice in choices] or together != reference.sample(choices):
         raise KernelFault("sampling draws other tokens than the reference does")
     bits = (logits > 0).to(torch.uint8)[1:]
     result, expected = (
@@ -103,7 +104,7 @@ class _Trial:
             new = partial(gain.new_empty, end - first)
             embedded, gated, normed = new(512), new(256), new(256, dtype=kernels.operand_dtype(table.dtype))
             kernels.embed(self._range(first, end), kernels.pack(table, bits=bits), embedded)
-            kernels.norm_heads(embedded, gain[:128].view(2, -1), 1e-5)
+            kernels.qk_norm(embedded, gain[:128].view(2, -1), 1e-5)
             kernels.affine(embedded, 2.0, gain)
             kernels.glu(embedded, gated, gelu=bits == 8)
             kernels.rms_norm(gated, gain[:256], 1e-5, normed)
@@ -118,9 +119,9 @@ class _Trial:
         def rows(kernels: Kernels, first: int, end: int) -> Tensor:
             new = partial(x.new_zeros, end - first)
             chosen, shares, products, out = new(2, dtype=torch.int32), new(2), new(2, 100).flatten(0, 1), new(100)
-            kernels.route(logits[first:end], True, chosen, shares)
-            kernels.matmul_experts(x[first:end], kernels.pack(weights, bits=bits), chosen, products)
-            kernels.mix_experts(products, shares, out)
+            kernels.topk_softmax(logits[first:end], True, chosen, shares)
+            kernels.moe_matmul(x[first:end], kernels.pack(weights, bits=bits), chosen, products)
+            kernels.moe_sum(products, shares, out)
             return out
 
         return rows
@@ -137,10 +138,10 @@ class _Trial:
                 caches[kernels] = kernels.new_kv_layer(2 * pages, kv_heads, head_dim, dtype)
             index, padding = self._range(first, end), (0, kernels.bucket(end - first) - (end - first))
             positions, sequences = (F.pad(each, padding, value=-1) for each in (index % _SECOND, index // _SECOND))
-            batch = Batch(positions, positions, sequences, page_table.contiguous())
+            batch = ForwardBatch(positions, positions, sequences, page_table.contiguous())
             own = F.pad(qkv[first:end].clone(), (0, 0, *padding))
             out = torch.empty(len(own), heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
-            kernels.rope_store(own, rotations, batch, caches[kernels])
+            kernels.rope_and_cache(own, rotations, batch, caches[kernels])
             kernels.attention(own, batch, caches[kernels], head_dim**-0.5, out, window)
             return out[: end - first].float()
 

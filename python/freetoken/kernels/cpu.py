@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from freetoken.kernels import _native
-from freetoken.kernels.interface import NO_WINDOW, Batch, Pick
-from freetoken.kernels.synchronous import Stepwise
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, SampledToken
+from freetoken.kernels.synchronous import SynchronousKernels
 
 _DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -44,13 +44,13 @@ class _Arena:
         return taken
 
 
-def _placement(batch: Batch) -> _native.Placement:
+def _placement(batch: ForwardBatch) -> _native.Placement:
     return _native.Placement(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
 
-class CpuKernels(Stepwise):
+class CpuKernels(SynchronousKernels):
     device = torch.device("cpu")
-    row_invariant = True
+    batch_invariant = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         isa = isa or _native.supported_isas()[0]
@@ -86,7 +86,7 @@ class CpuKernels(Stepwise):
     def matmul(self, x: Tensor, matrix: _native.Matrix, out: Tensor, accumulate: bool = False) -> None:
         self._backend.matmul(x.numpy(), matrix, out.numpy(), accumulate)
 
-    def refine(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
+    def refine_top_logits(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
         self._backend.refine(x.numpy(), matrix, count, out.numpy())
 
     def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
@@ -95,27 +95,33 @@ class CpuKernels(Stepwise):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
         self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy(), accumulate)
 
-    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+    def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         self._backend.norm_heads(qkv.numpy(), weights.numpy(), eps)
 
     def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         self._backend.glu(gate_up.numpy(), out.numpy(), gelu)
 
-    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: _native.KvLayer) -> None:
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: _native.KvLayer) -> None:
         self._backend.rope_store(qkv.numpy(), rotations.numpy(), _placement(batch), cache)
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: _native.KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+        self,
+        qkv: Tensor,
+        batch: ForwardBatch,
+        cache: _native.KvLayer,
+        scale: float,
+        out: Tensor,
+        window: int = NO_WINDOW,
     ) -> None:
         self._backend.attention(qkv.numpy(), _placement(batch), cache, scale, out.numpy(), window)
 
-    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
         self._backend.route(logits.numpy(), normalize, chosen.numpy(), shares.numpy())
 
-    def matmul_experts(self, x: Tensor, matrix: _native.Matrix, chosen: Tensor, out: Tensor) -> None:
+    def moe_matmul(self, x: Tensor, matrix: _native.Matrix, chosen: Tensor, out: Tensor) -> None:
         self._backend.matmul_experts(x.numpy(), matrix, chosen.numpy(), out.numpy())
 
-    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
         self._backend.mix_experts(x.numpy(), shares.numpy(), out.numpy())
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -136,5 +142,5 @@ class CpuKernels(Stepwise):
         self._backend.tournament(logits.numpy(), bits.contiguous().numpy(), out.numpy())
         return out
 
-    def _pick(self, logits: Tensor, key: int | None, most: float) -> Pick:
-        return Pick(*self._backend.lead(logits.numpy(), key, most))
+    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken:
+        return SampledToken(*self._backend.lead(logits.numpy(), key, most))

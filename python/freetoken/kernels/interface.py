@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-PAGE_SIZE = 16  # tokens in a page of the KV cache
 GROUP_SIZE = 32  # neighbouring inputs that share a scale in a quantized matrix
 EXPERT_ALIGN = 128  # in a matrix that stacks experts, each is padded to a multiple of so many outputs
 NO_WINDOW = 1 << 30
@@ -18,7 +17,7 @@ KvLayer: TypeAlias = Any
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """The rows of one step, flat, as int32. A sequence's rows are neighbours, in order of position.
 
     Rows that only fill a `bucket` have position and sequence -1. They leave the cache alone.
@@ -30,7 +29,7 @@ class Batch:
     page_table: Tensor  # [sequences, pages]
 
 
-class Shaping(NamedTuple):
+class RowSamplingParams(NamedTuple):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -44,18 +43,18 @@ class Shaping(NamedTuple):
         return logits
 
 
-class Choice(NamedTuple):
+class RowToSample(NamedTuple):
     """How to take a token from a row: shape it, add the Gumbel noise of a 64-bit `key`, and take the highest."""
 
     logits: Tensor
-    key: int | None = None
-    shaping: Shaping = Shaping()
-    most: float = 0.0  # a lead need not be measured beyond this
+    noise_key: int | None = None
+    params: RowSamplingParams = RowSamplingParams()
+    max_margin: float = 0.0  # a lead need not be measured beyond this
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int  # -1 if the highest is not finite; of equals, the lowest id
-    lead: float  # over the next
+    margin: float  # over the next
 
 
 class Kernels(Protocol):
@@ -66,7 +65,7 @@ class Kernels(Protocol):
 
     name: str
     device: torch.device
-    row_invariant: bool  # whether a row's bits are independent of the rows that ride with it
+    batch_invariant: bool  # whether a row's bits are independent of the rows that ride with it
     asynchronous: bool  # whether calls only queue their work, so that reading a result is a wait worth avoiding
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
@@ -98,7 +97,7 @@ class Kernels(Protocol):
         `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized.
         """
 
-    def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
+    def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         """`out` is roughly the matmul. Make each row's `count` highest values exact, and perhaps others."""
 
     def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
@@ -106,33 +105,33 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None: ...
 
-    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+    def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         """An RMS norm, in place, of as many of each row's heads as `weights` has rows."""
 
     def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         """SiLU of each row's first half, or GELU in its tanh form, times its second half."""
 
-    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
         """Rotate queries and keys in place, then write keys and values to the cache.
 
         A row of `rotations` is a position's cosines and then its sines, `head_dim` numbers in all.
         """
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+        self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
         """Attention of each row's queries over the last `window` keys up to its own, which the cache already holds."""
 
-    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
         """Each row's likeliest experts, in order, and their softmax: over all, or over the chosen if `normalize`.
 
         `chosen` is int32. Of equals, the lowest comes first.
         """
 
-    def matmul_experts(self, x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
+    def moe_matmul(self, x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
         """A row of `out` for each element of `chosen`. `x` has as many, or else one for each row of `chosen`."""
 
-    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
         """Add to each row of `out` its experts' rows of `x`, weighted by their `shares`."""
 
     # Sampling kernels
@@ -148,5 +147,5 @@ class Kernels(Protocol):
     def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
         """Log-probabilities of winning a knock-out between samples, in whose round r a token scores `bits[r]`."""
 
-    def choose(self, choices: Sequence[Choice]) -> list[Pick]:
+    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
         """With noise, a pick is a sample from the softmax. All queued work has ended when this returns."""

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, PAGE_SIZE, Batch, Pick
-from freetoken.kernels.synchronous import Stepwise
+from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, ForwardBatch, SampledToken
+from freetoken.kernels.synchronous import SynchronousKernels
+from freetoken.kv_cache import PAGE_SIZE
 
 _WORD = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # their scores are all held in memory
@@ -69,9 +70,9 @@ class Quantized(NamedTuple):
         return Quantized(self.levels[outputs], self.scales[outputs], self.inputs)
 
 
-class ReferenceKernels(Stepwise):
+class ReferenceKernels(SynchronousKernels):
     name = "torch"
-    row_invariant = False
+    batch_invariant = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -98,7 +99,7 @@ class ReferenceKernels(Stepwise):
         product = F.linear(x.to(matrix.dtype), matrix)
         out.copy_(out + product if accumulate else product)
 
-    def refine(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
+    def refine_top_logits(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
         exact, highest = torch.empty_like(out), out.topk(min(count, out.shape[1])).indices
         self.matmul(x, matrix, exact)
         out.scatter_(1, highest, exact.gather(1, highest))
@@ -110,7 +111,7 @@ class ReferenceKernels(Stepwise):
         normed = _normed(x, eps) * weight
         out.copy_(out + normed if accumulate else normed)
 
-    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+    def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
         heads.copy_(_normed(heads, eps) * weights)
 
@@ -118,7 +119,7 @@ class ReferenceKernels(Stepwise):
         gate, up = gate_up.chunk(2, dim=-1)
         out.copy_((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up)
 
-    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: Tensor) -> None:
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
         kv_heads, head_dim = cache.shape[-2:]
         heads = qkv.unflatten(1, (-1, head_dim))
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
@@ -129,7 +130,7 @@ class ReferenceKernels(Stepwise):
         cache[1, pages, slots] = heads[:, -kv_heads:].to(cache.dtype)
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: Tensor, scale: float, out: Tensor, window: int = NO_WINDOW
+        self, qkv: Tensor, batch: ForwardBatch, cache: Tensor, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[-1]))
         for sequence in batch.sequences.unique().tolist():
@@ -145,12 +146,12 @@ class ReferenceKernels(Stepwise):
                 )
                 out[rows] = mixed.transpose(0, 1).flatten(1)
 
-    def route(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
         best = logits.argsort(descending=True, stable=True)[:, : chosen.shape[1]]
         chosen.copy_(best)
         shares.copy_(logits.gather(1, best).softmax(-1) if normalize else logits.softmax(-1).gather(1, best))
 
-    def matmul_experts(self, x: Tensor, matrix: Tensor | Quantized, chosen: Tensor, out: Tensor) -> None:
+    def moe_matmul(self, x: Tensor, matrix: Tensor | Quantized, chosen: Tensor, out: Tensor) -> None:
         width = out.shape[1]
         for expert in chosen.unique().tolist():
             rows, first = (chosen.flatten() == expert).nonzero().flatten(), expert * (width + -width % EXPERT_ALIGN)
@@ -159,7 +160,7 @@ class ReferenceKernels(Stepwise):
             self.matmul(x[rows // (len(out) // len(x))], part, product)
             out[rows] = product
 
-    def mix_experts(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
+    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
         out += (x.view(*shares.shape, -1) * shares[..., None]).sum(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -183,7 +184,11 @@ class ReferenceKernels(Stepwise):
             chances = chances * (1 + scores - (scores * chances).sum())
         return chances.clamp(min=0).log()
 
-    def _pick(self, logits: Tensor, key: int | None, most: float) -> Pick:
+    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken:
         scores = logits if key is None else logits.cpu() + gumbel_noise(key, len(logits))  # some devices lack float64
         first, second = F.pad(scores, (0, 1), value=-math.inf).topk(2).values.tolist()
-        return Pick(int(scores.argmax()), min(first - second, most)) if math.isfinite(first) else Pick(-1, 0.0)
+        return (
+            SampledToken(int(scores.argmax()), min(first - second, most))
+            if math.isfinite(first)
+            else SampledToken(-1, 0.0)
+        )

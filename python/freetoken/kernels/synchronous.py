@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import Choice, Pick
+from freetoken.kernels.interface import RowToSample, SampledToken
 
 
-class Stepwise(ABC):
+class SynchronousKernels(ABC):
     asynchronous = False
 
     def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -18,11 +18,13 @@ class Stepwise(ABC):
     def bucket(self, rows: int) -> int:
         return rows
 
-    def choose(self, choices: Sequence[Choice]) -> list[Pick]:
-        return [self._pick(shaping.apply(logits, self.truncate), key, most) for logits, key, shaping, most in choices]
+    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
+        return [
+            self._sample_row(shaping.apply(logits, self.truncate), key, most) for logits, key, shaping, most in choices
+        ]
 
     @abstractmethod
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor: ...
 
     @abstractmethod
-    def _pick(self, logits: Tensor, key: int | None, most: float) -> Pick: ...
+    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken: ...

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from freetoken.kernels.interface import PAGE_SIZE
+from freetoken.kv_cache import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import Batch, Kernels, KvLayer, Matrix
+from freetoken.kernels.interface import ForwardBatch, Kernels, KvLayer, Matrix
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
 from freetoken.models.weights import Attention, Linear, Mlp, WeightReader
@@ -96,7 +96,7 @@ class Decoder:
             expert_out=self._buffer(rows, chosen, c.hidden_size),
         )
 
-    def forward(self, batch: Batch, cache: list[KvLayer], x: Activations) -> None:
+    def forward(self, batch: ForwardBatch, cache: list[KvLayer], x: Activations) -> None:
         """Add the batch to the cache, and leave its final states in `x.normed`. Can be captured."""
         k, c = self.kernels, self.config
         k.embed(batch.tokens, self._embedding, out=x.hidden)
@@ -113,15 +113,15 @@ class Decoder:
         out = self._buffer(states.shape[0], self.config.vocab_size)
         self.kernels.matmul(states, self._head, out)
         if self._original:  # the few logits that decide a draft get the original's precision
-            self.kernels.refine(states, self._original._head, _CONTENDERS, out)
+            self.kernels.refine_top_logits(states, self._original._head, _CONTENDERS, out)
         return out
 
-    def _attend(self, block: Attention, batch: Batch, kv: KvLayer, x: Activations) -> None:
+    def _attend(self, block: Attention, batch: ForwardBatch, kv: KvLayer, x: Activations) -> None:
         k, c = self.kernels, self.config
         self._project(x.normed, block.qkv, out=x.qkv)
         if block.head_norms is not None:
-            k.norm_heads(x.qkv, block.head_norms, c.norm_eps)
-        k.rope_store(x.qkv, block.rotations, batch, kv)
+            k.qk_norm(x.qkv, block.head_norms, c.norm_eps)
+        k.rope_and_cache(x.qkv, block.rotations, batch, kv)
         k.attention(x.qkv, batch, kv, c.attention_scale, out=x.attended, window=block.window)
         self._add_to_hidden(x.attended, block.out, block.post_norm, x)
 
@@ -134,11 +134,11 @@ class Decoder:
         k = self.kernels
         gate_up, gated, out = (each.flatten(0, 1) for each in (x.expert_gate_up, x.expert_gated, x.expert_out))
         k.matmul(x.normed, block.router, out=x.routing)
-        k.route(x.routing, self.config.experts.normalize, x.chosen, x.shares)
-        k.matmul_experts(x.normed, block.gate_up.matrix, x.chosen, out=gate_up)
+        k.topk_softmax(x.routing, self.config.experts.normalize, x.chosen, x.shares)
+        k.moe_matmul(x.normed, block.gate_up.matrix, x.chosen, out=gate_up)
         k.glu(gate_up, out=gated, gelu=self.config.gelu)
-        k.matmul_experts(gated, block.down.matrix, x.chosen, out=out)
-        k.mix_experts(out, x.shares, out=x.hidden)
+        k.moe_matmul(gated, block.down.matrix, x.chosen, out=out)
+        k.moe_sum(out, x.shares, out=x.hidden)
 
     def _add_to_hidden(self, inputs: Tensor, linear: Linear, norm: Tensor | None, x: Activations) -> None:
         if norm is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Choice, Kernels, Shaping
+from freetoken.kernels.interface import Kernels, RowSamplingParams, RowToSample
 from freetoken.message import SamplingParams
 from freetoken.sampling.bias import bias
 from freetoken.sampling.grammar import Grammars
@@ -19,7 +19,7 @@ from freetoken.sampling.shaping import shaping
 
 _GREEDY_BELOW = 1e-5  # dividing by less could overflow
 _DECISIVE_LEAD = 5.0
-_UNSHAPED = Shaping()
+_UNSHAPED = RowSamplingParams()
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,21 @@ class Sampler:
         self._seed = secrets.randbits(63) if params.seed is None else params.seed
         self._processors = list(self._choose_processors(params, setup, prompt))
         self._shaping = (
-            _UNSHAPED if self._greedy else Shaping(self.temperature, params.top_k, params.top_p, params.min_p)
+            _UNSHAPED if self._greedy else RowSamplingParams(self.temperature, params.top_k, params.top_p, params.min_p)
         )
         if setup.watermark:  # it comes after the shaping, which so cannot be left to the draw
             self._processors += [shaping(self._shaping, setup.kernels), setup.watermark]
             self._shaping = _UNSHAPED
 
-    def choice(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> Choice:
+    def choice(self, logits: Tensor, reply: Sequence[int], unconditional: Tensor | None = None) -> RowToSample:
         """Of the token that follows `reply`. The same arguments always give the same one."""
         if unconditional is not None:
             logits = guide(logits, unconditional, self._guidance_scale, self._kernels)
         for process in self._processors:
             logits = process(logits, reply)
-        return Choice(logits, self._key(reply), self._shaping)
+        return RowToSample(logits, self._key(reply), self._shaping)
 
-    def guess(self, logits: Tensor, reply: list[int], draft: list[int]) -> Choice:
+    def guess(self, logits: Tensor, reply: list[int], draft: list[int]) -> RowToSample:
         """Of the token to follow `draft`, from a draft model's logits.
 
         It meets the noise that the target will, so the two agree far more often than independent samples would.
@@ -68,7 +68,7 @@ class Sampler:
         for process in self._processors:
             if process is not self.grammar or (self.grammar.has_mask() and not draft):  # it knows one position only
                 logits = process(logits, reply)
-        return Choice(logits, self._key(reply), self._shaping, _DECISIVE_LEAD / self.temperature)
+        return RowToSample(logits, self._key(reply), self._shaping, _DECISIVE_LEAD / self.temperature)
 
     def _key(self, reply: Sequence[int]) -> int | None:
         return None if self._greedy else noise_key(self._seed, len(reply))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from freetoken.errors import RequestError
-from freetoken.kernels.interface import Choice, Pick
+from freetoken.kernels.interface import RowToSample, SampledToken
 from freetoken.kv_cache.page_pool import Sequence
 from freetoken.message import DetokenizeMsg, FinishReason, GenerateMsg, Logprobs
 from freetoken.sampling.batch import Line
@@ -76,12 +76,12 @@ class Request:
         """From each sequence's logits: one row for its last token, and one for each draft."""
         text, (own, *twin) = self.reply + draft, logits
 
-        def choice(row: int) -> Choice:
+        def choice(row: int) -> RowToSample:
             return self._sampler.choice(own[row], text[: len(text) - len(draft) + row], *(each[row] for each in twin))
 
         return Line(map(choice, range(len(draft) + 1)), stateful=self._sampler.grammar is not None)
 
-    def verify(self, draft: list[int], picks: Iterator[Pick], logits: Tensor, now: float) -> DetokenizeMsg:
+    def verify(self, draft: list[int], picks: Iterator[SampledToken], logits: Tensor, now: float) -> DetokenizeMsg:
         """Extend the reply with the picks of its `line`, as far as they bear the draft out."""
         assert self.admitted_at is not None
         prompt_logprobs = [] if self.reply else self._prompt_logprobs

@@ -14,7 +14,8 @@ from typing import Protocol
 from torch import Tensor
 
 from freetoken.engine.model_runner import Span
-from freetoken.kernels.interface import PAGE_SIZE, Pick
+from freetoken.kernels.interface import SampledToken
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.page_pool import PagePool, Sequence
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message, Totals
 from freetoken.runtime.logs import failure, log_failure
@@ -104,7 +105,7 @@ class Scheduler:
         now = time.monotonic()
         return [msg for work, own in zip(batch, picks, strict=True) if (msg := self._update(work, own, now))]
 
-    def _forward(self, batch: list[Work]) -> list[Iterator[Pick]]:
+    def _forward(self, batch: list[Work]) -> list[Iterator[SampledToken]]:
         by_work = [work.spans() for work in batch]
         spans = [span for each in by_work for span in each]
         # Prompt rows need no logits, so timing them would make drafts look cheap.
@@ -192,7 +193,7 @@ class Scheduler:
             if count.bit_count() == 1:  # ever more seldom
                 log_failure(log, f"A drafter failed (failure {count}), and the step goes on without drafts", error)
 
-    def _update(self, work: Work, picks: Iterator[Pick], now: float) -> Message | None:
+    def _update(self, work: Work, picks: Iterator[SampledToken], now: float) -> Message | None:
         request, msg = work.request, None
         if not request.reply:
             self.totals.prefilled += sum(work.rows)

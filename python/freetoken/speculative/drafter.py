@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Choice
+from freetoken.kernels.interface import RowToSample
 from freetoken.kv_cache.page_pool import Sequence
 
 
@@ -18,7 +18,7 @@ class Query:
     sequence: Sequence  # the target's; for one uid, its tokens only ever grow
     prompt_length: int
     room: int  # drafts that fit before the reply must end
-    choice: Callable[[Tensor, list[int]], Choice]  # that the request would make from these logits, after this draft
+    choice: Callable[[Tensor, list[int]], RowToSample]  # from these logits, after this draft
     temperature: float = 1.0  # that its leads have been divided by
     length: int | None = None  # fixed by the request
     width: int = 1  # rows that each token takes

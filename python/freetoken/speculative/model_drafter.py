@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from freetoken.engine.model_runner import Span
-from freetoken.kernels.interface import Kernels, Pick
+from freetoken.kernels.interface import Kernels, SampledToken
 from freetoken.kv_cache.page_pool import Sequence
 from freetoken.sampling.batch import Line, pick_lines
 from freetoken.speculative.cost import Load, StepCost
@@ -101,14 +101,14 @@ class ModelDrafter:
         state.written = text
         return Span(text[kept:], sequence.computed + kept, sequence.pages, max(0, len(text) - len(known) + 1))
 
-    def _settle(self, draft: Draft, picks: Iterator[Pick]) -> None:
+    def _settle(self, draft: Draft, picks: Iterator[SampledToken]) -> None:
         state, before = self._states[draft.query.uid], len(draft.settled)
         for guess in draft.settle(self._walk(draft, picks)):
             state.accuracy += _JUDGING * (guess.chance - state.accuracy)
         if len(draft.settled) == before:
             state.sequence = None
 
-    def _walk(self, draft: Draft, picks: Iterator[Pick]) -> Iterator[Guess]:
+    def _walk(self, draft: Draft, picks: Iterator[SampledToken]) -> Iterator[Guess]:
         """The model's own tokens, for as long as the rows were computed from them."""
         for row, (token, lead) in enumerate(picks):
             if token < 0:

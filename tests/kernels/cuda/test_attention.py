@@ -3,8 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from freetoken.kernels.cuda.attention import SPLITS, SPREAD_ROWS, STRETCH
-from freetoken.kernels.interface import NO_WINDOW, PAGE_SIZE, Batch
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kv_cache import PAGE_SIZE
 from tests.support.device import DEVICE, blank, each_dtype, ints, random
 
 pytestmark = pytest.mark.gpu
@@ -36,8 +37,8 @@ class Scene:
 
     def store(self, kernels, cache, rows):
         sequences, positions = map(ints, zip(*rows, strict=True))
-        qkv, batch = self.qkv[sequences, positions], Batch(positions, positions, sequences, self.pages)
-        kernels.rope_store(qkv, self.rotations, batch, cache)
+        qkv, batch = self.qkv[sequences, positions], ForwardBatch(positions, positions, sequences, self.pages)
+        kernels.rope_and_cache(qkv, self.rotations, batch, cache)
         return qkv, batch
 
     def attend(self, kernels, cache, rows, window=NO_WINDOW):

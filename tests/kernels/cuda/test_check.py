@@ -10,7 +10,7 @@ from freetoken.engine.build import build_scheduler
 from freetoken.errors import StartupError
 from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.cuda import backend
-from freetoken.kernels.interface import Batch
+from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.settings import EngineSettings
 from tests.support.device import DTYPES
@@ -22,7 +22,7 @@ SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)
 class Sound(ReferenceKernels):
     """Row-invariant, the slow way: a quick stand-in for the interpreter."""
 
-    name, row_invariant = "sound", True
+    name, batch_invariant = "sound", True
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
@@ -34,7 +34,7 @@ class Sound(ReferenceKernels):
 
     def attention(self, qkv, batch, cache, scale, out, window):
         for row in (slice(index, index + 1) for index in range(len(qkv))):
-            own = Batch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
+            own = ForwardBatch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
             super().attention(qkv[row], own, cache, scale, out[row], window)
 
     def rms_norm(self, x, weight, eps, out):
@@ -60,8 +60,8 @@ class StaleGraphs(Sound):
 
 
 class OtherNoise(Sound):
-    def choose(self, choices):
-        return super().choose([each._replace(key=each.key and each.key + 1) for each in choices])
+    def sample(self, choices):
+        return super().sample([each._replace(noise_key=each.noise_key and each.noise_key + 1) for each in choices])
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ def test_refine_makes_the_highest_values_exact(triton):
     x, weights = random(2, 100), random(60, 100).half()
     rough = product(triton, x, triton.pack(weights, bits=4))
     out, exact, highest = rough.clone(), x @ weights.float().T, rough.topk(5).indices
-    triton.refine(x, triton.pack(weights), 5, out)
+    triton.refine_top_logits(x, triton.pack(weights), 5, out)
     assert_close(out, rough.scatter(1, highest, exact.gather(1, highest)), atol=1e-4, rtol=0)
     assert not torch.allclose(out, rough, atol=1e-2)
 

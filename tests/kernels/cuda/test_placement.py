@@ -8,7 +8,7 @@ import torch
 from freetoken.chat.outline import translate
 from freetoken.errors import StartupError
 from freetoken.kernels.cuda.backend import CudaKernels
-from freetoken.kernels.interface import PAGE_SIZE
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
 from freetoken.sampling.synthid import Watermark
 from tests.support.engine import drafting, fix_costs, real_scheduler, request, run

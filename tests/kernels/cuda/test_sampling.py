@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from freetoken.kernels import reference
 from freetoken.kernels.cuda.sampling import gumbel_noise
-from freetoken.kernels.interface import Choice, Shaping
+from freetoken.kernels.interface import RowSamplingParams, RowToSample
 from freetoken.sampling.noise import noise_key
 from tests.support.device import DEVICE, blank, random
 from tests.support.sampling import pick
@@ -58,28 +58,34 @@ def test_truncation_keeps_ties_and_copes_with_masked_tokens(triton):
 
 
 def test_picks_match_the_reference_and_are_the_same_alone_and_together(triton, twin):
-    shapings = [Shaping(), Shaping(0.7), Shaping(1.3, top_k=30), Shaping(0.8, top_p=0.9), Shaping(min_p=0.1)]
+    shapings = [
+        RowSamplingParams(),
+        RowSamplingParams(0.7),
+        RowSamplingParams(1.3, top_k=30),
+        RowSamplingParams(0.8, top_p=0.9),
+        RowSamplingParams(min_p=0.1),
+    ]
     keys = [None, *(noise_key(1, index) for index in range(9))]
-    choices = list(map(Choice, random(10, VOCAB) * 2, keys, shapings * 2, [5.0] * 10))
-    together = triton.choose(choices)
-    assert together == [triton.choose([choice])[0] for choice in choices]
-    assert together == [pytest.approx(each, abs=1e-4) for each in twin.choose(choices)]
+    choices = list(map(RowToSample, random(10, VOCAB) * 2, keys, shapings * 2, [5.0] * 10))
+    together = triton.sample(choices)
+    assert together == [triton.sample([choice])[0] for choice in choices]
+    assert together == [pytest.approx(each, abs=1e-4) for each in twin.sample(choices)]
     assert [each.token for each in together] != [int(choice.logits.argmax()) for choice in choices]
 
 
 def test_ties_go_to_the_lowest_id(triton):
     logits = torch.zeros(10000, device=DEVICE)
     logits[[4097, 2, 4098, 9999]] = 1
-    assert pick(triton, logits, most=1.0) == (2, 0.0)
+    assert pick(triton, logits, max_margin=1.0) == (2, 0.0)
     assert triton.top_tokens(logits, 5) == [2, 4097, 4098, 9999, 0]
     assert triton.top_tokens(logits, 0) == []
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
-@pytest.mark.parametrize("shaping", [Shaping(), Shaping(0.5, 5, 0.9, 0.1)])
+@pytest.mark.parametrize("shaping", [RowSamplingParams(), RowSamplingParams(0.5, 5, 0.9, 0.1)])
 def test_a_row_with_nothing_finite_gives_no_token(triton, value, shaping):
-    choices = [Choice(row(*[value] * 100), key, shaping) for key in (None, 1)]
-    assert [each.token for each in triton.choose(choices)] == [-1, -1]
+    choices = [RowToSample(row(*[value] * 100), key, shaping) for key in (None, 1)]
+    assert [each.token for each in triton.sample(choices)] == [-1, -1]
 
 
 def test_the_tournament_matches_the_reference(triton, twin):

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import ForwardBatch
+from freetoken.kv_cache import PAGE_SIZE
 
 SPLITS, STRETCH = 16, 128
 SPREAD_ROWS = 64  # past this, the rows alone fill the card
@@ -158,7 +159,9 @@ def _finish(
     tl.store(out + (row * heads + head)[:, None] * HEAD_DIM + dim, mix, used[:, None] & (dim < HEAD_DIM))
 
 
-def attention(qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor, scale: float, out: Tensor, window: int) -> None:
+def attention(
+    qkv: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, scale: float, out: Tensor, window: int
+) -> None:
     rows, (_, kv_heads, _, head_dim) = len(qkv), keys.shape
     heads, dims = out.shape[1] // head_dim, max(16, triton.next_power_of_2(head_dim))
     group, spread = heads // kv_heads, SPLITS if rows <= SPREAD_ROWS else 1

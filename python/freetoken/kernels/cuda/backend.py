@@ -9,7 +9,8 @@ from torch import Tensor
 
 from freetoken.kernels.cuda import attention, experts, matmul, matrix, pointwise, sampling
 from freetoken.kernels.cuda.matrix import Matrix
-from freetoken.kernels.interface import NO_WINDOW, PAGE_SIZE, Batch, Choice, Pick
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample, SampledToken
+from freetoken.kv_cache import PAGE_SIZE
 
 
 class KvLayer(NamedTuple):
@@ -19,7 +20,7 @@ class KvLayer(NamedTuple):
 
 class CudaKernels:
     name = "triton"
-    row_invariant = True
+    batch_invariant = True
     asynchronous = True
 
     def __init__(self, device: torch.device) -> None:
@@ -63,11 +64,11 @@ class CudaKernels:
     embed = staticmethod(matrix.embed)
     affine = staticmethod(pointwise.affine)
     rms_norm = staticmethod(pointwise.rms_norm)
-    norm_heads = staticmethod(pointwise.norm_heads)
+    qk_norm = staticmethod(pointwise.qk_norm)
     glu = staticmethod(pointwise.glu)
-    route = staticmethod(experts.route)
-    matmul_experts = staticmethod(experts.matmul_experts)
-    mix_experts = staticmethod(experts.mix_experts)
+    topk_softmax = staticmethod(experts.topk_softmax)
+    moe_matmul = staticmethod(experts.moe_matmul)
+    moe_sum = staticmethod(experts.moe_sum)
     log_softmax = staticmethod(sampling.log_softmax)
     truncate = staticmethod(sampling.truncate)
     tournament = staticmethod(sampling.tournament)
@@ -75,18 +76,18 @@ class CudaKernels:
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         matmul.matmul(x, matrix, out, accumulate)
 
-    def refine(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
+    def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         if len(x):
             highest = out.topk(min(count, matrix.outputs), sorted=False).indices
             weights = torch.empty(*highest.shape, matrix.inputs, dtype=torch.float32, device=self.device)
             self.embed(highest.flatten(), matrix, weights)
             out.scatter_(1, highest, (weights * x[:, None]).sum(-1))
 
-    def rope_store(self, qkv: Tensor, rotations: Tensor, batch: Batch, cache: KvLayer) -> None:
-        pointwise.rope_store(qkv, rotations, batch, *cache)
+    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
+        pointwise.rope_and_cache(qkv, rotations, batch, *cache)
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+        self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
         attention.attention(qkv, batch, *cache, scale, out, window)
 
@@ -94,9 +95,9 @@ class CudaKernels:
         """A library sort will do, since it adds nothing up."""
         return logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
 
-    def choose(self, choices: Sequence[Choice]) -> list[Pick]:
+    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
         if choices:
-            return sampling.choose(choices)
+            return sampling.sample(choices)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return []

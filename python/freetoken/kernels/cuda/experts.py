@@ -35,7 +35,7 @@ def _route(
     tl.store(shares + row * TAKEN + place, weights / total, place >= 0)
 
 
-def route(logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
+def topk_softmax(logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
     rows, experts = logits.shape
     _route[(rows,)](logits, chosen, shares, experts, normalize, chosen.shape[1], triton.next_power_of_2(experts))
 
@@ -87,7 +87,7 @@ def _multiply_experts(
     tl.store(out + row * outputs + output[:, None], total, (member < count) & (output[:, None] < outputs))
 
 
-def matmul_experts(x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
+def moe_matmul(x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
     rows, outputs, (slabs, padded, _) = len(chosen), out.shape[1], matrix.values.shape
     stride = triton.cdiv(outputs, EXPERT_ALIGN) * EXPERT_ALIGN
     experts = matrix.outputs // stride
@@ -113,5 +113,5 @@ def _mix_experts(x: tl.tensor, shares: tl.tensor, out: tl.tensor, width: tl.tens
     tl.store(out + row * width + column, total, column < width)
 
 
-def mix_experts(x: Tensor, shares: Tensor, out: Tensor) -> None:
+def moe_sum(x: Tensor, shares: Tensor, out: Tensor) -> None:
     _mix_experts[len(out), triton.cdiv(out.shape[1], 1024)](x, shares, out, out.shape[1], shares.shape[1])

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import PAGE_SIZE, Batch
+from freetoken.kernels.interface import ForwardBatch
+from freetoken.kv_cache import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 
@@ -48,7 +49,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: boo
     _rms_norm[len(x), 1](x, weight, out, width, width, eps, accumulate, triton.next_power_of_2(width), num_warps=8)
 
 
-def norm_heads(qkv: Tensor, weights: Tensor, eps: float) -> None:
+def qk_norm(qkv: Tensor, weights: Tensor, eps: float) -> None:
     heads, width = weights.shape
     _rms_norm[len(qkv), heads](
         qkv, weights, qkv, qkv.shape[1], width, eps, False, triton.next_power_of_2(width), num_warps=1
@@ -116,7 +117,7 @@ def _rope_store(
         tl.store(values + slot + half * HALF, value, inside)
 
 
-def rope_store(qkv: Tensor, rotations: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> None:
+def rope_and_cache(qkv: Tensor, rotations: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
     _, kv_heads, _, head_dim = keys.shape
     group, half = qkv.shape[1] // (kv_heads * head_dim) - 2, head_dim // 2
     _rope_store[len(qkv), kv_heads](

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import Choice, Pick, Shaping
+from freetoken.kernels.interface import RowSamplingParams, RowToSample, SampledToken
 
 _BLOCK, _WARPS = tl.constexpr(4096), 16
 _NEVER, _ALWAYS = tl.constexpr(-math.inf), tl.constexpr(math.inf)
@@ -127,7 +127,7 @@ def _choose(logits: tl.tensor, table: tl.tensor, out: tl.tensor, size: tl.tensor
     tl.store(out + 2 * row + 1, tl.where(found, top - rival, 0.0))
 
 
-def _describe(choices: Sequence[Choice]) -> Tensor:
+def _describe(choices: Sequence[RowToSample]) -> Tensor:
     """A row for each, on the device. It is float64, which holds each half of a key exactly."""
     table = []
     for logits, key, (temperature, top_k, top_p, min_p), _ in choices:
@@ -136,12 +136,12 @@ def _describe(choices: Sequence[Choice]) -> Tensor:
     return torch.from_numpy(np.array(table, np.float64)).to(choices[0].logits.device, non_blocking=True)
 
 
-def choose(choices: Sequence[Choice]) -> list[Pick]:
+def sample(choices: Sequence[RowToSample]) -> list[SampledToken]:
     logits = torch.stack([choice.logits for choice in choices])
     out = torch.empty(len(choices), 2, dtype=torch.float64, device=logits.device)
     _choose[(len(choices),)](logits, _describe(choices), out, logits.shape[1], num_warps=_WARPS)
     results = zip(out.tolist(), choices, strict=True)
-    return [Pick(int(token), min(lead, choice.most)) for (token, lead), choice in results]
+    return [SampledToken(int(token), min(lead, choice.max_margin)) for (token, lead), choice in results]
 
 
 @triton.jit(do_not_specialize_on_alignment=["logits"])
@@ -153,7 +153,10 @@ def _truncate(logits: tl.tensor, fields: tl.tensor, out: tl.tensor, size: tl.ten
 
 
 def truncate(logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    out, fields = torch.empty_like(logits), _describe([Choice(logits, shaping=Shaping(1.0, top_k, top_p, min_p))])
+    out, fields = (
+        torch.empty_like(logits),
+        _describe([RowToSample(logits, params=RowSamplingParams(1.0, top_k, top_p, min_p))]),
+    )
     _truncate[(1,)](logits, fields, out, len(logits), num_warps=_WARPS)
     return out
 
