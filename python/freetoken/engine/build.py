@@ -50,7 +50,7 @@ def _build(settings: EngineSettings, kernels: Kernels | None) -> tuple[Scheduler
         return SamplingSetup(kernels, eos, grammars, watermark.processor(vocab_size, kernels) if watermark else None)
 
     try:
-        target = ModelSource(folder, settings.dtype, _BITS[settings.quantization])
+        target = ModelSource(folder, settings.dtype, _BITS[settings.quantization], max_model_len=settings.max_model_len)
     except NotNative as reason:
         scheduler, generation, how = _on_transformers(settings, threads, sampling, str(reason))
     else:

@@ -57,10 +57,12 @@ def choose_drafters(
     lookup, length = name in ("auto", "lookup"), settings.draft_tokens
     if settings.draft_model:
         try:
-            return Drafters(lookup, length, ModelSource(settings.draft_model, bits=8))
+            return Drafters(
+                lookup, length, ModelSource(settings.draft_model, bits=8, max_model_len=settings.max_model_len)
+            )
         except NotNative as reason:
             raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
-    copy = ModelSource(settings.model, settings.dtype, bits=4)
+    copy = ModelSource(settings.model, settings.dtype, bits=4, max_model_len=settings.max_model_len)
     if name == "self" or (name == "auto" and target.bits != 4 and copy.weight_bytes < free_bytes):
         return Drafters(lookup, length, copy, is_copy=True)
     if name == "auto" and target.bits != 4:

@@ -15,7 +15,10 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 class ModelSource:
-    def __init__(self, folder: str | Path, dtype: str = "auto", bits: int | None = None) -> None:
+    def __init__(
+        self, folder: str | Path, dtype: str = "auto", bits: int | None = None, *, max_model_len: int | None = None
+    ) -> None:
+        self.max_model_len = max_model_len
         self.folder = Path(folder)
         self.config = config = load_config(self.folder)
         if any(self.folder.glob("pytorch_model*.bin")) and not any(self.folder.glob("model*.safetensors")):
