@@ -88,6 +88,49 @@ def test_a_row_with_nothing_finite_gives_no_token(triton, value, shaping):
     assert [each.token for each in triton.sample(choices)] == [-1, -1]
 
 
+@pytest.mark.parametrize("nan_token", [0, 4100, 4999])
+def test_one_nan_logit_fails_its_own_row_and_no_other(triton, nan_token):
+    logits = random(5000)
+    with_nan = logits.clone()
+    with_nan[nan_token] = torch.nan
+    filters = [{}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}]
+    rows = [RowToSample(logits, max_margin=5.0)]
+    rows += [RowToSample(logits, 1, RowSamplingParams(0.7, **options), 5.0) for options in filters]
+    expected = triton.sample(rows)
+    assert all(sampled.token >= 0 for sampled in expected)
+
+    results = triton.sample([row._replace(logits=with_nan) for row in rows] + rows)
+    assert results == [(-1, 0.0)] * len(rows) + expected
+
+
+@pytest.mark.parametrize("nan_token", [0, 4100, 4999])
+def test_one_nan_logit_survives_every_kernel_that_runs_before_sampling(triton, nan_token):
+    logits = random(5000)
+    logits[7] = -torch.inf
+    logits[nan_token] = torch.nan
+    assert triton.log_softmax(logits).isnan().all()
+    assert triton.tournament(logits, (random(2, 5000) > 0).to(torch.uint8)).isnan().all()
+    for filters in [(5, 1, 0), (0, 0.9, 0), (0, 1, 0.1), (5, 0.9, 0.1)]:
+        assert pick(triton, triton.truncate(logits, *filters)).token == -1
+
+
+@jit.jit
+def write_max_and_min(x, out):
+    pair = tl.load(x + tl.arange(0, 2))
+    first, second = tl.load(x), tl.load(x + 1)
+    tl.store(out, tl.maximum(first, second))
+    tl.store(out + 1, tl.minimum(first, second))
+    tl.store(out + 2, tl.max(pair))
+    tl.store(out + 3, tl.min(pair))
+
+
+def test_max_and_min_ignore_nan_in_the_interpreter_as_on_a_gpu(triton):
+    """Otherwise the NaN tests could pass in the interpreter for kernels that fail them on a GPU."""
+    out = blank(4)
+    write_max_and_min[(1,)](row(torch.nan, 3), out)
+    assert out.tolist() == [3, 3, 3, 3]
+
+
 def test_the_tournament_matches_the_reference(triton, twin):
     logits, bits = random(VOCAB) * 3, (random(9, VOCAB) > 0).to(torch.uint8)
     assert_close(triton.tournament(logits, bits).exp(), twin.tournament(logits, bits).exp(), atol=1e-5, rtol=1e-3)

@@ -1,7 +1,7 @@
 """Running the kernels with no card, under TRITON_INTERPRET=1. That is right for float16 and float32, not bfloat16."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partialmethod
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,9 @@ def _numpy_type_once(kind: Any) -> Any:
 def mend_interpreter() -> None:
     interpreter._get_np_dtype = _numpy_type_once
     interpreter.InterpreterBuilder.create_dot = _dot
+    # On a GPU, tl.maximum and tl.minimum return the other operand when one is NaN. The interpreter returns NaN.
+    interpreter.InterpreterBuilder.create_maxnumf = partialmethod(interpreter.InterpreterBuilder.binary_op, op=np.fmax)
+    interpreter.InterpreterBuilder.create_minnumf = partialmethod(interpreter.InterpreterBuilder.binary_op, op=np.fmin)
     interpreter._patch_lang_tensor = _patch_tensor_and_index
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_language_once, _launch_afresh
     # Outside debug mode the verdict of an overflow check is thrown away, after taking a third of the time.

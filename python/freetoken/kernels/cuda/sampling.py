@@ -26,10 +26,16 @@ def _scores(logits: tl.tensor, size: tl.tensor, start: tl.tensor, factor: tl.ten
 
 
 @triton.jit
+def _nan_to_inf(scores: tl.tensor) -> tl.tensor:
+    """A GPU's max skips NaN, which would hide it. As +inf it becomes the row max, and that fails the whole row."""
+    return tl.where(scores != scores, _ALWAYS, scores)
+
+
+@triton.jit
 def _highest(logits: tl.tensor, size: tl.tensor, factor: tl.tensor) -> tl.tensor:
     top = tl.full([_BLOCK], _NEVER, tl.float32)
     for start in range(0, size, _BLOCK):
-        top = tl.maximum(top, _scores(logits, size, start, factor)[1])
+        top = tl.maximum(top, _nan_to_inf(_scores(logits, size, start, factor)[1]))
     return tl.max(top)
 
 
@@ -115,6 +121,7 @@ def _choose(logits: tl.tensor, table: tl.tensor, out: tl.tensor, size: tl.tensor
     holder = tl.zeros([_BLOCK], tl.int32)
     for start in range(0, size, _BLOCK):
         token, score = _scores(logits, size, start, factor)
+        score = _nan_to_inf(score)
         score = tl.where(score >= floor, score, _NEVER)
         if noisy:
             score += gumbel_noise(token, low, high)
