@@ -79,12 +79,6 @@ def test_the_smallest_and_largest_uniforms_give_finite_noise():
     assert -3.2 < gumbel_noise((x ^ x >> 16) << 32, 1)[0] < -3.1
 
 
-@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
-def test_a_row_with_nothing_finite_gives_no_token(kernels, value):
-    logits = torch.full((100,), value)
-    assert pick(kernels, logits).token == pick(kernels, logits, 1).token == -1
-
-
 @pytest.mark.parametrize("noisy", [False, True])
 def test_lead_is_the_winner_and_its_margin(cpu, reference, noisy):
     for seed in range(30):

@@ -135,6 +135,10 @@ class Kernels(Protocol):
         """Add to each row of `out` its experts' rows of `x`, weighted by their `shares`."""
 
     # Sampling kernels
+    #
+    # A row of logits is invalid if its maximum is not finite: it holds a NaN or +inf anywhere, or only -inf. No
+    # kernel raises on such a row or makes it valid, and the other rows of the call are unaffected. `sample` gives
+    # token -1, `log_softmax` and `tournament` give NaN everywhere, and `top_tokens` ranks NaN first.
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

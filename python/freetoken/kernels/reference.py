@@ -102,6 +102,7 @@ class ReferenceKernels(SynchronousKernels):
     def refine_top_logits(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
         exact, highest = torch.empty_like(out), out.topk(min(count, out.shape[1])).indices
         self.matmul(x, matrix, exact)
+        exact = torch.where(out.isnan(), out, exact)
         out.scatter_(1, highest, exact.gather(1, highest))
 
     def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
@@ -170,6 +171,8 @@ class ReferenceKernels(SynchronousKernels):
         return logits.argsort(descending=True, stable=True)[:count].tolist()
 
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+        if not logits.max().isfinite():
+            return logits.clone()
         ranked = logits.sort(descending=True).values
         if 0 < top_k < len(ranked):
             ranked = ranked[ranked >= ranked[top_k - 1]]

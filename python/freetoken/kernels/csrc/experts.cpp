@@ -21,7 +21,9 @@ void route(Context& context, Rows logits, bool normalize, int32_t* chosen, Rows 
     const float all = context.isa.exp_sum(logits[row], logits[row][chosen[0]], weights, logits.width);
     float taken = 0;
     for (int64_t i = 0; i < shares.width; ++i) taken += weights[chosen[i]];
-    for (int64_t i = 0; i < shares.width; ++i) shares[row][i] = weights[chosen[i]] / (normalize ? taken : all);
+    // A NaN logit ranks last, so it shows only in the sum over all experts. It must reach the output.
+    const float denominator = normalize && !std::isnan(all) ? taken : all;
+    for (int64_t i = 0; i < shares.width; ++i) shares[row][i] = weights[chosen[i]] / denominator;
   }
 }
 

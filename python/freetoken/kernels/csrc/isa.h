@@ -83,7 +83,7 @@ struct Isa {
   void (*attend)(const AttentionTile& tile);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate);
   void (*glu)(const float* gate, const float* up, float* out, int64_t n, bool gelu);
-  float (*max)(const float* x, int64_t n);
+  float (*max)(const float* x, int64_t n);  // NaN if any element is
   // Writes exp(x - shift) and returns its sum.
   float (*exp_sum)(const float* x, float shift, float* out, int64_t n);
 };

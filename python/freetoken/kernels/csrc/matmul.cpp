@@ -1,5 +1,6 @@
 // Sharing a matmul's tiles between threads.
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "kernels.h"
@@ -99,8 +100,10 @@ void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows 
   count = std::min(count, matrix.panels());
   for (int64_t row = 0; row < x.count; ++row) {
     for (int64_t i = 0; i < matrix.panels(); ++i) {
-      panels[i] = {context.isa.max(out[row] + i * matrix.panel_width, matrix.columns(i)), i};  // never NaN
+      panels[i] = {context.isa.max(out[row] + i * matrix.panel_width, matrix.columns(i)), i};
     }
+    // Recomputing could overwrite a NaN that the sampler must see, and NaN has no place in a sort.
+    if (std::ranges::any_of(panels, [](const auto& panel) { return std::isnan(panel.first); })) continue;
     std::partial_sort(panels.begin(), panels.begin() + count, panels.end(), std::greater());
     stage(context.isa, matrix, x[row], 1, staged);
     context.pool.for_each(count, 1, [&](int64_t i, int) {

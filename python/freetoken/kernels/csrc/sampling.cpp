@@ -57,7 +57,7 @@ void log_softmax(Context& context, Logits logits, float* out) {
 
 std::vector<int64_t> top_tokens(Logits logits, int64_t count) {
   std::vector<int64_t> best;
-  const auto higher = [&](int64_t a, int64_t b) { return logits[a] > logits[b]; };
+  const auto higher = [&](int64_t a, int64_t b) { return !(logits[a] <= logits[b]) && !std::isnan(logits[b]); };
   for (int64_t token = 0; token < std::ssize(logits) && count > 0; ++token) {
     if (std::ssize(best) == count) {
       if (!higher(token, best.back())) continue;
@@ -70,6 +70,10 @@ std::vector<int64_t> top_tokens(Logits logits, int64_t count) {
 
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out) {
   const float top = context.isa.max(logits.data(), logits.size());
+  if (!std::isfinite(top)) {
+    std::copy(logits.begin(), logits.end(), out);
+    return;
+  }
   float floor = kNever;
   const auto keep_from_floor = [&] {
     std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit < floor ? kNever : logit; });
@@ -87,7 +91,12 @@ void truncate(Context& context, Logits logits, int64_t top_k, double top_p, doub
 void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out) {
   constexpr int kSums = 16;  // interleaved, in an order that the compiler can vectorise but not change
   const int64_t n = logits.size(), whole = n / kSums * kSums;
-  const float total = context.isa.exp_sum(logits.data(), context.isa.max(logits.data(), n), out, n);
+  const float top = context.isa.max(logits.data(), n);
+  if (!std::isfinite(top)) {
+    std::fill_n(out, n, NAN);
+    return;
+  }
+  const float total = context.isa.exp_sum(logits.data(), top, out, n);
   // Chances that are negligible go to zero at once: subnormal floats are slow on many processors.
   const auto scaled = [](float chance, float factor) { return chance > 1e-30f ? chance * factor : 0.0f; };
   for (int64_t i = 0; i < n; ++i) out[i] = scaled(out[i], 1 / total);

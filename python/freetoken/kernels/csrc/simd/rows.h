@@ -48,6 +48,22 @@ float row_max(const float* x, int64_t n) {
   return most;
 }
 
+// Like `row_max`, but NaN if any element is. The loop waits on the chain of maxima, so the extra test takes no time.
+float row_max_or_nan(const float* x, int64_t n) {
+  Vec lane_max = splat(-kInfinity);
+  Words lane_has_nan = {};
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Vec v = load_some(x + i, n - i, -kInfinity);
+    lane_max = v > lane_max ? v : lane_max;
+    lane_has_nan |= Words(v != v);
+  }
+  float result = -kInfinity;
+  uint32_t has_nan = 0;
+  for (int i = 0; i < kLanes; ++i) result = lane_max[i] > result ? lane_max[i] : result;
+  for (int i = 0; i < kLanes; ++i) has_nan |= lane_has_nan[i];
+  return has_nan ? __builtin_nanf("") : result;
+}
+
 float exp_sum(const float* x, float shift, float* out, int64_t n) {
   return ordered_sum(n, [=](int64_t i) {
     const Vec v = exponential(load_some(x + i, n - i, -kInfinity) - shift);

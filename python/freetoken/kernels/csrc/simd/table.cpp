@@ -12,7 +12,7 @@ namespace freetoken {
 
 extern const Isa ISA = {
     NAME_OF(ISA), kTileRows, kTwinRows, kPanel, stage, multiply, multiply_twins, quantize, stage_integers,
-    multiply_integers, attend, rms_norm, glu, row_max, exp_sum,
+    multiply_integers, attend, rms_norm, glu, row_max_or_nan, exp_sum,
 };
 
 }  // namespace freetoken
