@@ -1,4 +1,4 @@
-"""How fast the server refuses a huge prompt, answers a death and drains, and what long prompts do to a stream."""
+"""How fast the server refuses a huge prompt, reports a dead process and drains, and how that delays a stream."""
 
 import argparse
 import json
@@ -11,49 +11,66 @@ from itertools import pairwise
 import httpx
 import psutil
 
-from benchmark.common import report, serving
+from benchmark.common import report, resident_bytes, serving
+from freetoken.client.connection import iter_chunks
 
-_ENDLESS = {"prompt": "Hi", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
+_ENDLESS_REQUEST = {"prompt": "Hi", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
+_HUGE_PROMPTS = [(20, "/v1/completions"), (8, "/v1/completions"), (3, "/tokenize")]  # megabytes, route
+_ROUNDS = 3
 
 
-def stream_during(url: str, action: Callable[[], object], to_the_end: bool = False) -> list[float]:
-    """The times of a stream's lines, from the start of `action`."""
+def chunk_times_during(url: str, action: Callable[[], object], until_stream_ends: bool = False) -> list[float]:
+    """Run `action` beside an endless stream. Returns when each chunk arrived, in seconds since the action began."""
     with (
-        httpx.stream("POST", f"{url}/v1/completions", json=_ENDLESS, timeout=60) as response,
+        httpx.stream("POST", f"{url}/v1/completions", json=_ENDLESS_REQUEST, timeout=60) as response,
         ThreadPoolExecutor() as pool,
     ):
-        next(lines := response.iter_lines())
-        start, acting, times = time.perf_counter(), pool.submit(action), [0.0]
-        for _ in lines:
+        chunks = iter_chunks(response)
+        next(chunks)  # the request is decoding from here on
+        start = time.perf_counter()
+        running_action = pool.submit(action)
+        times = [0.0]
+        for _ in chunks:
             times.append(time.perf_counter() - start)
-            if acting.done() and not to_the_end:
+            if running_action.done() and not until_stream_ends:
                 break
-        acting.result()
+        running_action.result()
     return times
+
+
+def longest_gaps(url: str, action: Callable[[], object]) -> list[float]:
+    """For each round, the longest wait between two chunks of a stream while `action` runs."""
+    gaps = []
+    for _ in range(_ROUNDS):
+        times = chunk_times_during(url, action)
+        gaps.append(max(later - earlier for earlier, later in pairwise(times)))
+    return gaps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, samples = parser.parse_args().model, {}
+    args = parser.parse_args()
+    samples: dict[str, list[float]] = {}
 
-    def longest_gap(url: str, action: Callable[[], object]) -> list[float]:
-        return [max(b - a for a, b in pairwise(stream_during(url, action))) for _ in range(3)]
-
-    with serving(model) as (url, processes), httpx.Client(base_url=url, timeout=60) as http:
-        samples["longest gap in a stream, alone, s"] = longest_gap(url, partial(time.sleep, 1))
-        for megabytes, path in [(20, "/v1/completions"), (8, "/v1/completions"), (3, "/tokenize")]:
+    with serving(args.model) as (url, processes), httpx.Client(base_url=url, timeout=60) as http:
+        samples["longest gap in a stream, alone, s"] = longest_gaps(url, partial(time.sleep, 1))
+        for megabytes, path in _HUGE_PROMPTS:
             body = json.dumps({"prompt": "word " * 200_000 * megabytes}).encode()
-            post, before = partial(http.post, path, content=body), sum(each.memory_info().rss for each in processes)
-            samples[f"{megabytes} MB to {path}, s"] = [post().elapsed.total_seconds() for _ in range(3)]
-            samples[f"  memory kept after {megabytes} MB, MB"] = [
-                (sum(p.memory_info().rss for p in processes) - before) / 1e6
-            ]
-            samples[f"  longest gap in a stream beside {megabytes} MB, s"] = longest_gap(url, post)
-        samples["scheduler's death to a stream's error, s"] = stream_during(url, processes[1].kill, True)[-1:]
-    with serving(model) as (url, processes):
+            post = partial(http.post, path, content=body)
+            memory_before = resident_bytes(processes)
+            samples[f"{megabytes} MB to {path}, s"] = [post().elapsed.total_seconds() for _ in range(_ROUNDS)]
+            samples[f"  memory kept after {megabytes} MB, MB"] = [(resident_bytes(processes) - memory_before) / 1e6]
+            samples[f"  longest gap in a stream beside {megabytes} MB, s"] = longest_gaps(url, post)
+
+        scheduler = next(process for process in processes if "freetoken.scheduler" in process.cmdline())
+        times = chunk_times_during(url, scheduler.kill, until_stream_ends=True)
+        samples["scheduler's death to a stream's error, s"] = [times[-1]]
+
+    with serving(args.model) as (url, processes):
+        launcher = processes[0]
         start = time.perf_counter()
-        stream_during(url, processes[0].terminate, to_the_end=True)
+        chunk_times_during(url, launcher.terminate, until_stream_ends=True)
         psutil.wait_procs(processes)
         samples["SIGTERM to exit, with an endless stream, s"] = [time.perf_counter() - start]
     report(samples)

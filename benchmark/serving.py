@@ -1,6 +1,6 @@
-"""The whole server with drafts off: start-up, memory, and speed against peers.
+"""The whole server with speculation off: start-up time, memory, and speed against peers.
 
-Peers are OpenAI-compatible servers of the same model that are already running. All take turns, one at a time.
+Peers are OpenAI-compatible servers of the same model that are already running. One server works at a time.
 """
 
 import argparse
@@ -9,13 +9,16 @@ from collections import defaultdict
 
 from rich.progress import track
 
-from benchmark.common import fresh_prompt, ratios, report, serving, time_reply
+from benchmark.common import random_prompt, ratios, report, resident_bytes, serving, time_completion
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config_json import load_config
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 
-SHORT_PROMPT, LONG_PROMPT, REPLY = 32, 512, 32
+SHORT_PROMPT_TOKENS = 32
+LONG_PROMPT_TOKENS = 512
+OUTPUT_TOKENS = 32
+BYTES_PER_VALUE = 2  # 16-bit weights and KV cache
 
 
 def main() -> None:
@@ -25,34 +28,40 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     peers = dict(peer.split("=", 1) for peer in args.peers)
-    folder, samples = find_model(args.model), defaultdict(list)
+    folder = find_model(args.model)
+    samples = defaultdict(list)
 
     for _ in range(3):
         start = time.perf_counter()
         with serving(args.model) as (url, _):
-            time_reply(url, "Hello", 1)
+            time_completion(url, "Hello", 1)
             samples["launch to first reply, s"].append(time.perf_counter() - start)
 
-    with serving(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
-        servers = {"freetoken": url} | peers
-        for each in servers.values():
-            time_reply(each, fresh_prompt(SHORT_PROMPT), 4)
+    with serving(args.model, "--device", "cpu", "--drafter", "none") as (own_url, processes):
+        urls = {"freetoken": own_url} | peers
+        for url in urls.values():  # warm up
+            time_completion(url, random_prompt(SHORT_PROMPT_TOKENS), 4)
         for _ in track(range(args.rounds), "Timing", auto_refresh=False):
-            short, long = fresh_prompt(SHORT_PROMPT), fresh_prompt(LONG_PROMPT)
-            for name, each in servers.items():
-                samples[f"decode, {name}, tok/s"].append(time_reply(each, short, REPLY).decode)
-            for name, each in servers.items():
-                samples[f"prefill, {name}, tok/s"].append(time_reply(each, long, 1).prefill)
-        resident = sum(process.memory_info().rss for process in processes)
+            short_prompt = random_prompt(SHORT_PROMPT_TOKENS)
+            long_prompt = random_prompt(LONG_PROMPT_TOKENS)
+            for name, url in urls.items():
+                samples[f"decode, {name}, tok/s"].append(time_completion(url, short_prompt, OUTPUT_TOKENS).decode)
+            for name, url in urls.items():
+                samples[f"prefill, {name}, tok/s"].append(time_completion(url, long_prompt, 1).prefill)
+        total_bytes = resident_bytes(processes)
 
     for name in peers:
         for phase in ("decode", "prefill"):
-            ours, theirs = samples[f"{phase}, freetoken, tok/s"], samples[f"{phase}, {name}, tok/s"]
-            samples[f"{phase} against {name}"] = ratios(ours, theirs)
-    config, tokens = load_config(folder), args.rounds * (SHORT_PROMPT + REPLY + LONG_PROMPT)  # all still cached
-    kv, weights = tokens * 2 * config.cached_values, 2 * Checkpoint(folder).parameters
-    samples["resident in all processes, GB"] = [resident / 1e9]
-    samples["  beyond 16-bit weights and KV, GB"] = [(resident - weights - kv) / 1e9]
+            own_rates = samples[f"{phase}, freetoken, tok/s"]
+            peer_rates = samples[f"{phase}, {name}, tok/s"]
+            samples[f"{phase} against {name}"] = ratios(own_rates, peer_rates)
+
+    # Every round's tokens are still in the prefix cache.
+    num_cached_tokens = args.rounds * (SHORT_PROMPT_TOKENS + OUTPUT_TOKENS + LONG_PROMPT_TOKENS)
+    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).cached_values
+    weight_bytes = BYTES_PER_VALUE * Checkpoint(folder).parameters
+    samples["resident in all processes, GB"] = [total_bytes / 1e9]
+    samples["  beyond 16-bit weights and KV, GB"] = [(total_bytes - weight_bytes - kv_bytes) / 1e9]
     report(samples)
 
 

@@ -1,15 +1,15 @@
-"""Many clients at once, some of which leave or send nonsense, against a server of our own on loopback.
+"""A soak test: many clients, some of which disconnect or send malformed bodies, against a server that it launches.
 
-Exits with 1 if a request hangs or goes wrong, if text reaches the wrong client, if the counters differ from the sum of
-usage, or if memory grows after the warm-up.
+Exits with 1 if a request hangs or fails, if text reaches the wrong client, if the Prometheus counters differ from the
+sum of the responses' usage, or if memory grows after the warm-up.
 """
 
 import argparse
 import asyncio
-import json
 import random
 import time
 from collections import Counter
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
@@ -17,12 +17,16 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmark.common import serving
+from benchmark.common import resident_bytes, serving
+from freetoken.client.connection import iter_chunks
 
-_HANG_S = 300
-_FLAT = 1.02
-_COUNTED = ("prompt_tokens", "cached_tokens", "generated_tokens")
-_MALFORMED = [
+_HANG_TIMEOUT_S = 300
+_MAX_MEMORY_GROWTH = 1.02
+_EXPECTED_OUTCOMES = {"completed", "cut off", "refused"}
+_USAGE_COUNTERS = ("prompt_tokens", "cached_tokens", "generated_tokens")
+_OTHER_COUNTERS = ("cut_off_tokens", "accepted_tokens", "preemptions")
+_LOAD_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+_MALFORMED_BODIES = [
     b"{",
     b"[" * 999,
     b'{"prompt": 5}',
@@ -32,77 +36,86 @@ _MALFORMED = [
 ]
 
 
-class Soak:
-    """A request is forced to repeat one token that no request near it has, so any stray text shows."""
+class SoakTest:
+    """`logit_bias` makes each request repeat a token that no concurrent request uses, so misrouted text shows."""
 
     def __init__(self, url: str, processes: list[psutil.Process]) -> None:
-        self.counts: Counter[str] = Counter()
-        self.resident: list[int] = []  # after each request
-        self.seconds: list[float] = []
+        self.outcomes: Counter[str] = Counter()
+        self.usage: Counter[str] = Counter()  # summed over completed requests
+        self.memory_samples: list[int] = []  # resident bytes after each request
+        self.latencies_s: list[float] = []
         self._url = url
         self._processes = processes
-        self._tls = httpx.create_ssl_context()  # unused, but slow to make for each client
+        self._ssl_context = httpx.create_ssl_context()  # unused, but each client would be slow to make its own
 
-    async def run(self, requests: int, clients: int) -> dict[str, float]:
-        """Returns the metrics, once the server is idle."""
-        numbers = iter(range(requests))
-
-        async def client() -> None:
-            async with httpx.AsyncClient(base_url=self._url, timeout=None, verify=self._tls) as http:
-                for number in numbers:
-                    await self._request(http, number)
-
-        await asyncio.gather(*(client() for _ in range(clients)))
+    async def run(self, num_requests: int, num_clients: int) -> dict[str, float]:
+        """Send every request, and return the server's metrics once it is idle."""
+        indices = iter(range(num_requests))  # shared: each client takes the next one
+        await asyncio.gather(*(self._run_client(indices) for _ in range(num_clients)))
         await asyncio.sleep(3)
         families = text_string_to_metric_families(httpx.get(f"{self._url}/metrics").text)
         return {sample.name: sample.value for family in families for sample in family.samples}
 
-    async def _request(self, http: httpx.AsyncClient, number: int) -> None:
-        dice, start = random.Random(number), time.perf_counter()
-        token = 1000 + number % 40_000
-        body = {"prompt": "Say it again and again. " * dice.randint(1, 4), "logit_bias": {token: 100}, "seed": number}
-        body |= {"stream": dice.random() < 0.5, "stream_options": {"include_usage": True}}
-        try:
-            async with asyncio.timeout(_HANG_S):
-                if number % 10 == 0:
-                    refusal = await http.post("/v1/completions", content=dice.choice(_MALFORMED))
-                    outcome = "refused" if refusal.status_code == 400 else "wrong status"
-                elif number % 10 in (3, 7):
-                    outcome = await self._leave(
-                        http, body | {"max_tokens": 10**6}, dice.uniform(0, 2) * self._typical_s
-                    )
-                else:
-                    outcome = await self._complete(http, body | {"max_tokens": dice.randint(1, 12)}, token)
-                    self.seconds.append(time.perf_counter() - start)
-        except (TimeoutError, httpx.HTTPError) as error:
-            outcome = "hung" if isinstance(error, TimeoutError) else f"failed with {type(error).__name__}"
-        self.counts[outcome] += 1
-        self.resident.append(sum(process.memory_info().rss for process in self._processes))
+    async def _run_client(self, indices: Iterator[int]) -> None:
+        async with httpx.AsyncClient(base_url=self._url, timeout=None, verify=self._ssl_context) as http:
+            for index in indices:
+                try:
+                    async with asyncio.timeout(_HANG_TIMEOUT_S):
+                        outcome = await self._send_request(http, index)
+                except TimeoutError:
+                    outcome = "hung"
+                except httpx.HTTPError as error:
+                    outcome = f"failed with {type(error).__name__}"
+                self.outcomes[outcome] += 1
+                self.memory_samples.append(resident_bytes(self._processes))
 
-    @property
-    def _typical_s(self) -> float:
-        """So that clients leave while queued, prefilling and decoding alike."""
-        return 0.6 * median(self.seconds[-99:] or [1.0])
+    async def _send_request(self, http: httpx.AsyncClient, index: int) -> str:
+        """Returns the outcome. Of every ten requests, one is malformed and two disconnect early."""
+        rng = random.Random(index)
+        token_id = 1000 + index % 40_000
+        body = {
+            "prompt": "Say it again and again. " * rng.randint(1, 4),
+            "logit_bias": {token_id: 100},
+            "seed": index,
+            "stream": rng.random() < 0.5,
+            "stream_options": {"include_usage": True},
+        }
+        if index % 10 == 0:
+            response = await http.post("/v1/completions", content=rng.choice(_MALFORMED_BODIES))
+            return "refused" if response.status_code == 400 else "wrong status"
+        if index % 10 in (3, 7):
+            # Delays up to a little over the recent latency catch requests queued, prefilling and decoding alike.
+            recent_latency_s = median(self.latencies_s[-99:] or [1.0])
+            delay_s = rng.uniform(0, 1.2) * recent_latency_s
+            return await self._disconnect_early(http, body | {"max_tokens": 10**6}, delay_s)
+        start = time.perf_counter()
+        outcome = await self._complete(http, body | {"max_tokens": rng.randint(1, 12)}, token_id)
+        self.latencies_s.append(time.perf_counter() - start)
+        return outcome
 
-    async def _leave(self, http: httpx.AsyncClient, body: dict[str, Any], after_s: float) -> str:
+    async def _disconnect_early(self, http: httpx.AsyncClient, body: dict[str, Any], delay_s: float) -> str:
         try:
-            await asyncio.wait_for(http.post("/v1/completions", json=body), after_s)
+            await asyncio.wait_for(http.post("/v1/completions", json=body), delay_s)
         except TimeoutError:
             return "cut off"
         return "ended early"
 
-    async def _complete(self, http: httpx.AsyncClient, body: dict[str, Any], token: int) -> str:
-        response = (await http.post("/v1/completions", json=body)).raise_for_status()
-        events = [line[6:] for line in response.text.split("\n") if line.startswith("data: {")]
-        chunks = list(map(json.loads, events if body["stream"] else [response.text]))
-        if not (usage := chunks[-1].get("usage")):
+    async def _complete(self, http: httpx.AsyncClient, body: dict[str, Any], token_id: int) -> str:
+        response = await http.post("/v1/completions", json=body)
+        response.raise_for_status()
+        chunks = list(iter_chunks(response)) if body["stream"] else [response.json()]
+        usage = chunks[-1].get("usage")
+        if not usage:
             return "failed part way"
-        self.counts["prompt_tokens"] += usage["prompt_tokens"]
-        self.counts["cached_tokens"] += usage["prompt_tokens_details"]["cached_tokens"]
-        self.counts["generated_tokens"] += usage["completion_tokens"]
-        expected = (await http.post("/detokenize", json={"tokens": [token] * body["max_tokens"]})).json()["content"]
+        self.usage["prompt_tokens"] += usage["prompt_tokens"]
+        self.usage["cached_tokens"] += usage["prompt_tokens_details"]["cached_tokens"]
+        self.usage["generated_tokens"] += usage["completion_tokens"]
+
+        detokenized = await http.post("/detokenize", json={"tokens": [token_id] * body["max_tokens"]})
         text = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
-        return "completed" if (text, usage["completion_tokens"]) == (expected, body["max_tokens"]) else "wrong text"
+        if text != detokenized.json()["content"] or usage["completion_tokens"] != body["max_tokens"]:
+            return "wrong text"
+        return "completed"
 
 
 def main() -> None:
@@ -112,21 +125,33 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=200)
     args = parser.parse_args()
 
-    # A cache this small is full after the warm-up, and so also brings preemptions.
+    # A KV cache this small is full after the warm-up, so memory should then be flat, and requests get preempted.
     with serving(args.model, "--kv-cache-tokens", "1024", "--tokenizer-workers", "2") as (url, processes):
-        soak, start = Soak(url, processes), time.perf_counter()
+        soak = SoakTest(url, processes)
+        start = time.perf_counter()
         metrics = asyncio.run(soak.run(args.requests, args.clients))
-    counts, fifth = soak.counts, len(soak.resident) // 5
-    warm, last = median(soak.resident[fifth : 2 * fifth]), median(soak.resident[-fifth:])
-    tokens = {name: (counts.pop(name, 0), metrics[f"freetoken_{name}_total"]) for name in _COUNTED}
-    left = [metrics[f"vllm:{name}"] for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")]
+    elapsed_s = time.perf_counter() - start
 
-    print(f"{time.perf_counter() - start:.0f} s: {dict(counts)}; the slowest took {max(soak.seconds):.1f} s")
-    print("tokens by usage, and by the counters:", tokens)
-    print({name: metrics[f"freetoken_{name}_total"] for name in ("cut_off_tokens", "accepted_tokens", "preemptions")})
-    print(f"resident: {warm / 1e6:.0f} MB in the second fifth, {last / 1e6:.0f} MB in the last; left running: {left}")
-    is_sound = counts.keys() <= {"completed", "cut off", "refused"} and all(a == b for a, b in tokens.values())
-    raise SystemExit(0 if is_sound and last < _FLAT * warm and not any(left) else 1)
+    fifth = len(soak.memory_samples) // 5
+    warm_memory = median(soak.memory_samples[fifth : 2 * fifth])
+    final_memory = median(soak.memory_samples[-fifth:])
+    usage = {name: soak.usage[name] for name in _USAGE_COUNTERS}
+    counters = {name: metrics[f"freetoken_{name}_total"] for name in _USAGE_COUNTERS}
+    final_load = {name: metrics[f"vllm:{name}"] for name in _LOAD_GAUGES}
+
+    print(f"{elapsed_s:.0f} s: {dict(soak.outcomes)}; the slowest took {max(soak.latencies_s):.1f} s")
+    print("tokens by usage:", usage)
+    print("tokens by the counters:", counters)
+    print({name: metrics[f"freetoken_{name}_total"] for name in _OTHER_COUNTERS})
+    print(f"resident: {warm_memory / 1e6:.0f} MB in the second fifth, {final_memory / 1e6:.0f} MB in the last")
+    print("load at the end:", final_load)
+    passed = (
+        soak.outcomes.keys() <= _EXPECTED_OUTCOMES
+        and usage == counters
+        and final_memory < _MAX_MEMORY_GROWTH * warm_memory
+        and not any(final_load.values())
+    )
+    raise SystemExit(0 if passed else 1)
 
 
 if __name__ == "__main__":

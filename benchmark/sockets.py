@@ -1,10 +1,9 @@
-"""What HTTP and ZeroMQ cost: decoding for a streaming client, against the same scheduler with no sockets at all.
+"""The overhead of HTTP and ZeroMQ: decoding for a streaming client, against the same scheduler in this process.
 
-A shared machine's speed drifts by far more than this cost, so the two take many short turns.
+A shared machine's speed drifts by far more than this overhead, so the two alternate in many short rounds.
 """
 
 import argparse
-import json
 from collections import defaultdict
 
 import httpx
@@ -12,19 +11,27 @@ import psutil
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token, serving
+from freetoken.client.connection import iter_chunks
 from freetoken.engine.build import build_scheduler
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL, EngineSettings
 
-PROMPT, TOKENS = [504], 9
+PROMPT_IDS = [504]
+MAX_TOKENS = 9
 
 
-def seconds_served(client: httpx.Client, tokens: int = TOKENS) -> float:
-    """By the scheduler's clock, which sees every delay that the other processes and this client cause it."""
-    body = {"prompt": PROMPT, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    events = client.post("/v1/completions", json=body).raise_for_status().text.split("data: ")
-    return float(json.loads(events[-2])["timings"]["predicted_ms"]) / 1000
+def served_decode_seconds(client: httpx.Client, max_tokens: int = MAX_TOKENS) -> float:
+    """The decode time by the scheduler's clock, which includes every delay that the other processes cause it."""
+    body = {"prompt": PROMPT_IDS, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    response = client.post("/v1/completions", json=body).raise_for_status()
+    chunks = list(iter_chunks(response))
+    return float(chunks[-1]["timings"]["predicted_ms"]) / 1000
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    all_times = [process.cpu_times() for process in processes]
+    return sum(times.user + times.system for times in all_times)
 
 
 def main() -> None:
@@ -34,24 +41,24 @@ def main() -> None:
     args = parser.parse_args()
 
     scheduler, _ = build_scheduler(EngineSettings(model=str(find_model(args.model)), device="cpu", drafter="none"))
-    request = GenerateMsg(0, PROMPT, SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True))
-    samples, direct, served = defaultdict(list), [], []
+    request = GenerateMsg(0, PROMPT_IDS, SamplingParams(max_tokens=MAX_TOKENS, temperature=0, ignore_eos=True))
+    samples = defaultdict(list)
     with serving(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
         client = httpx.Client(base_url=url, timeout=600)
+        in_process_s = []
+        served_s = []
         for _ in track(range(args.rounds), "Timing", auto_refresh=False):
-            direct.append(seconds_per_token(scheduler, request) * (TOKENS - 1))
-            served.append(seconds_served(client))
-        samples["decode speed lost, %"] = [100 * (1 - share) for share in ratios(direct, served)]
+            in_process_s.append(seconds_per_token(scheduler, request) * (MAX_TOKENS - 1))
+            served_s.append(served_decode_seconds(client))
+        samples["decode speed lost, %"] = [100 * (1 - ratio) for ratio in ratios(in_process_s, served_s)]
 
-        relays = [process for process in processes if "freetoken.scheduler" not in process.cmdline()]
+        other_processes = [process for process in processes if "freetoken.scheduler" not in process.cmdline()]
         for _ in range(3):
-            before, seconds = cpu_seconds(relays), seconds_served(client, 256)
-            samples["front end and tokenizer, % of one core"].append(100 * (cpu_seconds(relays) - before) / seconds)
+            cpu_before_s = cpu_seconds(other_processes)
+            decode_s = served_decode_seconds(client, 256)
+            cpu_used_s = cpu_seconds(other_processes) - cpu_before_s
+            samples["front end and tokenizer, % of one core"].append(100 * cpu_used_s / decode_s)
     report(samples)
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 if __name__ == "__main__":

@@ -33,10 +33,11 @@ def peer():
                 return self.answer(400, "unknown field")
             http.seen.append((body["model"], self.headers["Authorization"]))
             events = [json.dumps(chunk, ensure_ascii=False) for chunk in http.chunks] + ["[DONE]"]
-            self.answer(200, "".join(f"data: {event}\r\n\r\n" for event in events))
+            self.answer(200, "".join(f"data: {event}\r\n\r\n" for event in events), "text/event-stream")
 
-        def answer(self, status, text):
+        def answer(self, status, text, content_type="application/json"):
             self.send_response(status)
+            self.send_header("Content-Type", content_type)
             self.end_headers()
             self.wfile.write(text.encode())
 

@@ -58,7 +58,7 @@ def test_a_terminal_session_has_history_takes_pastes_and_survives_ctrl_c_and_ref
 def test_a_model_cannot_drive_the_terminal_and_its_tabs_and_markup_are_kept(capsys):
     deltas = [{"reasoning_content": "\x1b[2J"}, {"content": "a\x1b]52;c;x\x07\x9b2J\r\n"}, {"content": "\t[bold]🙂"}]
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [{"choices": [{"finish_reason": "stop"}]}]
-    Conversation(SimpleNamespace(events=lambda path, body: chunks), {}, None).say("Hi")
+    Conversation(SimpleNamespace(stream=lambda path, body: chunks), {}, None).say("Hi")
     assert capsys.readouterr() == ("a\\x1b]52;c;x\\x07\\x9b2J\n\t[bold]🙂\n", "\\x1b[2J\n\n[stop]\n")
 
 

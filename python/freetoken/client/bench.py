@@ -57,7 +57,7 @@ class Contestant:
         start, arrivals = time.perf_counter(), []
         totals: Json = {}
         try:
-            for chunk in self._server.events("/v1/chat/completions", body):
+            for chunk in self._server.stream("/v1/chat/completions", body):
                 deltas = [choice.get("delta") or {} for choice in chunk.get("choices") or []]
                 if any(delta.get(field) for delta in deltas for field in _TEXT_FIELDS):
                     arrivals.append(time.perf_counter() - start)

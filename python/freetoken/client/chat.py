@@ -45,7 +45,7 @@ class Conversation:
         """Returns the line that follows the reply."""
         timings: Json = {}
         finish_reason, thinking = None, False
-        for chunk in self._server.events("/v1/chat/completions", self._fields | {"messages": messages}):
+        for chunk in self._server.stream("/v1/chat/completions", self._fields | {"messages": messages}):
             timings = chunk.get("timings") or timings
             for choice in chunk.get("choices") or ():
                 delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason

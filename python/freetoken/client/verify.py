@@ -102,7 +102,7 @@ class Verifier:
         sent = bodies + [bodies[0] | {"cache_salt": uuid.uuid4().hex}] * (batched and len(bodies) == 1)
         start = time.perf_counter()
         with ThreadPoolExecutor(min(len(sent), 16) if batched else 1) as pool:
-            replies = list(pool.map(lambda body: self._server.call("POST", "/v1/completions", body), sent))
+            replies = list(pool.map(lambda body: self._server.request("POST", "/v1/completions", body), sent))
         return replies[: len(bodies)], time.perf_counter() - start
 
 
