@@ -112,7 +112,8 @@ def test_keys_that_a_family_or_its_weights_overrule_change_nothing(tmp_path, cpu
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_drafter_batch_chunking_or_cache_hit_changes_a_bit(tmp_path, family):
-    folder = save_tiny_llama(tmp_path, family=family, **FAMILIES[family] | {"num_hidden_layers": 3})
+    deeper = {"num_hidden_layers": 3} | ({"layer_types": None} if family == "ministral" else {})
+    folder = save_tiny_llama(tmp_path, family=family, **FAMILIES[family] | deeper)
     sampled = {"temperature": 0.9, "top_k": 6, "seed": 1, "logit_bias": {4: 4.0, 5: 4.0}}
     requests = [
         request(0, PROMPT, max_tokens=30, logprobs=3),

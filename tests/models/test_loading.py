@@ -8,7 +8,7 @@ import torch
 from freetoken.errors import StartupError
 from freetoken.models.config_json import load_config
 from freetoken.models.generation import load_generation
-from freetoken.models.rope import read_rope, rope_table
+from freetoken.models.rope import build_cos_sin_cache, read_rope
 from tests.support.engine import real_scheduler
 from tests.support.models import edit_json as edit
 
@@ -29,7 +29,9 @@ def test_older_spellings_are_read(folder):
     edit(folder / "config.json", rope_parameters=None, dtype=None, head_dim=None, **older)
     config = load_config(folder)
     assert (config.dtype, config.head_dim) == ("float16", 12)
-    assert torch.equal(rope_table(config.layers[0].rope, 4, 2)[1, 2:], (1 / 77 ** torch.tensor([0, 0.5]) / 2).sin())
+    assert torch.equal(
+        build_cos_sin_cache(config.layers[0].rope, 4, 2)[1, 2:], (1 / 77 ** torch.tensor([0, 0.5]) / 2).sin()
+    )
 
 
 def test_a_config_saved_on_windows_is_read(folder, tiny):
@@ -39,8 +41,8 @@ def test_a_config_saved_on_windows_is_read(folder, tiny):
 
 
 def test_rotations_do_not_depend_on_the_context_length():
-    rope = read_rope({"rope_theta": 1e4}, 5000)
-    assert torch.equal(rope_table(rope, 10, 301)[:301], rope_table(rope, 10, 5000)[:301])
+    rope = read_rope({"rope_type": "default", "rope_theta": 1e4}, 5000)
+    assert torch.equal(build_cos_sin_cache(rope, 10, 301)[:301], build_cos_sin_cache(rope, 10, 5000)[:301])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_rotations_do_not_depend_on_the_context_length():
         ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1], "short_factor": [1]}}, "6 numbers"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"intermediate_size": 99}, "gate_proj.weight has shape"),
-        ({"rope_scaling": "linear"}, "bad value"),
+        ({"rope_scaling": "linear"}, "config.json"),
         ({"num_hidden_layers": 1}, "more layers"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ],
@@ -78,7 +80,8 @@ def test_loading_never_holds_two_copies_of_the_weights(smol):
         from freetoken.kernels.cpu import CpuKernels
         from freetoken.models.loading import ModelSource
         def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
-        before, source = peak(), ModelSource({str(smol)!r})
+        source = ModelSource({str(smol)!r})
+        before = peak()
         source.load(CpuKernels(1), 16)
         print((peak() - before) / source.weight_bytes)"""
     assert 0.9 < float(subprocess.check_output([sys.executable, "-c", code])) < 1.3

@@ -18,6 +18,7 @@ EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": WINDOW,
+    "ministral": WINDOW | {"head_dim": 12, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"head_dim": 20, "tie_word_embeddings": True},
     "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},

@@ -1,54 +1,63 @@
-"""A model's shape and quirks, as the decoder needs to know them."""
+"""What the decoder needs to know about a model. It is the same structure for every family."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import msgspec
-
-from freetoken.models.families import Family
-from freetoken.models.rope import Rope
+from freetoken.models.rope import RopeConfig
 
 
-class LayerConfig(NamedTuple):
-    rope: Rope | None
-    window: int
-    sparse: bool  # a mixture of experts
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    rope: RopeConfig | None  # None in a layer without position embeddings
+    sliding_window: int  # NO_WINDOW for full attention
+    is_moe: bool
 
 
-class Experts(NamedTuple):
-    total: int
-    chosen: int  # for each row
-    size: int
-    normalize: bool
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    """All sizes are zero in a dense model."""
+
+    num_experts: int = 0
+    chosen: int = 0  # experts per token (top-k)
+    size: int = 0  # one expert's intermediate size
+    renormalize: bool = False  # whether the weights of a token's experts are scaled to sum to 1
 
 
-class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    family: Family
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     layers: tuple[LayerConfig, ...]
-    experts: Experts
     heads: int
     kv_heads: int
     head_dim: int
     attention_scale: float
-    attention_bias: bool
-    mlp_bias: bool
-    gelu: bool
-    norm_eps: float
-    context: int
-    tied_head: bool
-    dtype: str | None
+    gelu: bool  # the MLP's activation is the tanh form of GELU, and not SiLU
+    rms_norm_eps: float
+    context: int  # the longest sequence that the model supports
+    tie_word_embeddings: bool
+    dtype: str | None  # the checkpoint's
+    experts: MoeConfig
+
+    qkv_bias: bool = False
+    o_proj_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False  # an RMS norm of each query and key head, before RoPE
+    post_norms: bool = False  # an RMS norm of each attention and MLP output, before it joins the residual stream
+    norm_weight_offset: float = 0.0  # added to the stored weight of every RMS norm
+    embedding_scale: float | None = None
 
     @property
     def matmul_weights(self) -> int:
-        """Those that one row of a step is multiplied by."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        sparse, dense = self.experts.chosen * self.experts.size, self.intermediate_size
-        per_layer = (attention + 3 * (sparse if layer.sparse else dense) for layer in self.layers)
-        return self.hidden_size * (sum(per_layer) + self.vocab_size)
+        """The number of weights that one token is multiplied by in a forward pass."""
+        attention_width = 2 * (self.heads + self.kv_heads) * self.head_dim  # q and o; k and v
+        total_width = self.vocab_size
+        for layer in self.layers:
+            intermediate_size = self.experts.chosen * self.experts.size if layer.is_moe else self.intermediate_size
+            total_width += attention_width + 3 * intermediate_size  # gate, up and down
+        return self.hidden_size * total_width
 
     @property
     def cached_values(self) -> int:
-        """In the KV cache, for each token."""
+        """The number of elements that one token takes in the KV cache, over all layers."""
         return 2 * len(self.layers) * self.kv_heads * self.head_dim

@@ -75,11 +75,8 @@ class Decoder:
         ]
 
     def new_activations(self, rows: int) -> Activations:
-        c, operand, (experts, chosen, size, _) = (
-            self.config,
-            self.kernels.operand_dtype(self.dtype),
-            self.config.experts,
-        )
+        c, operand = self.config, self.kernels.operand_dtype(self.dtype)
+        experts, chosen, size = c.experts.num_experts, c.experts.chosen, c.experts.size
         return Activations(
             hidden=self._buffer(rows, c.hidden_size),
             normed=self._buffer(rows, c.hidden_size, dtype=operand),
@@ -100,14 +97,14 @@ class Decoder:
         """Add the batch to the cache, and leave its final states in `x.normed`. Can be captured."""
         k, c = self.kernels, self.config
         k.embed(batch.tokens, self._embedding, out=x.hidden)
-        if c.family.gemma:
-            k.affine(x.hidden, c.hidden_size**0.5, self._no_bias)
+        if c.embedding_scale is not None:
+            k.affine(x.hidden, c.embedding_scale, self._no_bias)
         for (attention, mlp), kv in zip(self._layers, cache, strict=True):
-            k.rms_norm(x.hidden, attention.norm, c.norm_eps, out=x.normed)
+            k.rms_norm(x.hidden, attention.norm, c.rms_norm_eps, out=x.normed)
             self._attend(attention, batch, kv, x)
-            k.rms_norm(x.hidden, mlp.norm, c.norm_eps, out=x.normed)
+            k.rms_norm(x.hidden, mlp.norm, c.rms_norm_eps, out=x.normed)
             (self._dense if mlp.router is None else self._sparse)(mlp, x)
-        k.rms_norm(x.hidden, self._norm, c.norm_eps, out=x.normed)
+        k.rms_norm(x.hidden, self._norm, c.rms_norm_eps, out=x.normed)
 
     def logits(self, states: Tensor) -> Tensor:
         out = self._buffer(states.shape[0], self.config.vocab_size)
@@ -120,7 +117,7 @@ class Decoder:
         k, c = self.kernels, self.config
         self._project(x.normed, block.qkv, out=x.qkv)
         if block.head_norms is not None:
-            k.qk_norm(x.qkv, block.head_norms, c.norm_eps)
+            k.qk_norm(x.qkv, block.head_norms, c.rms_norm_eps)
         k.rope_and_cache(x.qkv, block.rotations, batch, kv)
         k.attention(x.qkv, batch, kv, c.attention_scale, out=x.attended, window=block.window)
         self._add_to_hidden(x.attended, block.out, block.post_norm, x)
@@ -134,7 +131,7 @@ class Decoder:
         k = self.kernels
         gate_up, gated, out = (each.flatten(0, 1) for each in (x.expert_gate_up, x.expert_gated, x.expert_out))
         k.matmul(x.normed, block.router, out=x.routing)
-        k.topk_softmax(x.routing, self.config.experts.normalize, x.chosen, x.shares)
+        k.topk_softmax(x.routing, self.config.experts.renormalize, x.chosen, x.shares)
         k.moe_matmul(x.normed, block.gate_up.matrix, x.chosen, out=gate_up)
         k.glu(gate_up, out=gated, gelu=self.config.gelu)
         k.moe_matmul(gated, block.down.matrix, x.chosen, out=out)
@@ -145,7 +142,7 @@ class Decoder:
             self._project(inputs, linear, out=x.hidden, accumulate=True)
         else:
             self._project(inputs, linear, out=x.branch)
-            self.kernels.rms_norm(x.branch, norm, self.config.norm_eps, out=x.hidden, accumulate=True)
+            self.kernels.rms_norm(x.branch, norm, self.config.rms_norm_eps, out=x.hidden, accumulate=True)
 
     def _project(self, inputs: Tensor, linear: Linear, out: Tensor, accumulate: bool = False) -> None:
         self.kernels.matmul(inputs, linear.matrix, out, accumulate)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the ways of scaling them, and their table."""
+"""Rotary position embeddings (RoPE): the scaling methods, and the table of cosines and sines that the kernels read."""
 
 import math
 from collections.abc import Callable
@@ -10,123 +10,191 @@ from torch import Tensor
 
 from freetoken.errors import NotNative
 
-_BLOCK = 256
+_TABLE_BLOCK = 256  # positions that are computed at a time
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
-class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    """transformers' `rope_parameters`."""
+class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """One layer's `rope_parameters`, under transformers' names. The defaults are those of its RoPE functions."""
 
     rope_type: str
     rope_theta: _Positive
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
     factor: _Positive
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
-    attention_factor: float | None = None
+    attention_factor: _Positive | None = None  # YaRN and LongRoPE
+
+    # Llama 3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+
+    # YaRN
     beta_fast: _Positive = 32.0
     beta_slow: _Positive = 1.0
     truncate: bool = True
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+
+    # LongRoPE
     short_factor: tuple[_Positive, ...] = ()
     long_factor: tuple[_Positive, ...] = ()
+    use_long_factor: bool = False  # not a config key: see for_max_len
 
     @property
-    def reach(self) -> int:
-        """YaRN is turned on by adding it to a config, whose max_position_embeddings stays as it was."""
-        return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
+    def extended_max_len(self) -> int:
+        """The context that YaRN gives, or 0. Users add YaRN to a config and leave max_position_embeddings as it is."""
+        if self.rope_type != "yarn":
+            return 0
+        return int(self.original_max_position_embeddings * self.factor)
 
-    def pairs(self, head_dim: int) -> int:
-        return math.ceil(int(head_dim * self.partial_rotary_factor) / 2)
+    def rotary_dim(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
 
+    def num_rotary_pairs(self, head_dim: int) -> int:
+        return math.ceil(self.rotary_dim(head_dim) / 2)
 
-def read_rope(given: dict[str, Any], context: int) -> Rope:
-    given = {name: value for name, value in given.items() if value is not None}
-    kind = given.get("rope_type") or given.get("type") or "default"
-    if kind in ("su", "yarn") and "long_factor" in given:  # Phi-3's older names for it
-        kind = "longrope"
-    if kind not in _SCALINGS:
-        raise NotNative(f"its RoPE scaling is {kind!r}")
-    if unknown := given.keys() - {"type", "finetuned", *Rope.__struct_fields__}:
-        raise NotNative(f"its RoPE has {min(unknown)}")
-    trained = given.setdefault("original_max_position_embeddings", context)
-    return msgspec.convert({"factor": context / trained} | given | {"rope_type": kind}, Rope)
+    def check_head_dim(self, head_dim: int) -> None:
+        num_pairs = self.num_rotary_pairs(head_dim)
+        if self.rope_type == "longrope" and not len(self.short_factor) == len(self.long_factor) == num_pairs:
+            raise ValueError(f"short_factor and long_factor must each have {num_pairs} numbers")
 
+    def for_max_len(self, max_len: int) -> "RopeConfig":
+        """Chooses LongRoPE's factors for all sequences of up to `max_len` tokens.
 
-# Each takes the plain frequencies and the context served. It gives new ones, and a gain for queries and keys.
-
-
-def _llama3(rope: Rope, plain: Tensor, context: int) -> tuple[Tensor, float]:
-    """Pairs that turned often within the trained context are kept, and slow ones are stretched."""
-    turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
-    kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1)), 1.0
+        transformers switches factors when a sequence outgrows the original context. Cached keys cannot follow such a
+        switch, so one set serves every request.
+        """
+        use_long_factor = self.rope_type == "longrope" and max_len > self.original_max_position_embeddings
+        return msgspec.structs.replace(self, use_long_factor=use_long_factor)
 
 
-def _yarn(rope: Rope, plain: Tensor, context: int) -> tuple[Tensor, float]:
-    """Likewise, but with a ramp that is linear in a pair's index."""
+def read_rope(parameters: dict[str, Any], max_position_embeddings: int, allow_partial: bool = False) -> RopeConfig:
+    """`allow_partial` says whether the family can rotate only part of a head. Unknown keys are ignored."""
+    parameters = {key: value for key, value in parameters.items() if value is not None}
+    rope_type = parameters["rope_type"]
+    if rope_type not in _SCALINGS:
+        raise NotNative(f"its RoPE scaling is {rope_type!r}")
+    if not allow_partial:
+        # In such a family transformers' unscaled RoPE ignores the key, and its scaled ones fail on it.
+        partial_rotary_factor = parameters.pop("partial_rotary_factor", 1)
+        if partial_rotary_factor != 1 and rope_type != "default":
+            raise ValueError(f"this model_type cannot combine partial_rotary_factor with {rope_type!r} RoPE scaling")
+    original_max_len = parameters.setdefault("original_max_position_embeddings", max_position_embeddings)
+    parameters.setdefault("factor", max_position_embeddings / max(original_max_len, 1))
+    return msgspec.convert(parameters, RopeConfig)
 
-    def pair_that_turns(times: float) -> float:
-        return len(plain) * math.log(rope.original_max_position_embeddings / (2 * math.pi * times), rope.rope_theta)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
+# A scaling method takes the unscaled inverse frequencies, [num_rotary_pairs]. It returns the scaled ones, and the
+# attention factor that multiplies both queries and keys. It is given no sequence length, so that the size of the KV
+# cache cannot reach the logits.
 
-    first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+
+def _no_scaling(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    return inv_freq, 1.0
+
+
+def _linear(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    return inv_freq / rope.factor, 1.0
+
+
+def _llama3(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    """Keeps the high frequencies, divides the low ones by `factor`, and blends those in between."""
+    num_rotations = rope.original_max_position_embeddings * inv_freq / (2 * math.pi)  # within the original context
+    smooth = (num_rotations - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    return torch.lerp(inv_freq / rope.factor, inv_freq, smooth.clamp(0, 1)), 1.0
+
+
+def _yarn(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    """Like Llama 3's method, but the blend is linear in a pair's index."""
+    num_pairs = len(inv_freq)
+
+    def correction_index(num_rotations: float) -> float:
+        """The pair that rotates this many times within the original context."""
+        wavelength_ratio = rope.original_max_position_embeddings / (2 * math.pi * num_rotations)
+        return num_pairs * math.log(wavelength_ratio, rope.rope_theta)
+
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(rope.factor, 1))
+
+    low = correction_index(rope.beta_fast)
+    high = correction_index(rope.beta_slow)
     if rope.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    stretched = ((torch.arange(len(plain), dtype=plain.dtype) - first) / (last - first or 0.001)).clamp(0, 1)
-    usual = gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
-    return torch.lerp(plain, plain / rope.factor, stretched), rope.attention_factor or usual
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * num_pairs - 1)
+    ramp_width = high - low if high != low else 0.001
+    ramp = ((torch.arange(num_pairs, dtype=inv_freq.dtype) - low) / ramp_width).clamp(0, 1)
+
+    if rope.attention_factor is not None:
+        attention_factor = rope.attention_factor
+    elif rope.mscale and rope.mscale_all_dim:
+        attention_factor = magnitude(rope.mscale) / magnitude(rope.mscale_all_dim)
+    else:
+        attention_factor = magnitude(1)
+    return torch.lerp(inv_freq, inv_freq / rope.factor, ramp), attention_factor
 
 
-def _longrope(rope: Rope, plain: Tensor, context: int) -> tuple[Tensor, float]:
-    """transformers picks the factors by a sequence's length. A cached key cannot, so the server's context decides."""
-    trained = rope.original_max_position_embeddings
-    factors = rope.long_factor if context > trained else rope.short_factor
-    usual = math.sqrt(1 + math.log(max(rope.factor, 1), trained))
-    return plain / plain.new_tensor(factors), rope.attention_factor or usual
+def _longrope(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    """Divides each frequency by a factor of its own."""
+    factors = rope.long_factor if rope.use_long_factor else rope.short_factor
+    attention_factor = rope.attention_factor
+    if attention_factor is None:
+        attention_factor = math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_max_position_embeddings))
+    return inv_freq / inv_freq.new_tensor(factors), attention_factor
 
 
-_SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
-    "default": lambda rope, plain, context: (plain, 1.0),
-    "dynamic": lambda rope, plain, context: (plain, 1.0),  # it begins only past the longest context that we serve
-    "linear": lambda rope, plain, context: (plain / rope.factor, 1.0),
+_SCALINGS: dict[str, Callable[[RopeConfig, Tensor], tuple[Tensor, float]]] = {
+    "default": _no_scaling,
+    "dynamic": _no_scaling,  # dynamic NTK scaling starts only past max_position_embeddings, where no request goes
+    "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
 }
 
 
-def rope_table(rope: Rope | None, head_dim: int, context: int) -> Tensor:
-    """A row of cosines and then sines for each position, in float32 as the models were trained.
+def build_cos_sin_cache(rope: RopeConfig | None, head_dim: int, num_positions: int) -> Tensor:
+    """Returns float32 [at least num_positions, head_dim]: each position's cosines, and then its sines.
 
-    Pairs that are not rotated come last, and turn by nothing.
+    Pairs that are not rotated come last and get the angle zero. Without `rope` that is every pair.
     """
-    table = torch.zeros(context + -context % _BLOCK, 2, head_dim // 2, dtype=torch.float32)
-    table[:, 0] = 1
-    if rope:
-        rotated = int(head_dim * rope.partial_rotary_factor)
-        plain = 1.0 / rope.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
-        frequencies, gain = _SCALINGS[rope.rope_type](rope, plain, context)
-        # torch may round the tail of a tensor differently. Blocks of one size make a position's row the same
-        # whatever the length of the table.
-        for first in range(0, context, _BLOCK):
-            angles = torch.arange(first, first + _BLOCK)[:, None] * frequencies
-            table[first : first + _BLOCK, :, : len(plain)] = torch.stack([angles.cos(), angles.sin()], 1) * gain
-    return table.flatten(1)
+    padded_positions = math.ceil(num_positions / _TABLE_BLOCK) * _TABLE_BLOCK
+    cache = torch.zeros(padded_positions, 2, head_dim // 2, dtype=torch.float32)
+    cache[:, 0] = 1
+    if rope is None:
+        return cache.flatten(1)
+
+    rotary_dim = rope.rotary_dim(head_dim)
+    inv_freq = 1.0 / rope.rope_theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+    inv_freq, attention_factor = _SCALINGS[rope.rope_type](rope, inv_freq)
+    # torch may round the tail of a tensor differently from its vectorized body. With blocks of a fixed size, a
+    # position gets the same bits whatever the length of the table.
+    for start in range(0, num_positions, _TABLE_BLOCK):
+        end = start + _TABLE_BLOCK
+        angles = torch.arange(start, end)[:, None] * inv_freq  # [_TABLE_BLOCK, num_rotary_pairs]
+        cache[start:end, :, : len(inv_freq)] = torch.stack([angles.cos(), angles.sin()], dim=1) * attention_factor
+    return cache.flatten(1)
 
 
-def pair_up(weights: Tensor, rope: Rope | None, head_dim: int) -> Tensor:
-    """Reorder a projection's outputs so that each rotated pair lies half a head apart, as the kernels have it.
+def permute_for_partial_rope(projection: Tensor, rope: RopeConfig | None, head_dim: int) -> Tensor:
+    """Reorders the outputs of a query or key projection, [num_heads * head_dim, ...], for partial RoPE.
 
-    That matters only if part of a head is rotated. Queries and keys move alike, so their products stay the same.
+    The kernels pair element i of a head with element i + head_dim / 2. Partial RoPE pairs elements within the rotated
+    part only, so each head goes from the first layout to the second:
+
+        [rotated first halves | rotated second halves | unrotated A | unrotated B]
+        [rotated first halves | unrotated A | rotated second halves | unrotated B]
+
+    Queries and keys are permuted alike, so their dot products stay the same.
     """
-    if not rope or 2 * (pairs := rope.pairs(head_dim)) == head_dim:
-        return weights
-    still = head_dim // 2 - pairs
-    first, second, third, fourth = weights.unflatten(0, (-1, head_dim)).split([pairs, pairs, still, still], 1)
-    return torch.cat([first, third, second, fourth], 1).flatten(0, 1)
+    if rope is None:
+        return projection
+    num_pairs = rope.num_rotary_pairs(head_dim)
+    num_unrotated_pairs = head_dim // 2 - num_pairs
+    if num_unrotated_pairs == 0:
+        return projection
+    heads = projection.unflatten(0, (-1, head_dim))
+    sizes = [num_pairs, num_pairs, num_unrotated_pairs, num_unrotated_pairs]
+    first_halves, second_halves, unrotated_a, unrotated_b = heads.split(sizes, dim=1)
+    return torch.cat([first_halves, unrotated_a, second_halves, unrotated_b], dim=1).flatten(0, 1)

@@ -10,7 +10,7 @@ from freetoken.errors import StartupError
 from freetoken.kernels.interface import EXPERT_ALIGN, Kernels, Matrix
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
-from freetoken.models.rope import pair_up, rope_table
+from freetoken.models.rope import build_cos_sin_cache, permute_for_partial_rope
 
 _PREFIXES = ("model.", "language_model.model.", "model.language_model.", "")
 
@@ -51,7 +51,7 @@ class WeightReader:
         self._checkpoint = checkpoint
         self._kernels = kernels
         self._dtype = dtype
-        self._rotations = cache(lambda rope: rope_table(rope, config.head_dim, context).to(kernels.device))
+        self._rotations = cache(lambda rope: build_cos_sin_cache(rope, config.head_dim, context).to(kernels.device))
         self._prefix = next((each for each in _PREFIXES if f"{each}embed_tokens.weight" in checkpoint), "model.")
         self._head = "language_model.lm_head" if self._prefix.startswith("language") else "lm_head"
         if f"{self._layer(len(config.layers))}input_layernorm.weight" in checkpoint:
@@ -66,7 +66,9 @@ class WeightReader:
     def ties_head(self) -> bool:
         """As in transformers, a head that is stored and differs wins over the config."""
         head, embedding = f"{self._head}.weight", f"{self._prefix}embed_tokens.weight"
-        return self._config.tied_head and (head not in self._checkpoint or self._checkpoint.same(head, embedding))
+        return self._config.tie_word_embeddings and (
+            head not in self._checkpoint or self._checkpoint.same(head, embedding)
+        )
 
     def final_norm(self) -> Tensor:
         return self._norm(f"{self._prefix}norm")
@@ -77,28 +79,26 @@ class WeightReader:
 
         def qkv(kind: str, *inputs: int) -> list[Tensor]:
             *rotated, values = self._parts(own, kind, inputs, "qkv_proj", q_proj=q, k_proj=kv, v_proj=kv)
-            return [*(pair_up(each, layer.rope, c.head_dim) for each in rotated), values]
+            return [*(permute_for_partial_rope(each, layer.rope, c.head_dim) for each in rotated), values]
 
         head_norms = None
-        if c.family.qk_norm:
+        if c.qk_norm:
             query, key = (self._norm(f"{own}{each}_norm", c.head_dim) for each in "qk")
             head_norms = torch.stack([query] * c.heads + [key] * c.kv_heads)
         return Attention(
             self._norm(f"{name}input_layernorm"),
-            self._pack(
-                qkv("weight", c.hidden_size), qkv("bias") if c.attention_bias or c.family.qkv_bias else [], bits
-            ),
+            self._pack(qkv("weight", c.hidden_size), qkv("bias") if c.qkv_bias else [], bits),
             head_norms,
             self._rotations(layer.rope),
-            layer.window,
-            self._linear(own, bits, c.attention_bias, q, o_proj=c.hidden_size),
-            self._norm(f"{name}post_attention_layernorm") if c.family.gemma else None,
+            layer.sliding_window,
+            self._linear(own, bits, c.o_proj_bias, q, o_proj=c.hidden_size),
+            self._norm(f"{name}post_attention_layernorm") if c.post_norms else None,
         )
 
     def mlp(self, index: int, bits: int | None) -> Mlp:
         c, name, inner = self._config, self._layer(index), self._config.intermediate_size
-        norm = self._norm(name + ("pre_feedforward_layernorm" if c.family.gemma else "post_attention_layernorm"))
-        if c.layers[index].sparse:
+        norm = self._norm(name + ("pre_feedforward_layernorm" if c.post_norms else "post_attention_layernorm"))
+        if c.layers[index].is_moe:
             return self._experts(name, norm, bits)
         return Mlp(
             norm,
@@ -106,11 +106,11 @@ class WeightReader:
                 f"{name}mlp.", bits, c.mlp_bias, c.hidden_size, "gate_up_proj", gate_proj=inner, up_proj=inner
             ),
             self._linear(f"{name}mlp.", bits, c.mlp_bias, inner, down_proj=c.hidden_size),
-            self._norm(f"{name}post_feedforward_layernorm") if c.family.gemma else None,
+            self._norm(f"{name}post_feedforward_layernorm") if c.post_norms else None,
         )
 
     def _experts(self, layer: str, norm: Tensor, bits: int | None) -> Mlp:
-        hidden, (total, _, size, _) = self._config.hidden_size, self._config.experts
+        hidden, total, size = self._config.hidden_size, self._config.experts.num_experts, self._config.experts.size
         name, (gate, up, down) = f"{layer}mlp.", ("gate_proj", "up_proj", "down_proj")
         if f"{layer}block_sparse_moe.gate.weight" in self._checkpoint:
             name, (gate, up, down) = f"{layer}block_sparse_moe.", ("w1", "w3", "w2")
@@ -139,7 +139,7 @@ class WeightReader:
 
     def _norm(self, name: str, size: int | None = None) -> Tensor:
         weight = self._checkpoint.read(f"{name}.weight", size or self._config.hidden_size)
-        return weight.to(self._kernels.device, torch.float32) + float(self._config.family.gemma)
+        return weight.to(self._kernels.device, torch.float32) + self._config.norm_weight_offset
 
     def _linear(self, name: str, bits: int | None, bias: bool, inputs: int, fused: str = "", /, **sizes: int) -> Linear:
         biases = self._parts(name, "bias", (), fused, **sizes) if bias else []

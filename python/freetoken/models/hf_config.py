@@ -1,0 +1,60 @@
+"""Reads a checkpoint's config.json with transformers' config classes, which know its defaults and old spellings.
+
+Importing those classes takes seconds. A server therefore reads the config in the tokenizer process, which needs
+transformers anyway, and sends the result to the scheduler process. The tokenizer process has no torch, so this
+module must import none, directly or through its neighbours.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from freetoken.errors import StartupError
+from freetoken.runtime.files import read_json
+
+# This key is set in a config that was left unresolved, because only the checkpoint's own Python code can read it.
+NEEDS_REMOTE_CODE = "_needs_remote_code"
+
+
+def read_hf_config(folder: Path) -> dict[str, Any]:
+    """Returns the resolved config as plain JSON data. Never runs code that comes with the checkpoint.
+
+    The config classes keep the keys that they do not know, so a key's presence does not mean that the model uses it.
+    """
+    path = folder / "config.json"
+    if not path.exists() and any(folder.glob("*.gguf")):
+        raise StartupError(f"{folder} holds GGUF files, which are not supported: use the model's safetensors")
+    raw_config = read_json(path, dict[str, Any])
+    try:
+        return _resolve(raw_config)
+    except Exception as error:  # the type depends on the config class, and on which value is wrong
+        if raw_config.get("auto_map"):
+            return raw_config | {NEEDS_REMOTE_CODE: True}
+        cause = " ".join(str(error).split())
+        raise StartupError(f"cannot load the model config {path}: {cause}") from error
+
+
+def _resolve(raw_config: dict[str, Any]) -> dict[str, Any]:
+    import transformers
+
+    model_type = raw_config.get("model_type")
+    if model_type is None:
+        raise ValueError("it has no model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers {transformers.__version__} does not know the model_type {model_type!r}")
+
+    # AutoConfig chooses the class only when it reads a file, and it reads nothing but plain UTF-8.
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(raw_config))
+        config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+    config.name_or_path = ""
+
+    # transformers' RoPE code repeats this call when it builds a model. Only that second call applies a top-level
+    # original_max_position_embeddings in a family whose config class does not declare the key.
+    text_config = config.get_text_config(decoder=True)
+    if getattr(text_config, "rope_parameters", None):
+        text_config.standardize_rope_params()
+
+    resolved: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    return resolved
