@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from freetoken.chat.outline import translate
+from freetoken.grammar.state import Grammar
 from freetoken.message import Constraint, ErrorMsg
-from freetoken.sampling.grammar import Grammar
 from tests.support.engine import drafting, each_alone, oracle, real_scheduler, request, run, scripted_scheduler
 from tests.support.models import save_watermark
 
@@ -124,7 +124,7 @@ def test_prompt_logprobs_bypass_the_cache(tiny):
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr("freetoken.sampling.grammar._PATIENCE_S", 60)
+    monkeypatch.setattr("freetoken.grammar.state._PATIENCE_S", 60)
 
 
 def test_tokens_that_a_grammar_forces_are_drafted(tiny_bytes, patient):
@@ -161,8 +161,8 @@ def test_the_choices_of_a_slow_grammar_are_waited_for_once_between_them(tiny_byt
         clock[0] += timeout
         return SimpleNamespace(done=False)
 
-    monkeypatch.setattr("freetoken.sampling.grammar.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr("freetoken.sampling.grammar.wait", pretend_to_wait)
+    monkeypatch.setattr("freetoken.grammar.state.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("freetoken.grammar.state.wait", pretend_to_wait)
     scheduler = real_scheduler(tiny_bytes)
     for uid in range(40):
         scheduler.add(request(uid, [1], grammar=regex("a+")))

@@ -1,7 +1,7 @@
 import torch
 
 from freetoken.sampling.min_tokens import min_tokens
-from freetoken.sampling.penalties import occurrence, repetition
+from freetoken.sampling.processors import occurrence, repetition
 
 CPU = torch.device("cpu")
 

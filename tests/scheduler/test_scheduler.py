@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from freetoken.message import DetokenizeMsg, ErrorMsg
-from freetoken.scheduler.status import Status
+from freetoken.scheduler.stats import Status
 from tests.support.engine import drafting, request, run, scripted_scheduler
 
 ZEROS = drafting(lambda query: [0] * 4)  # an empty script is all zeros, so these are always right

@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 
 from freetoken.engine.build import build_scheduler
 from freetoken.settings import EngineSettings
-from freetoken.speculative.cost import Pace, StepCost
+from freetoken.speculative.cost_model import Pace, StepCost
 from tests.engine.test_controls import controls, prompts
 from tests.support.engine import each_alone, fix_costs, real_scheduler, request, run
 from tests.support.models import save_tiny_llama, save_watermark

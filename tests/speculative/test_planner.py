@@ -3,7 +3,7 @@ import random
 import pytest
 
 from freetoken.speculative.calibration import Calibration
-from freetoken.speculative.cost import Load, StepCost
+from freetoken.speculative.cost_model import Load, StepCost
 from freetoken.speculative.drafter import Guess
 from freetoken.speculative.planner import Bid, Planner
 from freetoken.speculative.speculator import Speculator

@@ -14,7 +14,7 @@ from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.scheduler import Limits, Scheduler
 from freetoken.settings import EngineSettings
-from freetoken.speculative.cost import StepCost
+from freetoken.speculative.cost_model import StepCost
 from freetoken.speculative.drafter import Guess
 from freetoken.speculative.speculator import Speculator
 

@@ -11,6 +11,7 @@ from freetoken.engine.memory import plan_fallback, plan_memory
 from freetoken.engine.model_runner import Runner
 from freetoken.errors import NotNative, StartupError
 from freetoken.grammar.matchers import Matchers
+from freetoken.grammar.state import Grammars
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.kv_cache import PAGE_SIZE
@@ -18,7 +19,6 @@ from freetoken.message import ReadyMsg
 from freetoken.models.generation import Generation, load_generation
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.host import default_threads
-from freetoken.sampling.grammar import Grammars
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.sampling.synthid import Watermark
 from freetoken.scheduler.scheduler import Scheduler

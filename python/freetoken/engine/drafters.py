@@ -15,7 +15,7 @@ from freetoken.kv_cache.page_pool import PagePool, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.scheduler.scheduler import Limits
 from freetoken.settings import EngineSettings
-from freetoken.speculative.cost import Pace, StepCost
+from freetoken.speculative.cost_model import Pace, StepCost
 from freetoken.speculative.draft_cache import OwnCache, TargetsCache
 from freetoken.speculative.drafter import Drafter
 from freetoken.speculative.lookup import ReplyLookup, RequestLookup

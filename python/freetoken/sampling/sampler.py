@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from freetoken.grammar.state import Grammars
 from freetoken.kernels.interface import Kernels, RowSamplingParams, RowToSample
 from freetoken.message import SamplingParams
 from freetoken.sampling.bias import bias
-from freetoken.sampling.grammar import Grammars
 from freetoken.sampling.guidance import guide
 from freetoken.sampling.min_tokens import min_tokens
 from freetoken.sampling.noise import noise_key
-from freetoken.sampling.penalties import occurrence, repetition
 from freetoken.sampling.processor import Processor
+from freetoken.sampling.processors import occurrence, repetition
 from freetoken.sampling.shaping import shaping
 
 _GREEDY_BELOW = 1e-5  # dividing by less could overflow

@@ -15,7 +15,7 @@ log = logging.getLogger("freetoken.scheduler")
 def serve(settings: EngineSettings, post: Post) -> None:
     with loading("the model"):
         from freetoken.engine.build import build_scheduler
-        from freetoken.scheduler.status import INTERVAL_S, Status
+        from freetoken.scheduler.stats import INTERVAL_S, Status
 
         scheduler, ready = build_scheduler(settings)
     inbox, server = Inbox(post.folder, post.name), Outbox(post.folder, "server")

@@ -23,8 +23,8 @@ from freetoken.sampling.batch import pick_lines
 from freetoken.sampling.sampler import SamplingSetup
 from freetoken.scheduler.plan import Work
 from freetoken.scheduler.request import Request
-from freetoken.scheduler.status import count_step
-from freetoken.speculative.cost import Load
+from freetoken.scheduler.stats import count_step
+from freetoken.speculative.cost_model import Load
 from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)

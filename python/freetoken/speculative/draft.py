@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from freetoken.speculative.calibration import Calibration
-from freetoken.speculative.cost import Load
+from freetoken.speculative.cost_model import Load
 from freetoken.speculative.drafter import Drafter, Guess, Query
 
 _HOPELESS = 0.03  # a token less likely than this to be reached and accepted is not worth reading

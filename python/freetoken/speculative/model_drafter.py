@@ -13,7 +13,7 @@ from freetoken.engine.model_runner import Span
 from freetoken.kernels.interface import Kernels, SampledToken
 from freetoken.kv_cache.page_pool import Sequence
 from freetoken.sampling.batch import Line, pick_lines
-from freetoken.speculative.cost import Load, StepCost
+from freetoken.speculative.cost_model import Load, StepCost
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.draft_cache import DraftCache, shared_length
 from freetoken.speculative.drafter import Guess, Query

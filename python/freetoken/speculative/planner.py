@@ -9,7 +9,7 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-from freetoken.speculative.cost import Load, StepCost
+from freetoken.speculative.cost_model import Load, StepCost
 
 _MEMORY = 16  # steps, roughly
 _LOOK_AHEAD = (1, 4, 16)  # extra rows; cost may rise in stairs, so the next row alone says too little

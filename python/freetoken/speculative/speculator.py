@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from freetoken.settings import MAX_DRAFT_TOKENS
 from freetoken.speculative.calibration import Calibration
-from freetoken.speculative.cost import Load, StepCost, total
+from freetoken.speculative.cost_model import Load, StepCost, total
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.drafter import Drafter, Query
 from freetoken.speculative.model_drafter import ModelDrafter

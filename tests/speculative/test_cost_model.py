@@ -3,7 +3,7 @@ import random
 import pytest
 
 from freetoken.engine.model_runner import Span
-from freetoken.speculative.cost import Load, Pace, StepCost
+from freetoken.speculative.cost_model import Load, Pace, StepCost
 
 
 def test_costs_are_interpolated_and_never_fall():
