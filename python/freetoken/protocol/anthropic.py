@@ -8,15 +8,15 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Constraint, SamplingDefaults, TextMsg, TokenizeMsg, Usage
-from freetoken.protocol.adapter import Adapter, Event, Generation
+from freetoken.protocol.base import Adapter, Event, Generation
 from freetoken.protocol.blocks import Block, Blocks
 from freetoken.protocol.body import SUPPORTED, Body, Json, Many, member, only
 from freetoken.protocol.content import Content
 from freetoken.protocol.conversation import Choosing, ConversationFields, Function, call, turn, with_whole_turns
+from freetoken.protocol.errors import anthropic_error_body
 from freetoken.protocol.fields import MaxTokens, Stops
 from freetoken.protocol.structured import ResponseFormat
 from freetoken.protocol.usage import timings
-from freetoken.server.errors import anthropic_error_body
 
 _DELTAS = {
     "text": ("text_delta", "text"),

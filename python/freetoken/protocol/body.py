@@ -1,7 +1,6 @@
 """Reading a JSON request body into a checked model."""
 
 import codecs
-from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import (
@@ -15,7 +14,6 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import ErrorDetails, from_json
-from starlette.requests import Request
 
 from freetoken.errors import RequestError
 from freetoken.runtime import limits
@@ -64,22 +62,6 @@ SUPPORTED = WrapValidator(_name_the_unsupported)  # for a Literal of the kinds t
 def member(hint: object, name: str) -> Any:
     """Of an object that is only a hint, and so may be anything."""
     return hint.get(name) if isinstance(hint, dict) else None
-
-
-async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
-    """Its size is checked first by what it claims, and then as it comes. `hold` is told the size so far."""
-    pieces, size, claimed = [], 0, int(request.headers.get("content-length", 0))
-    if claimed <= limits.BODY_BYTES:
-        async for piece in request.stream():
-            pieces.append(piece)
-            if (size := size + len(piece)) > limits.BODY_BYTES:
-                break
-            hold(size)
-    if max(size, claimed) > limits.BODY_BYTES:
-        raise RequestError(
-            f"the body is larger than {limits.BODY_BYTES >> 20} MiB", code="request_too_large", status=413
-        )
-    return b"".join(pieces)
 
 
 def parse_body(raw: bytes, model: type[B]) -> B:

@@ -12,7 +12,7 @@ from freetoken.protocol.content import Content
 from freetoken.protocol.conversation import ConversationFields, Function, call, turn
 from freetoken.protocol.fields import MAX_LOGPROBS, MaxTokens
 from freetoken.protocol.openai import ChoicesAdapter, token_text
-from freetoken.protocol.tool_choice import ToolChoice, limited
+from freetoken.protocol.tools import ToolChoice, limited
 
 _KEYS = {"reasoning": "reasoning_content", "text": "content"}
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from freetoken.message import TextMsg, TokenLogprob, Usage
-from freetoken.protocol.adapter import Adapter, Event, Generation
+from freetoken.protocol.base import Adapter, Event, Generation
 from freetoken.protocol.blocks import Blocks
 from freetoken.protocol.body import Body, Json
 from freetoken.protocol.usage import timings, total_usage

@@ -8,16 +8,16 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from freetoken.errors import RequestError
 from freetoken.message import Constraint, SamplingDefaults, TextMsg, TokenizeMsg
-from freetoken.protocol.adapter import Adapter, Event, Generation
+from freetoken.protocol.base import Adapter, Event, Generation
 from freetoken.protocol.blocks import Block, Blocks, Change
 from freetoken.protocol.body import SUPPORTED, Body, Json, Many, member, only
 from freetoken.protocol.content import Content
 from freetoken.protocol.conversation import ConversationFields, Function, call, turn, with_whole_turns
+from freetoken.protocol.errors import error_body
 from freetoken.protocol.fields import MaxTokens
 from freetoken.protocol.structured import ResponseFormat
-from freetoken.protocol.tool_choice import ToolChoice, limited
+from freetoken.protocol.tools import ToolChoice, limited
 from freetoken.protocol.usage import timings
-from freetoken.server.errors import error_body
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 

@@ -8,13 +8,13 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 
 from freetoken import __version__
-from freetoken.protocol.adapter import Adapter
 from freetoken.protocol.anthropic import MessagesBody, MessagesFields
+from freetoken.protocol.base import Adapter
 from freetoken.protocol.body import Body, Json
 from freetoken.protocol.chat import ChatBody
 from freetoken.protocol.completions import CompletionBody
 from freetoken.protocol.responses import ResponsesBody
-from freetoken.protocol.tokens import DetokenizeBody, TokenizeBody
+from freetoken.protocol.tokenize import DetokenizeBody, TokenizeBody
 from freetoken.server.access import Access
 from freetoken.server.engine_client import Engine
 from freetoken.server.errors import add_error_handlers
@@ -22,7 +22,7 @@ from freetoken.server.handlers import Handlers
 from freetoken.server.lingering import Lingering
 from freetoken.server.openapi import ARRAY, OBJECT, STREAM, Document
 from freetoken.server.playground import add_playground
-from freetoken.server.tracing import Tracing
+from freetoken.server.request_log import Tracing
 from freetoken.settings import ServerSettings
 
 _HELLO = {"messages": [{"role": "user", "content": "Name three rivers."}]}

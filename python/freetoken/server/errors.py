@@ -1,35 +1,15 @@
 """Errors in the shape that clients understand."""
 
-from typing import Any
-
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from freetoken.errors import RequestError
+from freetoken.protocol.errors import anthropic_error_body, error_body
 
 INTERNAL = RequestError("internal error; the server's log has the details", status=500)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_ANTHROPIC_KINDS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
-
-
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = (
-        "rate_limit_error" if error.status == 429 else "invalid_request_error" if error.status < 500 else "server_error"
-    )
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
-def anthropic_error_body(error: RequestError) -> dict[str, Any]:
-    kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": error_body(error)["error"] | {"type": kind}}
 
 
 def add_error_handlers(app: FastAPI) -> None:

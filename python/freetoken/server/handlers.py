@@ -10,11 +10,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, TokenizeMsg
-from freetoken.protocol.adapter import Adapter, Generation, json_response, respond
 from freetoken.protocol.anthropic import MessagesFields
-from freetoken.protocol.body import B, Json, parse_body, read_body
-from freetoken.protocol.tokens import DetokenizeBody, TokenizeBody
+from freetoken.protocol.base import Adapter, Generation
+from freetoken.protocol.body import B, Json, parse_body
+from freetoken.protocol.tokenize import DetokenizeBody, TokenizeBody
+from freetoken.runtime import limits
 from freetoken.server.engine_client import Engine, Ticket
+from freetoken.server.replies import json_response, respond
 
 _SMALL_BODY = 1 << 16  # a larger one is checked on a thread, so that streams go on meanwhile
 
@@ -120,3 +122,19 @@ class Handlers:
             raise RequestError(
                 f"model: {name!r} is not served here; {self._model!r} is", "model", "model_not_found", 404
             )
+
+
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
+    """Its size is checked first by what it claims, and then as it comes. `hold` is told the size so far."""
+    pieces, size, claimed = [], 0, int(request.headers.get("content-length", 0))
+    if claimed <= limits.BODY_BYTES:
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limits.BODY_BYTES:
+                break
+            hold(size)
+    if max(size, claimed) > limits.BODY_BYTES:
+        raise RequestError(
+            f"the body is larger than {limits.BODY_BYTES >> 20} MiB", code="request_too_large", status=413
+        )
+    return b"".join(pieces)
