@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from freetoken.chat.reasoning import THINKING
 from freetoken.chat.tool_calls import Calling
 from freetoken.chat.tool_formats import FORMATS
 from freetoken.grammar.matchers import Matchers, new_matcher
-from freetoken.grammar.trial import ConstraintChecker
+from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
@@ -36,11 +37,12 @@ class Speaker:
         self.tokenizer = with_template(GPT2Tokenizer(vocab=vocab, merges=[]), None, markers)
         self.tokenizer.save_pretrained(folder)
         self.matchers = Matchers(folder / "tokenizer.json", len(self.tokenizer), [EOS])
-        self.checker = ConstraintChecker(self.matchers, self.tokenizer.get_added_vocab())
+        added_tokens = self.tokenizer.get_added_vocab()
+        self.compile = cache(TrialCompiler(folder / "tokenizer.json", len(self.tokenizer), [EOS], added_tokens).compile)
         self.random = random.Random(0)
 
     def matcher(self, outline):
-        return new_matcher(self.matchers.load(), self.checker.grammar_for(outline))
+        return new_matcher(self.matchers.load(), self.compile(outline))
 
     def allows(self, outline, text):
         ids = [*self.tokenizer.encode(text), EOS]

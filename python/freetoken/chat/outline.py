@@ -25,9 +25,12 @@ class Outline(NamedTuple):
         return thinking + ([self.calling.format.opener, *self.calling.format.markers] if self.calling else [])
 
     @property
-    def constrained_by(self) -> str | None:
+    def constraint_field(self) -> str | None:
         """The request's field to blame, if the reply needs a grammar."""
         return self.constraint.field if self.constraint else "tools" if self.calling and self.calling.enforced else None
+
+    def to_grammar(self, special_ids: Mapping[str, int]) -> str:
+        return grammar_of(self, special_ids)
 
 
 def translate(constraint: Constraint) -> str:

@@ -1,6 +1,7 @@
 """From a request's prompt to token ids that the scheduler can trust."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,7 @@ from freetoken.chat.reasoning import Thinking
 from freetoken.chat.template import ChatTemplate
 from freetoken.chat.tool_calls import Calling
 from freetoken.errors import RequestError
-from freetoken.grammar.matchers import Matchers
-from freetoken.grammar.trial import ConstraintChecker
+from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import (
     Chat,
     Constraint,
@@ -38,10 +38,11 @@ class Encoder:
         self._format = dialect.format
         self._template = ChatTemplate(tokenizer, dialect)
         self._ready = ready
-        self._checker = None
+        self._compile_grammar = None
         if ready.tokenizer_file:
-            matchers = Matchers(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids)
-            self._checker = ConstraintChecker(matchers, tokenizer.get_added_vocab())
+            added_tokens = tokenizer.get_added_vocab()
+            compiler = TrialCompiler(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids, added_tokens)
+            self._compile_grammar = lru_cache(256)(compiler.compile)
 
     def __call__(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Outline]]:
         """One for each choice of each prompt."""
@@ -115,11 +116,11 @@ class Encoder:
         return Calling(self._format, tools, prompt.parallel, prompt.must_call, enforced)
 
     def _grammar(self, outline: Outline) -> str | None:
-        if not (field := outline.constrained_by):
+        if not (field := outline.constraint_field):
             return None
-        if self._checker is None:
+        if self._compile_grammar is None:
             raise RequestError(f"{field}: needs a model with a tokenizer.json and an EOS", field)
-        return self._checker.grammar_for(outline)
+        return self._compile_grammar(outline)
 
     def _checked(self, field: str, prompt: Prompt, reply_tokens: int) -> tuple[list[int], Thinking | None]:
         most = self._ready.max_model_len - reply_tokens
