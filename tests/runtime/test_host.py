@@ -5,13 +5,11 @@ from freetoken.runtime.host import default_threads, host_memory
 
 
 def test_a_containers_limit_bounds_the_memory(tmp_path):
-    for name, text in {
-        "max": "1000",
-        "current": "700",
-        "stat": "anon 500\nactive_file 50\ninactive_file 100\n",
-    }.items():
-        (tmp_path / f"memory.{name}").write_text(text)
-    assert host_memory(tmp_path) == 450
+    (tmp_path / "memory.max").write_text("1000")
+    (tmp_path / "memory.current").write_text("700")
+    (tmp_path / "memory.stat").write_text("anon 500\nactive_file 50\ninactive_file 100\n")
+    assert host_memory(tmp_path) == 1000 - 700 + 50 + 100
+
     (tmp_path / "memory.max").write_text("max")
     assert host_memory(tmp_path) > 10**6
 

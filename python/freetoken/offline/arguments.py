@@ -1,4 +1,4 @@
-"""Checking what `LLM` is given by the server's own rules, except that a name that means nothing is an error."""
+"""Validates `LLM`'s arguments by the server's rules, except that an unknown name is an error."""
 
 import json
 import os
@@ -13,54 +13,58 @@ from freetoken.protocol.body import parse_body
 from freetoken.protocol.openai import ChoicesAdapter
 from freetoken.settings import EngineSettings
 
-A = TypeVar("A", bound=ChoicesAdapter)
+BodyT = TypeVar("BodyT", bound=ChoicesAdapter)
 
-_SETTINGS = set(EngineSettings.__struct_fields__) - {"tokenizer_workers", "queue_timeout"}
-_NOT_OPTIONS = {"prompt", "messages", "model", "stream", "stream_options", "speculation_trace"}
+_OFFLINE_SETTINGS = set(EngineSettings.__struct_fields__) - {"tokenizer_workers", "queue_timeout"}
+# Request fields that `LLM` fills in itself, or that only make sense over HTTP.
+_RESERVED_FIELDS = {"prompt", "messages", "model", "stream", "stream_options", "speculation_trace"}
 
 
-def engine_settings(given: Mapping[str, Any]) -> EngineSettings:
-    _check_names(given, _SETTINGS)
-    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+def engine_settings(kwargs: Mapping[str, Any]) -> EngineSettings:
+    _reject_unknown_names(kwargs, _OFFLINE_SETTINGS)
+    fields = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in kwargs.items()}
     try:
-        settings = msgspec.convert(plain, EngineSettings)
+        settings = msgspec.convert(fields, EngineSettings)
     except msgspec.ValidationError as error:
-        raise ValueError(str(error).replace("$.", "")) from None
+        raise ValueError(str(error).replace("$.", "")) from None  # msgspec names a field as `$.name`
     if problem := settings.problem():
         raise ValueError(": ".join(problem))
     return settings
 
 
-def request_body(kind: type[A], prompt: Mapping[str, Any], options: Mapping[str, Any]) -> A:
-    _check_names(options, kind.model_fields.keys() - _NOT_OPTIONS)
+def request_body(body_type: type[BodyT], prompt: Mapping[str, Any], options: Mapping[str, Any]) -> BodyT:
+    """Build a request by way of JSON, so that it is parsed exactly as it would be over HTTP."""
+    _reject_unknown_names(options, body_type.model_fields.keys() - _RESERVED_FIELDS)
     try:
-        raw = json.dumps(_plain({**prompt, **options}), ensure_ascii=False).encode()
+        raw = json.dumps(_to_json_types({**prompt, **options}), ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise RequestError("a text has a lone surrogate, which is no character") from None
-    return parse_body(raw, kind)
+    return parse_body(raw, body_type)
 
 
 def listed(items: Any, name: str) -> list[Any]:
+    """Convert an iterable, an array or a tensor to a list. `name` is the argument's, for the error message."""
     if isinstance(items, str | bytes | Mapping):
         raise TypeError(f"{name}: expected a list, but got {items!r:.60}")
     return list(items.tolist() if hasattr(items, "tolist") else items)
 
 
-def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            hint = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, 1))
+def _reject_unknown_names(kwargs: Mapping[str, Any], known_names: Collection[str]) -> None:
+    for name in kwargs:
+        if name not in known_names:
+            matches = get_close_matches(name, known_names, n=1)
+            hint = f"; did you mean {matches[0]!r}?" if matches else ""
             raise TypeError(f"unexpected keyword argument {name!r}{hint}")
 
 
-def _plain(value: Any) -> Any:
-    """In JSON's types, from any sequence and from NumPy's and torch's arrays and numbers."""
+def _to_json_types(value: Any) -> Any:
+    """Convert any mapping or collection, and NumPy's and torch's arrays and scalars, to the types of JSON."""
     if value is None or isinstance(value, str | int | float):
         return value
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(each) for key, each in value.items()}
+        return {_to_json_types(key): _to_json_types(item) for key, item in value.items()}
     if isinstance(value, Collection) and not isinstance(value, bytes):
-        return list(map(_plain, value))
+        return [_to_json_types(item) for item in value]
     raise RequestError(f"a request cannot hold a value of type {type(value).__name__}")

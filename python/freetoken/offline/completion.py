@@ -10,7 +10,7 @@ from freetoken.protocol.usage import timings, total_usage
 
 @dataclass(frozen=True)
 class Completion:
-    """One choice of one prompt. Its dictionaries are spelled as in the HTTP API."""
+    """One choice of one prompt. Its dictionaries have the same keys as in the HTTP API."""
 
     text: str
     token_ids: list[int]
@@ -18,7 +18,7 @@ class Completion:
     usage: dict[str, Any] = field(repr=False)
     timings: dict[str, float] = field(repr=False)
     logprobs: dict[str, Any] | None = field(repr=False)
-    message: dict[str, Any] | None = field(repr=False)  # of a chat, with its reasoning_content and tool_calls
+    message: dict[str, Any] | None = field(repr=False)  # from `chat` only; has reasoning_content and tool_calls
     error: str | None = None
 
 
@@ -26,12 +26,12 @@ def completion_of(body: ChoicesAdapter, reply: TextMsg, token_ids: list[int], er
     assert reply.usage
     choice = body.choice(reply)
     return Completion(
-        reply.text,
-        token_ids[: reply.usage.completion_tokens],  # a step may have gone on past a stop string
-        "error" if error else str(reply.finish_reason),
-        total_usage([reply.usage], 1),
-        timings([reply.usage], 1),
-        choice["logprobs"],
-        choice.get("message"),
-        error,
+        text=reply.text,
+        token_ids=token_ids[: reply.usage.completion_tokens],  # the last step may have run past a stop string
+        finish_reason="error" if error else str(reply.finish_reason),
+        usage=total_usage([reply.usage], 1),
+        timings=timings([reply.usage], 1),
+        logprobs=choice["logprobs"],
+        message=choice.get("message"),
+        error=error,
     )

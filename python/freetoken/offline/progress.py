@@ -1,4 +1,4 @@
-"""A batch's progress bar. Away from a terminal or a notebook, it is one line at the end."""
+"""A batch's progress bar. Outside a terminal or a notebook, it prints one line at the end."""
 
 import contextlib
 import time
@@ -12,17 +12,30 @@ from freetoken.message import Totals
 
 
 @contextlib.contextmanager
-def progress_bar(totals: Totals, choices: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call after each step, with the number of choices that it ended."""
-    before, start = copy(totals), time.perf_counter()
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), "{task.description}"
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
-    task = bar.add_task("", total=choices)
+def progress_bar(totals: Totals, num_choices: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call after each step, with the number of choices that finished in it.
 
-    def advance(ended: int) -> None:
-        rate = (totals.committed - before.committed) / (time.perf_counter() - start)
-        drafts = f"{totals.accepted - before.accepted} of {totals.drafted - before.drafted} drafts accepted"
-        bar.update(task, advance=ended, description=f"{rate:.1f} tok/s, {drafts}")
+    `totals` are the scheduler's live counters, which include earlier batches.
+    """
+    initial = copy(totals)
+    start = time.perf_counter()
+    bar = Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        "{task.description}",
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = bar.add_task("", total=num_choices)
+
+    def advance(num_finished: int) -> None:
+        tokens_per_s = (totals.committed - initial.committed) / (time.perf_counter() - start)
+        num_drafted = totals.drafted - initial.drafted
+        num_accepted = totals.accepted - initial.accepted
+        description = f"{tokens_per_s:.1f} tok/s, {num_accepted} of {num_drafted} drafts accepted"
+        bar.update(task, advance=num_finished, description=description)
 
     with bar if shown else contextlib.nullcontext():
         yield advance

@@ -1,4 +1,4 @@
-"""What the launcher's child processes do first and last."""
+"""The entry point that the launcher's child processes share: arguments, logging, start-up errors and exit."""
 
 import contextlib
 import gc
@@ -20,7 +20,7 @@ from freetoken.settings import EngineSettings
 
 
 class Post(NamedTuple):
-    """A child's place: its name, and the private folder that holds the sockets and these files."""
+    """A child's name, and the server's private folder, which holds every process's IPC socket and status files."""
 
     name: str
     folder: Path
@@ -30,32 +30,34 @@ class Post(NamedTuple):
         return self.folder / f"{self.name}.heartbeat"
 
     @property
-    def failure(self) -> Path:
-        """Why it could not start. The launcher logs the first, so that several children make only one line."""
-        return self.folder / f"{self.name}.failure"
+    def error_file(self) -> Path:
+        """Holds the reason if the child cannot start. The launcher logs one, so a shared cause is reported once."""
+        return self.folder / f"{self.name}.error"
 
 
 def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
-    """Call `serve` with what is on the command line that the launcher wrote."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, but the launcher needs us while it drains
+    """Call `serve` with the arguments that the supervisor put on the command line: settings, name and folder."""
+    # systemd sends SIGTERM to every process of a service, but the launcher needs its children while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging(in_background=True)
-    settings, post = msgspec.json.decode(sys.argv[1], type=EngineSettings), Post(sys.argv[2], Path(sys.argv[3]))
+    settings = msgspec.json.decode(sys.argv[1], type=EngineSettings)
+    post = Post(name=sys.argv[2], folder=Path(sys.argv[3]))
     threading.Thread(target=_exit_with_parent, args=[post.folder], daemon=True).start()
     try:
         serve(settings, post)
     except Exception as error:
-        if select.select([sys.stdin], [], [], 0)[0]:  # the parent has gone, and a sibling has taken the folder away
+        if _parent_has_exited():  # a sibling may have deleted the folder, so the error is not worth a traceback
             _exit_with_parent(post.folder)
         if not isinstance(error, StartupError):
             raise
-        post.failure.write_text(str(error), errors="backslashreplace")
+        post.error_file.write_text(str(error), errors="backslashreplace")
         sys.exit(1)
 
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    """Whatever goes wrong within ends start-up with one line."""
-    gc.disable()  # imports make many objects and little garbage; walking them again and again is slow
+    """Wraps a child's start-up: pauses garbage collection, and turns any exception into a one-line StartupError."""
+    gc.disable()  # imports create many objects and little garbage, so collections would only cost time
     try:
         yield
         gc.freeze()
@@ -65,10 +67,17 @@ def loading(what: str) -> Iterator[None]:
     except MemoryError as error:
         raise StartupError(f"not enough memory to load {what}") from error
     except Exception as error:
-        raise StartupError(f"loading {what} failed: {type(error).__name__}: {' '.join(str(error).split())}") from error
+        one_line = " ".join(str(error).split())
+        raise StartupError(f"loading {what} failed: {type(error).__name__}: {one_line}") from error
+
+
+def _parent_has_exited() -> bool:
+    readable, _, _ = select.select([sys.stdin], [], [], 0)
+    return bool(readable)
 
 
 def _exit_with_parent(folder: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)  # a pipe that nobody writes: it closes when the parent ends, even by SIGKILL
+    # Stdin is a pipe that the parent never writes to. The read returns when the parent exits, even by SIGKILL.
+    os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""How much of the machine this process could take."""
+"""The memory and CPU cores that this process can use, within a container's cgroup v2 limits."""
 
 import contextlib
 import os
@@ -11,19 +11,24 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def host_memory(cgroup: Path = _CGROUP) -> int:
-    """In a container, that is what its limit leaves. Cached files count as free, since the system can drop them."""
+    """The bytes of RAM available. The page cache counts as available, since the kernel can drop it."""
     available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
-        limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
-        files = re.findall(r"^(?:in)?active_file (\d+)", (cgroup / "memory.stat").read_text(), re.MULTILINE)
-        available = min(available, limit - used + sum(map(int, files)))
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
+        limit = int((cgroup / "memory.max").read_text())
+        used = int((cgroup / "memory.current").read_text())
+        stats = (cgroup / "memory.stat").read_text()
+        page_cache = sum(int(size) for size in re.findall(r"^(?:in)?active_file (\d+)", stats, re.MULTILINE))
+        available = min(available, limit - used + page_cache)
     return available
 
 
 def default_threads(cgroup: Path = _CGROUP) -> int:
-    """One for each physical core that this process may use. More than a container's quota would all be paused."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no container, or no quota
-        quota, period = map(int, (cgroup / "cpu.max").read_text().split())
-        allowed = min(allowed, max(1, quota // period))
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    """One thread for each physical core that this process may use. Exceeding a CPU quota would throttle them all."""
+    num_cpus = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it
+        num_cpus = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its quota is "max"
+        quota, period = (cgroup / "cpu.max").read_text().split()
+        num_cpus = min(num_cpus, max(1, int(quota) // int(period)))
+    num_physical_cores = psutil.cpu_count(logical=False) or num_cpus
+    return min(num_cpus, num_physical_cores)

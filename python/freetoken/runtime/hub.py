@@ -1,4 +1,7 @@
-"""Finding a model's files: a local folder, or a download from the Hugging Face hub."""
+"""Finding a model's files: a local folder, or a download from the Hugging Face hub.
+
+The server runs this module as a child process, because killing a process is the only way to interrupt a download.
+"""
 
 import json
 import logging
@@ -7,35 +10,46 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from freetoken.errors import StartupError
-from freetoken.runtime.child import run_child
+from freetoken.runtime.child import Post, run_child
 from freetoken.settings import EngineSettings
 
-log = logging.getLogger("freetoken.runtime.hub")
+log = logging.getLogger("freetoken.runtime.hub")  # __name__ is "__main__" in the child process
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # only the first that there is
+_CONFIG_AND_TOKENIZER_PATTERNS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_WEIGHT_PATTERNS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference; only one kind is fetched
 
 
 def find_model(model: str, revision: str | None = None, weights: bool = True, code: bool = False) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder.resolve()
-    if folder.exists():
-        kind = "a GGUF file, which is not supported" if folder.suffix == ".gguf" else "a file"
+    """Return the folder of `model`, downloading it if it is a hub id.
+
+    `weights` and `code` say whether a download includes the weights and the model's Python files.
+    """
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        kind = "a GGUF file, which is not supported" if path.suffix == ".gguf" else "a file"
         raise StartupError(f"{model} is {kind}: give the folder that holds config.json and the safetensors weights")
+
     log.info("Fetching %s", model)
-    for pattern in _WEIGHTS:
-        folder = _download(model, revision, _SMALL_FILES + ["*.py"] * code + [pattern] * weights)
-        if not weights or any(folder.glob(pattern)):
+    patterns = list(_CONFIG_AND_TOKENIZER_PATTERNS)
+    if code:
+        patterns.append("*.py")
+    if not weights:
+        return _download(model, revision, patterns)
+    for weight_pattern in _WEIGHT_PATTERNS:
+        folder = _download(model, revision, [*patterns, weight_pattern])
+        if any(folder.glob(weight_pattern)):
             return folder
     raise StartupError(f"{model} has no weights in safetensors or PyTorch files, and GGUF is not supported")
 
 
-def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow, and a folder needs none of it
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # a slow import, which a local folder does not need
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except GatedRepoError as error:
         raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (HFValidationError, RepositoryNotFoundError) as error:
@@ -45,15 +59,23 @@ def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
     except RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision}") from error
     except Exception as error:  # the network, the disk, or the hub's refusal
-        raise StartupError(
-            f"{model} is not a folder, and downloading it failed: {' '.join(str(error).split())}"
-        ) from error
+        one_line = " ".join(str(error).split())
+        raise StartupError(f"{model} is not a folder, and downloading it failed: {one_line}") from error
 
 
 def with_folders(settings: EngineSettings) -> EngineSettings:
-    model = str(find_model(settings.model, settings.revision, code=settings.trust_remote_code))
-    return replace(settings, model=model, draft_model=settings.draft_model and str(find_model(settings.draft_model)))
+    """Return the settings with `model` and `draft_model` as local folders, downloading them if necessary."""
+    model_folder = find_model(settings.model, settings.revision, code=settings.trust_remote_code)
+    settings = replace(settings, model=str(model_folder))
+    if settings.draft_model:
+        settings = replace(settings, draft_model=str(find_model(settings.draft_model)))
+    return settings
 
 
-if __name__ == "__main__":  # a process of its own, because nothing else can stop a download part way
-    run_child(lambda settings, post: print(json.dumps(asdict(with_folders(settings)))))
+def _print_resolved_settings(settings: EngineSettings, post: Post) -> None:
+    """The supervisor reads the last line of standard output."""
+    print(json.dumps(asdict(with_folders(settings))))
+
+
+if __name__ == "__main__":
+    run_child(_print_resolved_settings)

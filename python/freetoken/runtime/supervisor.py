@@ -1,4 +1,4 @@
-"""Starts the child processes, and watches them until one fails."""
+"""Starts the child processes, and watches them until one dies or stalls."""
 
 import asyncio
 import contextlib
@@ -12,68 +12,88 @@ import msgspec
 import psutil
 
 from freetoken.runtime.child import Post
-from freetoken.runtime.heartbeat import Heartbeat, StallWatch
+from freetoken.runtime.heartbeat import Heartbeat, StallDetector
 from freetoken.runtime.transport import tokenizer_name
 from freetoken.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 0.05
-_MODULES = {"hub": "freetoken.runtime.hub", "scheduler": "freetoken.scheduler", "tokenizer": "freetoken.tokenizer"}
+_POLL_INTERVAL_S = 0.05
+_MODULE_BY_ROLE = {
+    "hub": "freetoken.runtime.hub",
+    "scheduler": "freetoken.scheduler",
+    "tokenizer": "freetoken.tokenizer",
+}
 
 
 class _Child:
-    def __init__(self, role: str, settings: EngineSettings, post: Post, stall_s: float) -> None:
+    def __init__(self, role: str, settings: EngineSettings, post: Post, stall_timeout_s: float) -> None:
         self._role = role
-        self._post = post
+        self._error_file = post.error_file
         self._heartbeat = Heartbeat(post.heartbeat)
-        self._watch = StallWatch(stall_s, _LOOK_S)
+        self._stall_detector = StallDetector(stall_timeout_s, _POLL_INTERVAL_S)
         arguments = [msgspec.json.encode(settings).decode(), post.name, str(post.folder)]
-        command = [sys.executable, "-P", "-m", _MODULES[role], *arguments]
-        # A session of its own keeps Ctrl-C from the child: this process decides the order in which things end.
         self.process = psutil.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE if role == "hub" else None, start_new_session=True
+            [sys.executable, "-P", "-m", _MODULE_BY_ROLE[role], *arguments],
+            stdin=subprocess.PIPE,  # the child exits when this pipe closes
+            stdout=subprocess.PIPE if role == "hub" else None,
+            start_new_session=True,  # keeps Ctrl-C from the child, so that the launcher decides the shutdown order
         )
 
-    def fault(self) -> str | None:
-        """Take a look. What is wrong, for clients; the log gets more."""
-        if (status := self.process.poll()) is not None:
-            log.error("%s", self._post.failure.read_text() if self._post.failure.exists() else self._explain(status))
+    def check_health(self) -> str | None:
+        """If the child has died or stalled, log the details and return a message for clients."""
+        exit_status = self.process.poll()
+        if exit_status is not None:
+            log.error("%s", self._describe_exit(exit_status))
             return f"the server's {self._role} process has died"
-        with contextlib.suppress(psutil.Error):  # then it has just died
-            if self._watch.stalled(self._heartbeat.count, sum(self.process.cpu_times()[:2])):
-                log.error("The %s process has stopped making progress.", self._role)
-                return f"the server's {self._role} process has stalled"
+        try:
+            cpu_times = self.process.cpu_times()
+        except psutil.Error:  # it has just died, which the next check reports
+            return None
+        if self._stall_detector.poll(self._heartbeat.count, cpu_times.user + cpu_times.system):
+            log.error("The %s process has stopped making progress.", self._role)
+            return f"the server's {self._role} process has stalled"
         return None
 
-    def _explain(self, status: int) -> str:
-        if status >= 0:
-            return f"The {self._role} process ended with status {status}."
-        hint = " That is most often the system running out of memory." if status == -signal.SIGKILL else ""
-        return f"The {self._role} process was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
+    def _describe_exit(self, exit_status: int) -> str:
+        if self._error_file.exists():
+            return self._error_file.read_text()
+        if exit_status >= 0:
+            return f"The {self._role} process ended with status {exit_status}."
+        signum = -exit_status
+        description = f"The {self._role} process was ended by signal {signum} ({signal.strsignal(signum)})."
+        if signum == signal.SIGKILL:
+            description += " That is most often the system running out of memory."
+        return description
 
 
 class Supervisor:
-    def __init__(self, settings: EngineSettings, folder: Path, stall_s: float) -> None:
+    def __init__(self, settings: EngineSettings, folder: Path, stall_timeout_s: float) -> None:
         self._settings = settings
         self._folder = folder
-        self._stall_s = stall_s
+        self._stall_timeout_s = stall_timeout_s
         self._children: list[_Child] = []
 
     async def run(self) -> str:
-        """Fetch the models, then keep the scheduler and the tokenizers until one fails. Returns what went wrong."""
+        """Fetch the models, then run the scheduler and the tokenizers until one fails. Returns what went wrong."""
         hub = self._start("hub", "hub")
-        while (status := hub.process.poll()) is None:
-            await asyncio.sleep(_LOOK_S)
-        if not status:
-            self._settings = msgspec.json.decode(hub.process.communicate()[0].splitlines()[-1], type=EngineSettings)
-            self._children.clear()
+        while hub.process.poll() is None:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+        # A hub process that failed stays in `_children`, and is reported below like any other dead child.
+        if hub.process.returncode == 0:
+            self._children.remove(hub)
+            stdout, _ = hub.process.communicate()  # its last line is the settings, with folders in place of hub ids
+            self._settings = msgspec.json.decode(stdout.splitlines()[-1], type=EngineSettings)
             self._start("scheduler", "scheduler")
             for index in range(self._settings.tokenizer_workers):
                 self._start("tokenizer", tokenizer_name(index))
-        while not (fault := next(filter(None, (child.fault() for child in self._children)), None)):
-            await asyncio.sleep(_LOOK_S)
-        return fault
+
+        while True:
+            for child in self._children:
+                if fault := child.check_health():
+                    return fault
+            await asyncio.sleep(_POLL_INTERVAL_S)
 
     def kill(self) -> None:
         for child in self._children:
@@ -82,5 +102,6 @@ class Supervisor:
         psutil.wait_procs([child.process for child in self._children], timeout=1)
 
     def _start(self, role: str, name: str) -> _Child:
-        self._children.append(_Child(role, self._settings, Post(name, self._folder), self._stall_s))
-        return self._children[-1]
+        child = _Child(role, self._settings, Post(name, self._folder), self._stall_timeout_s)
+        self._children.append(child)
+        return child

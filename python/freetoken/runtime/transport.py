@@ -1,4 +1,4 @@
-"""ZeroMQ between the processes. Each has one inbox: an `ipc://` socket in a private folder."""
+"""ZeroMQ between the processes. Each receives on one PULL socket, at an `ipc://` address in a private folder."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -14,9 +14,9 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[Message]).decode
 
 
-def _socket(kind: int) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    socket.set_hwm(0)  # no limit: the processes form cycles, so a send that blocked could block for ever
+def _make_socket(socket_type: int) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(socket_type)
+    socket.set_hwm(0)  # unbounded queues: messages flow in cycles, so a blocking send could deadlock
     socket.linger = 0
     return socket
 
@@ -25,17 +25,18 @@ def tokenizer_name(index: int) -> str:
     return f"tokenizer{index}"
 
 
-def check_folder(folder: Path) -> None:
-    if len(bytes(folder / tokenizer_name(99))) > zmq.IPC_PATH_MAX_LEN:
+def check_socket_path_length(folder: Path) -> None:
+    longest_path = folder / tokenizer_name(99)
+    if len(bytes(longest_path)) > zmq.IPC_PATH_MAX_LEN:
         raise StartupError(f"{folder.parent} is too long a path for a socket: set TMPDIR to a shorter one")
 
 
 class Outbox:
-    """Sends to one process, in order and without ever blocking. For one thread at a time."""
+    """Sends messages to one process, in order and without blocking. Not thread-safe."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._socket = _socket(zmq.PUSH)
-        self._socket.reconnect_ivl = 10
+        self._socket = _make_socket(zmq.PUSH)
+        self._socket.reconnect_ivl = 10  # ms; the receiver may not have bound its socket yet
         self._socket.connect(f"ipc://{folder / name}")
 
     def send(self, messages: list[Message]) -> None:
@@ -44,17 +45,19 @@ class Outbox:
 
 
 class ToTokenizers:
-    """A request belongs to one worker in both directions, so nothing about it can overtake anything else."""
+    """Sends each message to its request's tokenizer worker. One worker has a whole request, which keeps it in order."""
 
-    def __init__(self, folder: Path, workers: int) -> None:
-        self._outboxes = [Outbox(folder, tokenizer_name(index)) for index in range(workers)]
+    def __init__(self, folder: Path, num_workers: int) -> None:
+        self._outboxes = [Outbox(folder, tokenizer_name(index)) for index in range(num_workers)]
 
     def send(self, messages: list[Message]) -> None:
-        shares = defaultdict(list)
+        messages_by_worker = defaultdict(list)
         for msg in messages:
-            shares[getattr(msg, "uid", 0) // ALL_CHOICES % len(self._outboxes)].append(msg)
-        for worker, share in shares.items():
-            self._outboxes[worker].send(share)
+            # Each request has a block of ALL_CHOICES consecutive uids, for its choices.
+            request_index = getattr(msg, "uid", 0) // ALL_CHOICES
+            messages_by_worker[request_index % len(self._outboxes)].append(msg)
+        for worker, batch in messages_by_worker.items():
+            self._outboxes[worker].send(batch)
 
     def broadcast(self, msg: Message) -> None:
         for outbox in self._outboxes:
@@ -62,16 +65,18 @@ class ToTokenizers:
 
 
 class Inbox:
+    """Receives the messages that every other process sends to this one."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self._socket = _socket(zmq.PULL)
+        self._socket = _make_socket(zmq.PULL)
         self._socket.bind(f"ipc://{folder / name}")
 
     def fileno(self) -> int:
-        """Becomes readable when messages arrive after a `receive`, for an event loop to watch."""
+        """For an event loop to watch. Edge-triggered: it becomes readable when messages arrive after a `receive`."""
         return self._socket.fileno()
 
     def receive(self, wait_s: float = 0) -> list[Message]:
-        """Everything that has arrived."""
+        """Return every message that has arrived, waiting up to `wait_s` for the first."""
         messages: list[Message] = []
         if wait_s:
             self._socket.poll(int(wait_s * 1000))
