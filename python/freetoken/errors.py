@@ -1,4 +1,4 @@
-"""Failures whose message is written for the user."""
+"""Exceptions whose messages are written for the user."""
 
 
 class StartupError(Exception):
@@ -6,11 +6,14 @@ class StartupError(Exception):
 
 
 class NotNative(Exception):
-    """Only transformers can run a checkpoint. The message says why, as in "its model_type is 'gpt2'"."""
+    """The native decoder does not support a checkpoint, so it has to run through transformers.
+
+    The message gives the reason, such as "its model_type is 'gpt2'".
+    """
 
 
 class RequestError(Exception):
-    """One request cannot be served. The fields are those of OpenAI's error object."""
+    """One request cannot be served. `param` and `code` are those of OpenAI's error object; `status` is for HTTP."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -21,8 +24,8 @@ class RequestError(Exception):
 
 
 def explain_loading(what: str, error: Exception) -> StartupError:
-    """One line for transformers' failure to load something."""
+    """Condense an exception from transformers, raised while loading `what`, into a one-line StartupError."""
     if "trust_remote_code" in str(error):
         return StartupError(f"{what} needs code of its own: read that, and then pass --trust-remote-code")
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return StartupError(f"cannot load {what}: {cause}")
+    first_line = str(error).strip().partition("\n")[0]
+    return StartupError(f"cannot load {what}: {first_line or type(error).__name__}")

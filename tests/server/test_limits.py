@@ -100,7 +100,9 @@ def test_an_offer_of_http_2_loses_no_body(server):
 
 def test_once_large_requests_fill_their_memory_only_small_ones_are_taken():
     async def scenario():
-        engine = Engine(lambda messages: None, Metrics("model"), workers=1, capacity=9, queue_s=60)
+        engine = Engine(
+            lambda messages: None, Metrics("model"), num_tokenizer_workers=1, max_open_requests=9, queue_timeout_s=60
+        )
         engine.deliver([ReadyMsg(9, 9, "")])
         small, large = (TokenizeMsg(0, ["Hi"], SamplingParams(), n=n) for n in (1, 2))
         first = engine.submit(large)
@@ -108,7 +110,7 @@ def test_once_large_requests_fill_their_memory_only_small_ones_are_taken():
         with pytest.raises(RequestError, match="too many large"):
             engine.submit(large)
         engine.submit(small)
-        engine.abandon(first)
+        engine.abort(first)
         engine.submit(large)
 
     asyncio.run(scenario())

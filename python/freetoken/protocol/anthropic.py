@@ -1,149 +1,214 @@
-"""POST /v1/messages, and its count_tokens."""
+"""Anthropic's messages API: POST /v1/messages and POST /v1/messages/count_tokens."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 import msgspec
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, Constraint, SamplingDefaults, TextMsg, TokenizeMsg, Usage
-from freetoken.protocol.base import Adapter, Event, Generation
+from freetoken.message import Chat, Constraint, ConvertMsg, SamplingDefaults, TextMsg, TokenizeMsg, Usage
+from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
 from freetoken.protocol.blocks import Block, Blocks
-from freetoken.protocol.body import SUPPORTED, Body, Json, Many, member, only
-from freetoken.protocol.content import Content
-from freetoken.protocol.conversation import Choosing, ConversationFields, Function, call, turn, with_whole_turns
-from freetoken.protocol.errors import anthropic_error_body
-from freetoken.protocol.fields import MaxTokens, Stops
+from freetoken.protocol.body import (
+    OTHERS_UNSUPPORTED,
+    BoundedList,
+    Json,
+    RequestModel,
+    TextContent,
+    get_if_dict,
+    unsupported,
+)
+from freetoken.protocol.conversation import ChatTemplateFields, make_message, make_tool_call, merge_assistant_messages
+from freetoken.protocol.fields import MaxTokens, StopStrings
 from freetoken.protocol.structured import ResponseFormat
+from freetoken.protocol.tools import FunctionDefinition, ToolChoice
 from freetoken.protocol.usage import timings
 
-_DELTAS = {
-    "text": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
 }
-_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+
+ContentBlockType = Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
 
 
-class ContentBlock(Body):
-    type: Annotated[Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"], SUPPORTED] = "text"
+class AnthropicContentBlock(RequestModel):
+    type: Annotated[ContentBlockType, OTHERS_UNSUPPORTED] = "text"
     text: str = ""
     thinking: str = ""
-    id: str = ""  # this and the next two are of a tool_use
+
+    # The fields of a tool_use block.
+    id: str = ""
     name: str = ""
     input: Json = {}
-    tool_use_id: str = ""  # and these of a tool_result
-    content: Content = ""
+
+    # The fields of a tool_result block.
+    tool_use_id: str = ""
+    content: TextContent = ""
     is_error: bool = False
 
 
-class Turn(Body):
+def _wrap_string_content(content: Any) -> Any:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+class AnthropicMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        Many[ContentBlock],
-        BeforeValidator(
-            lambda content: [{"text": content}] if isinstance(content, str) else content,
-            json_schema_input_type=str | list[ContentBlock],
-        ),
+        BoundedList[AnthropicContentBlock],
+        BeforeValidator(_wrap_string_content, json_schema_input_type=str | list[AnthropicContentBlock]),
     ]
 
-    def as_turns(self) -> Iterator[Json]:
-        """Results come first, as turns of their own."""
-        results = [block for block in self.content if block.type == "tool_result"]
-        for result in results:
-            yield turn("tool", "Error: " * result.is_error + result.content, tool_call_id=result.tool_use_id)
-        text = "\n".join(block.text for block in self.content if block.type == "text")
-        thought = "\n".join(block.thinking for block in self.content if block.type == "thinking")
-        calls = [call(block.id, block.name, block.input) for block in self.content if block.type == "tool_use"]
-        if text or not results:
-            yield turn(self.role, text, reasoning_content=thought, tool_calls=calls)
+    def to_template_messages(self) -> list[Json]:
+        """Each tool result becomes a message of its own. One message with all the other blocks follows them."""
+        tool_results = []
+        texts = []
+        reasoning = []
+        tool_calls = []
+        for block in self.content:
+            if block.type == "tool_result":
+                result = f"Error: {block.content}" if block.is_error else block.content
+                tool_results.append(make_message("tool", result, tool_call_id=block.tool_use_id))
+            elif block.type == "text":
+                texts.append(block.text)
+            elif block.type == "thinking":
+                reasoning.append(block.thinking)
+            elif block.type == "tool_use":
+                tool_calls.append(make_tool_call(block.id, block.name, block.input))
+
+        text = "\n".join(texts)
+        if tool_results and not text:
+            return tool_results
+        message = make_message(self.role, text, reasoning_content="\n".join(reasoning), tool_calls=tool_calls)
+        return [*tool_results, message]
 
 
-class AnthropicTool(Function):
-    type: Annotated[Literal["custom"], SUPPORTED] = "custom"
+class AnthropicTool(FunctionDefinition):
+    type: Annotated[Literal["custom"], OTHERS_UNSUPPORTED] = "custom"
 
 
-class AnthropicChoice(Body):
+class AnthropicToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def choosing(self) -> Choosing:
+    def to_tool_choice(self) -> ToolChoice:
         if self.type == "tool":
-            return Choosing("required", [self.name], parallel=False)
-        return Choosing("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+            return ToolChoice("required", [self.name], parallel=False)
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "any":
+            return ToolChoice("required", parallel=parallel)
+        return ToolChoice(self.type, parallel=parallel)
 
 
-class OutputConfig(Body):
+class OutputConfig(RequestModel):
     format: ResponseFormat | None = None
     effort: Any = None
 
 
-class MessagesFields(ConversationFields):
-    """Those that decide the prompt."""
+class MessagesPromptFields(ChatTemplateFields):
+    """The fields that determine the prompt."""
 
     model: str | None = None
-    messages: Many[Turn] = Field(min_length=1)
-    system: Content = ""
-    tools: Many[AnthropicTool] = []
-    tool_choice: AnthropicChoice = AnthropicChoice()
+    messages: BoundedList[AnthropicMessage] = Field(min_length=1)
+    system: TextContent = ""
+    tools: BoundedList[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Any = None
     output_config: OutputConfig = OutputConfig()
-    mcp_servers: Annotated[Any, only([])] = None
+    mcp_servers: Annotated[Any, unsupported([])] = None
 
     def chat(self) -> Chat:
-        turns = [turn("system", self.system)] * bool(self.system)
-        turns += with_whole_turns(each for message in self.messages for each in message.as_turns())
-        thinks = None if (kind := member(self.thinking, "type")) is None else kind != "disabled"
-        return self.conversation(
-            "messages", turns, self.tools, self.tool_choice.choosing(), self.output_config.effort, thinks
+        messages = []
+        if self.system:
+            messages.append(make_message("system", self.system))
+        for message in self.messages:
+            messages.extend(message.to_template_messages())
+        thinking_type = get_if_dict(self.thinking, "type")
+        return self.build_chat(
+            merge_assistant_messages(messages),
+            param="messages",
+            functions=self.tools,
+            tool_choice=self.tool_choice.to_tool_choice(),
+            reasoning_effort=self.output_config.effort,
+            enable_thinking=None if thinking_type is None else thinking_type != "disabled",
         )
 
 
-class MessagesBody(MessagesFields, Adapter):
+class CountTokensRequest(MessagesPromptFields):
+    def to_engine(self) -> ConvertMsg:
+        return ConvertMsg(uid=0, prompts=[self.chat()])
+
+    def format_response(self, token_ids: list[int]) -> Json:
+        return {"input_tokens": len(token_ids)}
+
+
+class MessagesRequest(MessagesPromptFields, GenerationRequest):
+    path = "/v1/messages"
+    summary = "Anthropic's messages"
+    example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+
     max_tokens: MaxTokens | None = None
-    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     output_format: ResponseFormat | None = None  # the older name of output_config.format
 
     def constraints(self) -> list[Constraint]:
-        formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}
-        asked = [each for field, given in formats.items() if given for each in given.constraints(field)]
-        return asked + super().constraints()
+        constraints = []
+        if self.output_config.format:
+            constraints += self.output_config.format.constraints("output_config.format")
+        if self.output_format:
+            constraints += self.output_format.constraints("output_format")
+        return constraints + super().constraints()
 
     def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
-        return self.request([self.chat()], defaults, self.max_tokens)
+        return self.build_engine_request([self.chat()], defaults, max_tokens=self.max_tokens)
 
-    def whole(self, generation: Generation, choices: list[TextMsg]) -> Json:
-        (reply,) = choices
-        content = [_block(block) for block in Blocks.of(reply.parts)]
-        return _message(generation) | {"content": content} | _stop(reply) | _counts(reply)
+    def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
+        (output,) = outputs
+        message = _format_empty_message(generation)
+        message["content"] = [_format_block(block) for block in Blocks.of(output.parts)]
+        message.update(_format_stop_reason(output))
+        message.update(_format_usage_and_timings(output))
+        return message
 
-    async def events(self, generation: Generation) -> AsyncIterator[Event]:
-        yield _event("message_start", message=_message(generation))
+    async def format_stream(self, generation: Generation) -> AsyncIterator[StreamEvent]:
+        yield _make_event("message_start", message=_format_empty_message(generation))
         blocks = Blocks()
-        async for piece in generation.events:
-            for change, block in blocks.add(piece.parts, last=piece.finish_reason is not None):
-                if change == "open":
-                    yield _event("content_block_start", index=block.index, content_block=_block(block))
-                elif change == "delta":
-                    kind, key = _DELTAS[block.kind]
-                    yield _event("content_block_delta", index=block.index, delta={"type": kind, key: block.pieces[-1]})
+        async for output in generation.outputs:
+            finished = output.finish_reason is not None
+            for event, block in blocks.add(output.parts, finished):
+                if event == "start":
+                    yield _make_event("content_block_start", index=block.index, content_block=_format_block(block))
+                elif event == "delta":
+                    yield _make_event("content_block_delta", index=block.index, delta=_format_delta(block))
                 else:
-                    yield _event("content_block_stop", index=block.index)
-            if piece.finish_reason:
-                yield _event("message_delta", delta=_stop(piece), **_counts(piece))
-        yield _event("message_stop")
+                    yield _make_event("content_block_stop", index=block.index)
+            if finished:
+                yield _make_event(
+                    "message_delta", delta=_format_stop_reason(output), **_format_usage_and_timings(output)
+                )
+        yield _make_event("message_stop")
 
-    def failure(self, error: RequestError) -> Event:
-        return "error", anthropic_error_body(error)
+    @classmethod
+    def format_error(cls, error: RequestError) -> Json:
+        default_type = "invalid_request_error" if error.status < 500 else "api_error"
+        details = super().format_error(error)["error"]
+        details["type"] = _ERROR_TYPES.get(error.status, default_type)
+        return {"type": "error", "error": details}
+
+    def format_stream_error(self, error: RequestError) -> StreamEvent:
+        return StreamEvent(self.format_error(error), name="error")
 
 
-def _event(kind: str, **fields: Any) -> Event:
-    return kind, {"type": kind, **fields}
+def _make_event(event_type: str, **fields: Any) -> StreamEvent:
+    return StreamEvent({"type": event_type, **fields}, name=event_type)
 
 
-def _message(generation: Generation) -> Json:
+def _format_empty_message(generation: Generation) -> Json:
     return {
         "id": f"msg_{generation.id}",
         "type": "message",
@@ -152,31 +217,44 @@ def _message(generation: Generation) -> Json:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(Usage(generation.prompt_tokens)),
+        "usage": _format_usage(Usage(prompt_tokens=generation.prompt_tokens)),
     }
 
 
-def _block(block: Block) -> Json:
+def _format_block(block: Block) -> Json:
     if block.kind == "call":
-        arguments = msgspec.Raw(block.text or "{}")
+        arguments = msgspec.Raw(block.text or "{}")  # already JSON, so the encoder copies it unchanged
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
 
 
-def _stop(reply: TextMsg) -> Json:
-    reason = _STOP_REASONS.get(reply.finish_reason or "", "stop_sequence" if reply.stop_string else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": reply.stop_string if reason == "stop_sequence" else None}
+def _format_delta(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "input_json_delta", "partial_json": block.last_delta}
+    if block.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": block.last_delta}
+    return {"type": "text_delta", "text": block.last_delta}
 
 
-def _counts(reply: TextMsg) -> Json:
-    assert reply.usage
-    return {"usage": _usage(reply.usage), "timings": timings([reply.usage], 1)}
+def _format_stop_reason(output: TextMsg) -> Json:
+    if output.finish_reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if output.finish_reason == "tool_calls":
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    if output.stop_string:
+        return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_string}
+    return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def _usage(usage: Usage) -> Json:
-    """Anthropic's input_tokens leaves out those that were cached."""
+def _format_usage_and_timings(output: TextMsg) -> Json:
+    assert output.usage
+    return {"usage": _format_usage(output.usage), "timings": timings([output.usage], n=1)}
+
+
+def _format_usage(usage: Usage) -> Json:
+    """Unlike OpenAI's prompt_tokens, Anthropic's input_tokens excludes the cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""A reply as a series of blocks: thinking, text and calls."""
+"""Grouping a reply's incremental parts into content blocks: reasoning, text and tool calls."""
 
 import uuid
 from collections.abc import Iterable, Iterator
@@ -11,48 +11,62 @@ from freetoken.message import Part
 @dataclass
 class Block:
     kind: str  # "reasoning", "text" or "call"
-    index: int
-    number: int  # among the calls
-    name: str = ""  # of the function called
+    index: int  # position among all of the reply's blocks
+    call_index: int  # position among the reply's tool calls
+    name: str = ""  # the called function
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
-    pieces: list[str] = field(default_factory=list)
-    retracted: bool = False  # a call that did not parse after all; its text follows
+    deltas: list[str] = field(default_factory=list)
+    retracted: bool = False  # a call that turned out not to parse; its raw text follows in a text block
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
-        return "".join(self.pieces)
+        """The text so far. For a tool call, this is the JSON of its arguments."""
+        return "".join(self.deltas)
+
+    @property
+    def last_delta(self) -> str:
+        return self.deltas[-1]
 
 
-Change: TypeAlias = tuple[Literal["open", "delta", "close"], Block]  # a delta is the block's last piece
+BlockEvent: TypeAlias = Literal["start", "delta", "stop"]
 
 
 class Blocks:
+    """The content blocks of one choice, built incrementally."""
+
     def __init__(self) -> None:
-        self.all: list[Block] = []
-        self._calls = 0
+        self.blocks: list[Block] = []
+        self._num_calls = 0
 
     @classmethod
     def of(cls, parts: Iterable[Part]) -> list[Block]:
-        """For a whole reply, which can do without a retracted call."""
-        return [block for change, block in cls().add(parts, last=True) if change == "close" and not block.retracted]
+        """The blocks of a complete reply, without its retracted calls."""
+        events = cls().add(parts, finished=True)
+        return [block for event, block in events if event == "stop" and not block.retracted]
 
-    def add(self, parts: Iterable[Part], last: bool) -> Iterator[Change]:
+    def add(self, parts: Iterable[Part], finished: bool) -> Iterator[tuple[BlockEvent, Block]]:
+        """Add parts lazily, so that each event sees its block as it was at that moment.
+
+        A block is empty at "start", has the new text in `last_delta` at "delta", and is complete at "stop".
+        """
         for kind, text in parts:
             if kind == "retraction":
-                self.all[-1].retracted = True
-                continue
-            if kind == "call" or (kind != "arguments" and not (self.all and self.all[-1].kind == kind)):
-                yield from self._close()
-                self.all.append(Block(kind, len(self.all), self._calls, text if kind == "call" else ""))
-                self._calls += kind == "call"
-                yield "open", self.all[-1]
-            if kind != "call":
-                self.all[-1].pieces.append(text)
-                yield "delta", self.all[-1]
-        if last:
-            yield from self._close()
+                self.blocks[-1].retracted = True
+            elif kind == "call":
+                yield from self._start_block(kind, name=text)
+                self._num_calls += 1
+            else:
+                extends_last_block = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind)
+                if not extends_last_block:
+                    yield from self._start_block(kind)
+                self.blocks[-1].deltas.append(text)
+                yield "delta", self.blocks[-1]
+        if finished and self.blocks:
+            yield "stop", self.blocks[-1]
 
-    def _close(self) -> Iterator[Change]:
-        if self.all:
-            yield "close", self.all[-1]
+    def _start_block(self, kind: str, name: str = "") -> Iterator[tuple[BlockEvent, Block]]:
+        if self.blocks:
+            yield "stop", self.blocks[-1]
+        block = Block(kind, index=len(self.blocks), call_index=self._num_calls, name=name)
+        self.blocks.append(block)
+        yield "start", block

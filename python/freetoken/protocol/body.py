@@ -1,4 +1,4 @@
-"""Reading a JSON request body into a checked model."""
+"""Parsing and validating a JSON request body, and the field types that several APIs use."""
 
 import codecs
 from typing import Annotated, Any, TypeAlias, TypeVar
@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -20,8 +21,10 @@ from freetoken.runtime import limits
 
 Json: TypeAlias = dict[str, Any]
 
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
-class Body(BaseModel):
+
+class RequestModel(BaseModel):
     """Types are strict, unknown fields are ignored, and null means the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -34,38 +37,17 @@ class Body(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-B = TypeVar("B", bound=Body)
-Many: TypeAlias = Annotated[list[B], Field(max_length=limits.MESSAGES, fail_fast=True)]
+ModelT = TypeVar("ModelT", bound=RequestModel)
+
+# fail_fast stops at the first bad item. Without it, pydantic would build an error object for every item.
+BoundedList: TypeAlias = Annotated[list[ModelT], Field(max_length=limits.MESSAGES, fail_fast=True)]
 
 
-def only(*neutral: object) -> AfterValidator:
-    """For a field that would change the answer and that we cannot honour: refuse it, unless it asks for nothing."""
-
-    def check(value: object) -> object:
-        if value not in neutral:
-            raise ValueError("this server does not support it")
-        return value
-
-    return AfterValidator(check)
-
-
-def _name_the_unsupported(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return validate(value)
-    except ValidationError as error:
-        raise ValueError(f"{value!r:.80} is not supported: {error.errors()[0]['msg'].lower()}") from None
-
-
-SUPPORTED = WrapValidator(_name_the_unsupported)  # for a Literal of the kinds that we have, out of those that exist
-
-
-def member(hint: object, name: str) -> Any:
-    """Of an object that is only a hint, and so may be anything."""
-    return hint.get(name) if isinstance(hint, dict) else None
-
-
-def parse_body(raw: bytes, model: type[B]) -> B:
-    if sum(map(raw.count, b"[{:")) > limits.BODY_MARKS:
+def parse_body(raw: bytes, model: type[ModelT]) -> ModelT:
+    """Raises a RequestError that names the first invalid field."""
+    # Parsing holds the GIL, and so stalls every stream. Its cost follows the number of containers and keys.
+    num_marks = raw.count(b"[") + raw.count(b"{") + raw.count(b":")
+    if num_marks > limits.BODY_MARKS:
         raise RequestError(f"the body has more than {limits.BODY_MARKS} brackets and colons", status=413)
     try:
         fields = from_json(raw.removeprefix(codecs.BOM_UTF8))
@@ -74,11 +56,73 @@ def parse_body(raw: bytes, model: type[B]) -> B:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        raise _explain(error.errors()[0]) from error
+        raise _to_request_error(error.errors()[0]) from error
 
 
-def _explain(problem: ErrorDetails) -> RequestError:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"] if step != "[key]")
-    path = "".join(steps).removeprefix(".")
-    cause = problem["msg"].removeprefix("Value error, ")
-    return RequestError(f"{path or 'the body'}: {cause[0].lower()}{cause[1:]}", path or None)
+def _to_request_error(details: ErrorDetails) -> RequestError:
+    """Turn a pydantic location such as ("messages", 0, "role") into the parameter `messages[0].role`."""
+    param = ""
+    for component in details["loc"]:
+        if isinstance(component, int):
+            param += f"[{component}]"
+        elif component != "[key]":  # pydantic's marker for an invalid dict key
+            param += f".{component}"
+    param = param.removeprefix(".")
+    cause = details["msg"].removeprefix("Value error, ")
+    cause = cause[0].lower() + cause[1:]
+    return RequestError(f"{param or 'the body'}: {cause}", param or None)
+
+
+def unsupported(*neutral_values: object) -> AfterValidator:
+    """Mark a field that would change the output and is not implemented. Only `neutral_values` are accepted."""
+
+    def check(value: object) -> object:
+        if value not in neutral_values:
+            raise ValueError("this server does not support it")
+        return value
+
+    return AfterValidator(check)
+
+
+def _name_unsupported_value(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        expected = error.errors()[0]["msg"].lower()
+        raise ValueError(f"{value!r:.80} is not supported: {expected}") from None
+
+
+# For a Literal that lists only the implemented subset of an API's values. The error then quotes the client's value.
+OTHERS_UNSUPPORTED = WrapValidator(_name_unsupported_value)
+
+
+def get_if_dict(value: object, key: str) -> Any:
+    """Look up a key in an unvalidated value, such as a hint, which must never fail a request."""
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, dict):
+        part_type = part.get("type", "text")
+        if part_type not in _TEXT_PART_TYPES:
+            raise ValueError(f"a part of type {part_type!r} is not supported: only text is")
+        text = part.get("refusal" if part_type == "refusal" else "text")
+        if isinstance(text, str):
+            return text
+    raise ValueError('a part must have the form {"type": "text", "text": "..."}')
+
+
+def join_text_parts(separator: str) -> BeforeValidator:
+    """Let a string field also accept a list of text parts."""
+
+    def join(content: Any) -> Any:
+        if isinstance(content, list):
+            return separator.join(_text_of_part(part) for part in content)
+        return content
+
+    return BeforeValidator(join, json_schema_input_type=str | list[dict[str, Any]])
+
+
+TextContent = Annotated[str, join_text_parts("\n")]

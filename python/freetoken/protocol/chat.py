@@ -1,145 +1,178 @@
-"""POST /v1/chat/completions."""
+"""OpenAI's chat completions API: POST /v1/chat/completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
 from freetoken.errors import RequestError
 from freetoken.message import Chat, SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
 from freetoken.protocol.blocks import Block, Blocks
-from freetoken.protocol.body import Body, Json, Many, member, only
-from freetoken.protocol.content import Content
-from freetoken.protocol.conversation import ConversationFields, Function, call, turn
+from freetoken.protocol.body import BoundedList, Json, RequestModel, TextContent, get_if_dict, unsupported
+from freetoken.protocol.conversation import ChatTemplateFields, make_message, make_tool_call
 from freetoken.protocol.fields import MAX_LOGPROBS, MaxTokens
 from freetoken.protocol.openai import ChoicesAdapter, token_text
-from freetoken.protocol.tools import ToolChoice, limited
-
-_KEYS = {"reasoning": "reasoning_content", "text": "content"}
+from freetoken.protocol.tools import FunctionDefinition, OpenAIToolChoice, resolve_tool_choice
 
 
-class CalledFunction(Body):
+class FunctionCall(RequestModel):
     name: str
     arguments: str | Json = ""
 
 
-class ToolCall(Body):
+class ToolCall(RequestModel):
     id: str = ""
-    function: CalledFunction
+    function: FunctionCall
 
 
-class ChatMessage(Body):
+class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content | None = None
+    content: TextContent | None = None
     name: str | None = None
-    reasoning_content: Content | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: TextContent | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str | None = None
-    tool_calls: Many[ToolCall] = []
-    function_call: CalledFunction | None = None
+    tool_calls: BoundedList[ToolCall] = []
+    function_call: FunctionCall | None = None  # the deprecated form of a single tool call
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _lift_thinking(cls, fields: Any) -> Any:
-        """Some clients replay it as a part of the content."""
-        if not isinstance(parts := member(fields, "content"), list):
+    def _extract_reasoning_parts(cls, fields: Any) -> Any:
+        """Some clients send earlier reasoning back as parts of `content`. Move those to `reasoning_content`."""
+        parts = get_if_dict(fields, "content")
+        if not isinstance(parts, list):
             return fields
-        kinds = [member(part, "type") if member(part, "type") in ("thinking", "reasoning") else None for part in parts]
-        thoughts = [part.get(kind, part.get("text", "")) for part, kind in zip(parts, kinds, strict=True) if kind]
-        rest = [part for part, kind in zip(parts, kinds, strict=True) if not kind]
-        return fields | {"content": rest, "reasoning_content": thoughts} if thoughts else fields
+        reasoning = []
+        content = []
+        for part in parts:
+            part_type = get_if_dict(part, "type")
+            if part_type in ("thinking", "reasoning"):
+                # The text is under a key named after the type, or else under "text".
+                reasoning.append(part.get(part_type, part.get("text", "")))
+            else:
+                content.append(part)
+        if not reasoning:
+            return fields
+        return fields | {"content": content, "reasoning_content": reasoning}
 
-    def as_turn(self) -> Json:
-        calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
-        return turn(
+    def to_template_message(self) -> Json:
+        calls = self.tool_calls
+        if not calls and self.function_call:
+            calls = [ToolCall(function=self.function_call)]
+        return make_message(
             self.role,
             self.content or self.refusal or "",
             name=self.name,
             reasoning_content=self.reasoning_content,
-            tool_calls=[call(each.id, each.function.name, each.function.arguments) for each in calls],
+            tool_calls=[make_tool_call(call.id, call.function.name, call.function.arguments) for call in calls],
             tool_call_id=self.tool_call_id,
         )
 
 
-class ChatTool(Body):
+class ChatTool(RequestModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
-class ChatFields(ConversationFields):
-    """Those that decide the prompt."""
+class ChatPromptFields(ChatTemplateFields):
+    """The fields that determine the prompt. /tokenize takes them too."""
 
-    messages: Many[ChatMessage] = Field(min_length=1)
-    tools: Many[ChatTool] = []
-    tool_choice: ToolChoice | None = None
+    messages: BoundedList[ChatMessage] = Field(min_length=1)
+    tools: BoundedList[ChatTool] = []
+    tool_choice: OpenAIToolChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Any = None
 
     def chat(self) -> Chat:
         for index, message in enumerate(self.messages):
             if message.role == "user" and message.content is None:
-                raise RequestError(f"messages[{index}].content: field required", f"messages[{index}].content")
-        return self.conversation(
-            "messages",
-            [message.as_turn() for message in self.messages],
-            [tool.function for tool in self.tools],
-            limited(self.tool_choice, self.parallel_tool_calls),
-            self.reasoning_effort,
+                param = f"messages[{index}].content"
+                raise RequestError(f"{param}: field required", param)
+        return self.build_chat(
+            [message.to_template_message() for message in self.messages],
+            param="messages",
+            functions=[tool.function for tool in self.tools],
+            tool_choice=resolve_tool_choice(self.tool_choice, self.parallel_tool_calls),
+            reasoning_effort=self.reasoning_effort,
         )
 
 
-class ChatBody(ChatFields, ChoicesAdapter):
+class ChatBody(ChatPromptFields, ChoicesAdapter):
+    path = "/v1/chat/completions"
+    summary = "OpenAI's chat completions"
+    example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+    first_chunk_choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     max_completion_tokens: MaxTokens | None = None
     max_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    functions: Annotated[Any, only([])] = None
-    modalities: Annotated[Any, only([], ["text"])] = None
-    web_search_options: Annotated[Any, only()] = None
+    functions: Annotated[Any, unsupported([])] = None
+    modalities: Annotated[Any, unsupported([], ["text"])] = None
+    web_search_options: Annotated[Any, unsupported()] = None
 
     def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        logprobs = self.top_logprobs if self.logprobs else None
-        return self.request([self.chat()], defaults, max_tokens, self.n, logprobs, traced=self.speculation_trace)
+        return self.build_engine_request(
+            [self.chat()],
+            defaults,
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            n=self.n,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            speculation_trace=self.speculation_trace,
+        )
 
-    def choice(self, reply: TextMsg) -> Json:
-        blocks = Blocks.of(reply.parts)
-        texts = {key: "".join(block.text for block in blocks if block.kind == kind) for kind, key in _KEYS.items()}
-        calls = [_call(block) for block in blocks if block.kind == "call"]
-        extras = {name: value for name, value in (texts | {"tool_calls": calls}).items() if value}
-        message = {"role": "assistant", "content": None if calls else "", "refusal": None} | extras
-        return {"message": message, "logprobs": self._logprobs(reply)}
+    def choice(self, output: TextMsg) -> Json:
+        blocks = Blocks.of(output.parts)
+        content = "".join(block.text for block in blocks if block.kind == "text")
+        reasoning = "".join(block.text for block in blocks if block.kind == "reasoning")
+        tool_calls = [_format_tool_call(block) for block in blocks if block.kind == "call"]
 
-    def chunk(self, piece: TextMsg, so_far: Blocks) -> Json:
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if tool_calls:
+            message["content"] = content or None
+            message["tool_calls"] = tool_calls
+        return {"message": message, "logprobs": self._format_logprobs(output)}
+
+    def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
         delta: Json = {}
-        calls: dict[int, Json] = {}
-        for change, block in so_far.add(piece.parts, last=False):
-            if block.kind != "call" and change == "delta":
-                delta[_KEYS[block.kind]] = delta.get(_KEYS[block.kind], "") + block.pieces[-1]
-            elif block.kind == "call" and change != "close":
-                entry = calls.setdefault(
-                    block.number, _call(block) if change == "open" else {"function": {"arguments": ""}}
-                )
-                entry["function"]["arguments"] += block.pieces[-1] if change == "delta" else ""
-        if calls:
-            delta["tool_calls"] = [{"index": index} | entry for index, entry in calls.items()]
-        return {"delta": delta, "logprobs": self._logprobs(piece)}
+        tool_calls: dict[int, Json] = {}  # by call index
+        for event, block in blocks.add(output.parts, finished=False):
+            if block.kind != "call":
+                if event == "delta":
+                    key = "reasoning_content" if block.kind == "reasoning" else "content"
+                    delta[key] = delta.get(key, "") + block.last_delta
+            elif event == "start":
+                tool_calls[block.call_index] = _format_tool_call(block)
+            elif event == "delta":
+                # Only the first chunk of a call carries its id and name.
+                call = tool_calls.setdefault(block.call_index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += block.last_delta
+        if tool_calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in tool_calls.items()]
+        return {"delta": delta, "logprobs": self._format_logprobs(output)}
 
-    def _logprobs(self, reply: TextMsg) -> Json | None:
-        entries = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in reply.logprobs]
-        return {"content": entries, "refusal": None} if self.logprobs else None
+    def _format_logprobs(self, output: TextMsg) -> Json | None:
+        if not self.logprobs:
+            return None
+        content = []
+        for token in output.logprobs:
+            entry = _format_logprob(token)
+            entry["top_logprobs"] = [_format_logprob(candidate) for candidate in token.top]
+            content.append(entry)
+        return {"content": content, "refusal": None}
 
 
-def _call(block: Block) -> Json:
-    return call(f"call_{block.id}", block.name, block.text)
+def _format_tool_call(block: Block) -> Json:
+    return make_tool_call(f"call_{block.id}", block.name, block.text)
 
 
-def _entry(token: TokenLogprob) -> Json:
+def _format_logprob(token: TokenLogprob) -> Json:
     return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.raw)}

@@ -1,123 +1,123 @@
-"""What the three chat APIs have in common: turns, tools, and the choice among them."""
+"""What the chat APIs share: converting their messages to the format that chat templates take."""
 
 import json
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal, NamedTuple
-
-from pydantic import AfterValidator, AliasChoices, Field
+from typing import Any, Literal
 
 from freetoken.errors import RequestError
-from freetoken.message import Chat, Tool
-from freetoken.protocol.body import Body, Json
-from freetoken.protocol.structured import check_schema_size
+from freetoken.message import Chat
+from freetoken.protocol.body import Json, RequestModel
+from freetoken.protocol.tools import FunctionDefinition, ToolChoice, to_engine_tools
+
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
-def _check_name(name: str) -> str:
-    if not 0 < len(name) <= 256 or not name.isprintable() or set(name) & set(' "\\<>[]'):
-        raise ValueError("must be 1 to 256 characters, with no space, quote, backslash or bracket")
-    return name
+def make_message(role: str, content: str = "", **optional_fields: Any) -> Json:
+    """Build a message in the chat template format. Empty optional fields are left out."""
+    message = {"role": _ROLE_ALIASES.get(role, role), "content": content}
+    for name, value in optional_fields.items():
+        if value:
+            message[name] = value
+    return message
 
 
-class Function(Body):
-    name: Annotated[str, AfterValidator(_check_name)]
-    description: str = ""
-    parameters: dict[str, Any] = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
-    strict: bool = False
-
-    def as_tool(self) -> Tool:
-        schema = {"parameters": json.dumps(self.parameters)} if self.parameters else {}
-        return Tool(self.name, self.description, strict=self.strict, **schema)
+def make_tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class Choosing(NamedTuple):
-    """A `tool_choice`."""
-
-    mode: Literal["none", "auto", "required"] = "auto"
-    among: list[str] | None = None  # None: all
-    parallel: bool = True
-
-
-def turn(role: str, content: str = "", **extras: Any) -> Json:
-    """A message as chat templates know it."""
-    role = {"developer": "system", "function": "tool"}.get(role, role)
-    return {"role": role, "content": content} | {name: value for name, value in extras.items() if value}
-
-
-def call(call_id: str, name: str, arguments: str | Json) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
-
-
-def with_whole_turns(turns: Iterable[Json]) -> list[Json]:
-    """For APIs that list an assistant's thinking, text and calls one by one."""
-    whole: list[Json] = []
-    for role, group in groupby(turns, lambda each: each["role"]):
-        run = list(group)
-        texts = {
-            key: "\n".join(filter(None, (each.get(key) for each in run))) for key in ("content", "reasoning_content")
-        }
-        calls = [one for each in run for one in each.get("tool_calls", ())]
-        whole += [turn(role, **texts, tool_calls=calls)] if role == "assistant" else run
-    return whole
+def merge_assistant_messages(messages: Iterable[Json]) -> list[Json]:
+    """Merge consecutive assistant messages, for APIs that list reasoning, text and tool calls as separate items."""
+    merged: list[Json] = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        if role != "assistant":
+            merged.extend(group)
+            continue
+        texts = []
+        reasoning = []
+        tool_calls = []
+        for message in group:
+            if message["content"]:
+                texts.append(message["content"])
+            if "reasoning_content" in message:
+                reasoning.append(message["reasoning_content"])
+            tool_calls.extend(message.get("tool_calls", []))
+        merged.append(
+            make_message(role, "\n".join(texts), reasoning_content="\n".join(reasoning), tool_calls=tool_calls)
+        )
+    return merged
 
 
-class ConversationFields(Body):
+class ChatTemplateFields(RequestModel):
+    """vLLM's fields for controlling the chat template, which every chat API here accepts."""
+
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def conversation(
+    def build_chat(
         self,
-        field: str,
-        turns: list[Json],
-        functions: Sequence[Function],
-        choosing: Choosing,
-        effort: object,
-        thinks: bool | None = None,
+        messages: list[Json],
+        *,
+        param: str,
+        functions: Sequence[FunctionDefinition],
+        tool_choice: ToolChoice,
+        reasoning_effort: object,
+        enable_thinking: bool | None = None,
     ) -> Chat:
-        tools = [function.as_tool() for function in functions]
-        check_schema_size("tools", sum(len(tool.name + tool.description + tool.parameters) for tool in tools))
-        _check_choice([tool.name for tool in tools], choosing)
-        effort, ending = effort if isinstance(effort, str) else None, self._ending(turns[-1])  # a hint cannot be wrong
-        if ending == "prefill" and not turns[-1]["content"] and len(turns) > 1:
-            turns, ending = turns[:-1], "new turn"
+        """`param` is the request field that held the messages, for use in error messages."""
+        tools = to_engine_tools(functions, tool_choice)
+
+        # The effort is only a hint, so a malformed one is ignored.
+        effort = reasoning_effort if isinstance(reasoning_effort, str) else None
+        if enable_thinking is None and effort:
+            enable_thinking = effort != "none"
+
+        ending = self._prompt_ending(messages[-1])
+        if ending == "prefill" and not messages[-1]["content"] and len(messages) > 1:
+            # An empty assistant message has nothing to continue, so it just asks for a new turn.
+            messages = messages[:-1]
+            ending = "new turn"
+
         return Chat(
-            _with_named_results(turns),
-            field,
-            ending,
-            [] if choosing.mode == "none" else tools,
-            choosing.among,
-            choosing.mode == "required",
-            choosing.parallel,
-            json.dumps(self.chat_template_kwargs),
-            effort,
-            effort != "none" if effort and thinks is None else thinks,
+            messages=_fill_in_tool_results(messages),
+            field=param,
+            ending=ending,
+            tools=tools,
+            allowed=tool_choice.allowed_names,
+            must_call=tool_choice.mode == "required",
+            parallel=tool_choice.parallel,
+            variables=json.dumps(self.chat_template_kwargs),
+            effort=effort,
+            thinks=enable_thinking,
         )
 
-    def _ending(self, last: Json) -> Literal["new turn", "prefill", "closed"]:
-        prefillable = last["role"] == "assistant" and "tool_calls" not in last
-        if self.continue_final_message and (self.add_generation_prompt or not prefillable):
+    def _prompt_ending(self, last_message: Json) -> Literal["new turn", "prefill", "closed"]:
+        """Whether the prompt ends in a generation prompt, inside the last message, or just after that message."""
+        can_continue = last_message["role"] == "assistant" and "tool_calls" not in last_message
+        if self.continue_final_message and (self.add_generation_prompt or not can_continue):
             message = "continue_final_message: needs a last message of the assistant's, and no add_generation_prompt"
             raise RequestError(message, "continue_final_message")
-        if prefillable and not self.add_generation_prompt and self.continue_final_message is not False:
+        if can_continue and not self.add_generation_prompt and self.continue_final_message is not False:
             return "prefill"
-        return "closed" if self.add_generation_prompt is False else "new turn"
+        if self.add_generation_prompt is False:
+            return "closed"
+        return "new turn"
 
 
-def _check_choice(names: list[str], choosing: Choosing) -> None:
-    if len(set(names)) < len(names):
-        raise RequestError("tools: two have the same name", "tools")
-    if unknown := set(choosing.among or ()).difference(names):
-        raise RequestError(f"tool_choice: {min(unknown)!r} is not among the tools", "tool_choice")
-    if choosing.mode == "required" and not (names if choosing.among is None else choosing.among):
-        raise RequestError("tool_choice: a call is required, but there are no tools", "tool_choice")
+def _fill_in_tool_results(messages: list[Json]) -> list[Json]:
+    """Give every tool result both `name` and `tool_call_id`, because templates differ in which one they read."""
+    names_by_call_id = {}
+    for message in messages:
+        for call in message.get("tool_calls", []):
+            names_by_call_id[call["id"]] = call["function"]["name"]
 
-
-def _with_named_results(turns: list[Json]) -> list[Json]:
-    """Some templates want a result to have its function's name, and others its call's id."""
-    names = {each["id"]: each["function"]["name"] for message in turns for each in message.get("tool_calls", ())}
-    return [
-        {"tool_call_id": "", "name": names.get(each.get("tool_call_id"), "")} | each if each["role"] == "tool" else each
-        for each in turns
-    ]
+    filled = []
+    for message in messages:
+        if message["role"] == "tool":
+            name = names_by_call_id.get(message.get("tool_call_id"), "")
+            message = {"tool_call_id": "", "name": name} | message
+        filled.append(message)
+    return filled

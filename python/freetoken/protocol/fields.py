@@ -1,4 +1,4 @@
-"""The request fields that every API shares."""
+"""The request fields that every generation API shares, and their conversion to an engine request."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -8,43 +8,76 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Stric
 
 from freetoken.errors import RequestError
 from freetoken.message import Constraint, Prompt, SamplingDefaults, SamplingParams, TokenizeMsg
-from freetoken.protocol.body import Body, only
-from freetoken.protocol.content import joined_text
-from freetoken.protocol.structured import ResponseFormat, StructuredOutputs, the_constraint
+from freetoken.protocol.body import RequestModel, join_text_parts, unsupported
+from freetoken.protocol.structured import ResponseFormat, StructuredOutputs, single_constraint
 from freetoken.runtime import limits
 from freetoken.settings import MAX_DRAFT_TOKENS
 
 MAX_LOGPROBS = 20
-_INT32_MAX = 2**31 - 1
-
-TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
-# Clients send huge values, or llama-server's -1, to mean "no limit". The scheduler cuts them to the context left.
-MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(lambda count: count if 0 <= count < _INT32_MAX else _INT32_MAX)]
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
-    Field(max_length=limits.STOPS),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
-]
+INT32_MAX = 2**31 - 1
 
 
-def _draft_length(value: object) -> int | None:
+def _clamp_max_tokens(max_tokens: int) -> int:
+    """Clients send a huge value, or llama-server's -1, for "no limit". The scheduler cuts it to the context left."""
+    if max_tokens == -1:
+        return INT32_MAX
+    return min(max_tokens, INT32_MAX)
+
+
+def _wrap_single_stop(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+def _parse_seed(seed: int) -> int | None:
+    """-1 is llama-server's way to ask for a random seed."""
+    return None if seed == -1 else seed
+
+
+def _accept_empty_list(logit_bias: Any) -> Any:
+    """Some clients serialize an empty map as []."""
+    return {} if logit_bias == [] else logit_bias
+
+
+def _parse_speculation(value: object) -> int | None:
+    """Returns a fixed draft length, or None to use the server's setting. `false` is a length of 0."""
     if not isinstance(value, int) or not 0 <= value <= MAX_DRAFT_TOKENS:
         raise ValueError(f"must be true, false, or a draft length from 0 to {MAX_DRAFT_TOKENS}")
     return None if value is True else int(value)
 
 
-class Prediction(Body):
+TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(_clamp_max_tokens)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(_parse_seed)]
+DraftLength = Annotated[int | None, BeforeValidator(_parse_speculation, json_schema_input_type=bool | int)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOPS),
+    BeforeValidator(_wrap_single_stop, json_schema_input_type=str | list[str]),
+]
+LogitBias = Annotated[
+    dict[
+        Annotated[TokenId, Strict(False)],  # JSON keys are strings
+        Annotated[float, Field(ge=-100, le=100)],
+    ],
+    Field(fail_fast=True),
+    BeforeValidator(_accept_empty_list),
+]
+
+
+class Prediction(RequestModel):
     type: Literal["content"]
-    content: Annotated[str, joined_text("")]
+    content: Annotated[str, join_text_parts("")]
 
 
-class GenerationBody(Body):
+class GenerationFields(RequestModel):
+    """A field with the same name as one of SamplingParams is copied to it."""
+
     model: str | None = None
     stream: bool = False
 
-    # None: the checkpoint's SamplingDefaults
+    # For these five, None means the checkpoint's default.
     temperature: float | None = Field(None, ge=0, le=2)
-    top_k: int | None = Field(None, ge=-1, le=_INT32_MAX)
+    top_k: int | None = Field(None, ge=-1, le=INT32_MAX)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(
@@ -57,52 +90,55 @@ class GenerationBody(Body):
     negative_prompt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    grammar: str = ""  # this and the next are llama-server's
-    json_schema: dict[str, Any] | None = None
-    seed: (
-        Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: None if seed == -1 else seed)] | None
-    ) = None
-    logit_bias: Annotated[
-        dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]],
-        Field(fail_fast=True),
-        BeforeValidator(lambda bias: {} if bias == [] else bias),
-    ] = {}
+    grammar: str = ""  # from llama-server
+    json_schema: dict[str, Any] | None = None  # from llama-server
+    seed: Seed | None = None
+    logit_bias: LogitBias = {}
 
-    min_tokens: int = Field(0, ge=0, le=_INT32_MAX)
-    stop: Stops = []
+    min_tokens: int = Field(0, ge=0, le=INT32_MAX)
+    stop: StopStrings = []
     stop_token_ids: list[TokenId] = Field([], fail_fast=True)
     ignore_eos: bool = False
 
-    speculation: Annotated[int | None, BeforeValidator(_draft_length, json_schema_input_type=bool | int)] = None
+    speculation: DraftLength = None
     prediction: Prediction | None = None
     cache_salt: str = ""
 
-    # Other servers' fields that would change the answer
-    use_beam_search: Annotated[bool, only(False)] = False
-    guided_json: Annotated[Any, only()] = None
-    guided_regex: Annotated[Any, only()] = None
-    guided_choice: Annotated[Any, only()] = None
-    guided_grammar: Annotated[Any, only()] = None
-    bad_words: Annotated[Any, only([])] = None
-    include_stop_str_in_output: Annotated[bool, only(False)] = False
-    skip_special_tokens: Annotated[bool, only(True)] = True
+    # These vLLM fields would change the output, so they are rejected rather than ignored.
+    use_beam_search: Annotated[bool, unsupported(False)] = False
+    guided_json: Annotated[Any, unsupported()] = None
+    guided_regex: Annotated[Any, unsupported()] = None
+    guided_choice: Annotated[Any, unsupported()] = None
+    guided_grammar: Annotated[Any, unsupported()] = None
+    bad_words: Annotated[Any, unsupported([])] = None
+    include_stop_str_in_output: Annotated[bool, unsupported(False)] = False
+    skip_special_tokens: Annotated[bool, unsupported(True)] = True
 
     def constraints(self) -> list[Constraint]:
-        formats = self.response_format.constraints("response_format") if self.response_format else []
-        formats += [Constraint("grammar", self.grammar, "grammar")] * bool(self.grammar)
-        formats += [Constraint("json", json.dumps(self.json_schema), "json_schema")] * (self.json_schema is not None)
-        return formats + (self.structured_outputs.constraints() if self.structured_outputs else [])
+        """Every structured output constraint in the request. An API with a field of its own extends this."""
+        constraints = []
+        if self.response_format:
+            constraints += self.response_format.constraints("response_format")
+        if self.grammar:
+            constraints.append(Constraint("grammar", self.grammar, "grammar"))
+        if self.json_schema is not None:
+            constraints.append(Constraint("json", json.dumps(self.json_schema), "json_schema"))
+        if self.structured_outputs:
+            constraints += self.structured_outputs.constraints()
+        return constraints
 
-    def request(
+    def build_engine_request(
         self,
         prompts: list[Prompt],
         defaults: SamplingDefaults,
+        *,
         max_tokens: int | None,
         n: int = 1,
         logprobs: int | None = None,
         echo: bool = False,
-        traced: bool = False,
+        speculation_trace: bool = False,
     ) -> TokenizeMsg:
+        """The keyword arguments are the options that the APIs name differently, or that only some of them have."""
         if len(prompts) * n > limits.ALL_CHOICES:
             raise RequestError(f"n: with the prompts, it makes more than {limits.ALL_CHOICES} choices", "n")
         if max_tokens == 0 and not echo:
@@ -111,22 +147,24 @@ class GenerationBody(Body):
             raise RequestError(f"min_tokens: {self.min_tokens} is more than max_tokens, {max_tokens}", "min_tokens")
         if self.negative_prompt and "guidance_scale" not in self.model_fields_set:
             raise RequestError("negative_prompt: does nothing without guidance_scale", "negative_prompt")
-        # A field that has the name of a sampling parameter is that parameter.
-        given = {name: value for name, value in self if name in SamplingParams.__struct_fields__ and value is not None}
-        special: dict[str, Any] = {
-            "max_tokens": max_tokens,
-            "logprobs": logprobs,
-            "prompt_logprobs": echo and logprobs is not None,
-        }
+
+        params = asdict(defaults)
+        for name, value in self:
+            if name in SamplingParams.__struct_fields__ and value is not None:
+                params[name] = value
+        params["max_tokens"] = max_tokens
+        params["logprobs"] = logprobs
+        params["prompt_logprobs"] = echo and logprobs is not None
+
         return TokenizeMsg(
-            uid=0,
+            uid=0,  # the caller assigns it
             prompts=prompts,
-            params=SamplingParams(**asdict(defaults) | given | special),
+            params=SamplingParams(**params),
             n=n,
             stop=[stop for stop in self.stop if stop],
             echo=echo,
             negative_prompt=self.negative_prompt,
-            constraint=the_constraint(self.constraints()),
+            constraint=single_constraint(self.constraints()),
             prediction=self.prediction.content if self.prediction else "",
-            traced=traced,
+            traced=speculation_trace,
         )

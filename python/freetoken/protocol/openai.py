@@ -1,4 +1,4 @@
-"""What OpenAI's chat and text completions have in common: choices, in an envelope."""
+"""What OpenAI's chat completions and text completions share: a response that wraps a list of choices."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -8,83 +8,97 @@ from typing import ClassVar
 from pydantic import Field
 
 from freetoken.message import TextMsg, TokenLogprob, Usage
-from freetoken.protocol.base import Adapter, Event, Generation
+from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
 from freetoken.protocol.blocks import Blocks
-from freetoken.protocol.body import Body, Json
+from freetoken.protocol.body import Json, RequestModel
 from freetoken.protocol.usage import timings, total_usage
 from freetoken.runtime import limits
 
 
-class StreamOptions(Body):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class ChoicesAdapter(Adapter):
+class ChoicesAdapter(GenerationRequest):
+    """A subclass formats the content of one choice. This class adds the index, finish reason, usage and timings."""
+
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    opening: ClassVar[Json | None] = None  # how each choice of a stream opens, before any text
+    response_object: ClassVar[str]  # the `object` field of a non-streaming response
+    chunk_object: ClassVar[str]  # the `object` field of a streamed chunk
+    first_chunk_choice: ClassVar[Json | None] = None  # streamed once for each choice, before any token
 
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.CHOICES)
     speculation_trace: bool = False
 
     @abstractmethod
-    def choice(self, reply: TextMsg) -> Json: ...
+    def choice(self, output: TextMsg) -> Json:
+        """Format a choice's complete output."""
 
     @abstractmethod
-    def chunk(self, piece: TextMsg, so_far: Blocks) -> Json: ...
+    def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
+        """Format a choice's incremental output. `blocks` holds what the choice has streamed so far."""
 
-    def whole(self, generation: Generation, choices: list[TextMsg]) -> Json:
-        usages = [each.usage for each in choices if each.usage]
-        return self._envelope(generation) | {
-            "choices": [_numbered(self.choice(each), each) for each in choices],
-            "usage": total_usage(usages, self.n),
-            "timings": timings(usages, self.n),
-        }
+    def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
+        usages = [output.usage for output in outputs if output.usage]
+        response = self._common_fields(generation)
+        response["choices"] = [_complete_choice(self.choice(output), output) for output in outputs]
+        response["usage"] = total_usage(usages, self.n)
+        response["timings"] = timings(usages, self.n)
+        return response
 
-    async def events(self, generation: Generation) -> AsyncIterator[Event]:
+    async def format_stream(self, generation: Generation) -> AsyncIterator[StreamEvent]:
         include_usage = self.stream_options.include_usage
-        envelope = self._envelope(generation) | ({"usage": None} if include_usage else {})
-        if self.opening:
-            for index in range(generation.choices):
-                yield None, envelope | {"choices": [_numbered(self.opening, TextMsg(index, []))]}
-        ended: dict[int, Usage] = {}
-        blocks: defaultdict[int, Blocks] = defaultdict(Blocks)
-        async for piece in generation.events:
-            chunk = envelope | {"choices": [_numbered(self.chunk(piece, blocks[piece.uid]), piece)]}
-            if piece.usage:
-                ended[piece.uid] = piece.usage
-            if len(ended) == generation.choices:
-                usages = [ended[index] for index in range(generation.choices)]
-                if include_usage:
-                    yield None, chunk
-                    chunk = envelope | {"choices": [], "usage": total_usage(usages, self.n)}
-                yield None, chunk | {"timings": timings(usages, self.n)}
-            elif piece.parts or piece.logprobs or piece.trace or piece.finish_reason:
-                yield None, chunk
-        yield None, "[DONE]"
+        common = self._common_fields(generation)
+        if include_usage:
+            common["usage"] = None
 
-    def _envelope(self, generation: Generation) -> Json:
+        if self.first_chunk_choice:
+            for index in range(generation.num_choices):
+                choice = _complete_choice(self.first_chunk_choice, TextMsg(index, []))
+                yield StreamEvent(common | {"choices": [choice]})
+
+        finished: dict[int, Usage] = {}  # by choice index
+        blocks: defaultdict[int, Blocks] = defaultdict(Blocks)  # by choice index
+        async for output in generation.outputs:
+            choice = _complete_choice(self.format_chunk_choice(output, blocks[output.uid]), output)
+            chunk = common | {"choices": [choice]}
+            if output.usage:
+                finished[output.uid] = output.usage
+            if len(finished) < generation.num_choices:
+                if output.parts or output.logprobs or output.trace or output.finish_reason:
+                    yield StreamEvent(chunk)
+                continue
+
+            # The last chunk carries the timings. With include_usage, that is an extra chunk with no choices.
+            usages = [finished[index] for index in range(generation.num_choices)]
+            if include_usage:
+                yield StreamEvent(chunk)
+                chunk = common | {"choices": [], "usage": total_usage(usages, self.n)}
+            yield StreamEvent(chunk | {"timings": timings(usages, self.n)})
+        yield StreamEvent("[DONE]")
+
+    def _common_fields(self, generation: Generation) -> Json:
         return {
             "id": f"{self.id_prefix}-{generation.id}",
-            "object": self.chunk_object if self.stream else self.whole_object,
+            "object": self.chunk_object if self.stream else self.response_object,
             "created": generation.created,
             "model": generation.model,
         }
 
 
 def token_text(token: TokenLogprob) -> str:
-    """OpenAI escapes a token that is not whole characters, which also keeps such tokens distinct as keys."""
+    """A token that is not valid UTF-8 is escaped as OpenAI does it, which keeps such tokens distinct as dict keys."""
     try:
         return token.raw.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
 
 
-def _numbered(choice: Json, reply: TextMsg) -> Json:
-    if reply.trace:
-        choice = choice | {
-            "speculation_trace": {"tokens": reply.trace.tokens, "timings": timings([reply.trace.usage], 1)}
-        }
-    return {"index": reply.uid, **choice, "finish_reason": reply.finish_reason}
+def _complete_choice(content: Json, output: TextMsg) -> Json:
+    """Add the fields that a choice has in both APIs."""
+    choice = {"index": output.uid, **content}
+    if output.trace:
+        choice["speculation_trace"] = {"tokens": output.trace.tokens, "timings": timings([output.trace.usage], n=1)}
+    choice["finish_reason"] = output.finish_reason
+    return choice

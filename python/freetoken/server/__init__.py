@@ -1,1 +1,1 @@
-"""The HTTP front end. It imports no torch."""
+"""The HTTP front end. The APIs' formats are in `freetoken.protocol`."""

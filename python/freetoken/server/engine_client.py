@@ -1,10 +1,11 @@
-"""The engine as the HTTP handlers see it: one kind of request in, one stream of events out."""
+"""The front end's client for the engine's processes: admission control, and routing outputs to their requests."""
 
 import asyncio
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -22,150 +23,180 @@ from freetoken.message import (
     TokenizeMsg,
     Usage,
 )
-from freetoken.runtime.limits import ALL_CHOICES, HELD_BYTES
+from freetoken.runtime import limits
+from freetoken.server.errors import CLIENT_DISCONNECTED
 from freetoken.server.metrics import Metrics
 
-_Event = AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg
+EngineRequest: TypeAlias = TokenizeMsg | ConvertMsg
+EngineOutput: TypeAlias = AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg
+
+# Request uids are multiples of this, and choice i has the uid `request uid + i`. Rounding down finds the request.
+_UID_STRIDE = limits.ALL_CHOICES
 
 
 @dataclass
-class Ticket:
-    """One request, whose choices have the uids from `uid` on."""
+class RequestState:
+    """One request in flight, with all of its choices."""
 
     uid: int
-    request: TokenizeMsg | ConvertMsg
-    arrived_at: float = field(default_factory=time.monotonic)
-    ended: dict[int, Usage] = field(default_factory=dict)  # by choice
+    request: EngineRequest
+    arrival_time: float = field(default_factory=time.monotonic)
+    finished_choices: dict[int, Usage] = field(default_factory=dict)  # by choice index
     error: ErrorMsg | None = None
-    held_bytes: int = 0
-    deadline: asyncio.TimerHandle | None = None  # for the tokenizer; the scheduler keeps its own
-    queue: asyncio.Queue[_Event] = field(default_factory=asyncio.Queue)
+    reserved_bytes: int = 0
+    tokenizer_timeout: asyncio.TimerHandle | None = None  # the scheduler times the wait in its own queue
+    queue: asyncio.Queue[EngineOutput] = field(default_factory=asyncio.Queue)
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         return self.request.choices if isinstance(self.request, TokenizeMsg) else 1
 
-    async def next_event(self) -> _Event:
-        """An error is raised. The first says whether it was accepted, so await that before any header is sent."""
-        if isinstance(event := await self.queue.get(), ErrorMsg):
-            raise RequestError(event.message, event.param, event.code, event.status)
-        return event
+    @property
+    def client_disconnected(self) -> bool:
+        return self.error is not None and self.error.status == CLIENT_DISCONNECTED.status
 
-    async def texts(self) -> AsyncIterator[TextMsg]:
-        """In these, `uid` is the number of the choice."""
-        running = self.choices
-        while running and isinstance(event := await self.next_event(), TextMsg):
-            running -= event.finish_reason is not None
-            yield replace(event, uid=event.uid - self.uid)
+    async def next_message(self) -> EngineOutput:
+        """Wait for the engine's next message. An ErrorMsg is raised as a RequestError."""
+        msg = await self.queue.get()
+        if isinstance(msg, ErrorMsg):
+            raise RequestError(msg.message, msg.param, msg.code, msg.status)
+        return msg
 
-    def __str__(self) -> str:
-        """For the log, and so without the error's message, which may quote the request."""
-        if self.error:
-            return ", cut off" if self.error.status == 499 else f", failed with {self.error.status}"
-        return f", {sum(each.completion_tokens for each in self.ended.values())} tokens" if self.ended else ""
+    async def outputs(self) -> AsyncIterator[TextMsg]:
+        """Yield the outputs that follow the AcceptedMsg, with each one's `uid` replaced by its choice index."""
+        num_unfinished = self.num_choices
+        while num_unfinished:
+            output = await self.next_message()
+            assert isinstance(output, TextMsg)
+            if output.finish_reason is not None:
+                num_unfinished -= 1
+            yield replace(output, uid=output.uid - self.uid)
 
 
 class Engine:
+    """All methods must be called on the event loop's thread."""
+
     def __init__(
-        self, send: Callable[[list[Message]], None], metrics: Metrics, workers: int, capacity: int, queue_s: float
+        self,
+        send: Callable[[list[Message]], None],
+        metrics: Metrics,
+        num_tokenizer_workers: int,
+        max_open_requests: int,
+        queue_timeout_s: float,
     ) -> None:
         self.ready: asyncio.Future[ReadyMsg] = asyncio.get_running_loop().create_future()
         self.metrics = metrics
         self._send = send
-        self._loading = workers
-        self._capacity = capacity
-        self._queue_s = queue_s
-        self._held_bytes = 0  # by accepted requests, and by bodies on their way in
-        self._uids = itertools.count(step=ALL_CHOICES)
-        self._open: dict[int, Ticket] = {}
-        self._refusal: str | None = None
+        self._num_workers_loading = num_tokenizer_workers
+        self._max_open_requests = max_open_requests
+        self._queue_timeout_s = queue_timeout_s
+        self._reserved_bytes = 0  # for accepted requests, and for bodies that are being read
+        self._uids = itertools.count(step=_UID_STRIDE)
+        self._requests: dict[int, RequestState] = {}
+        self._unavailable_reason: str | None = None
 
     @property
     def open_requests(self) -> int:
-        return len(self._open)
+        return len(self._requests)
 
     def check_health(self) -> None:
-        if self._refusal or not self.ready.done():
-            raise RequestError(self._refusal or "the model is still loading", status=503)
+        if self._unavailable_reason:
+            raise RequestError(self._unavailable_reason, status=503)
+        if not self.ready.done():
+            raise RequestError("the model is still loading", status=503)
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         self.check_health()
-        if len(self._open) >= self._capacity:
+        if len(self._requests) >= self._max_open_requests:
             raise RequestError("the server's queue is full; try again shortly", code="queue_full", status=429)
 
-    def hold(self, size: int) -> None:
-        """Count so much more memory as taken, or less."""
-        self._held_bytes += size
-
     def check_memory(self) -> None:
-        """For a large request. Small ones are always taken, so that a greedy client cannot shut them out."""
-        if self._held_bytes > HELD_BYTES:
-            raise RequestError(
-                "the server holds too many large requests; try again shortly", code="queue_full", status=429
-            )
+        """Only large requests are checked, so that one greedy client cannot lock out the small ones."""
+        if self._reserved_bytes > limits.HELD_BYTES:
+            message = "the server holds too many large requests; try again shortly"
+            raise RequestError(message, code="queue_full", status=429)
 
-    def submit(self, request: TokenizeMsg | ConvertMsg) -> Ticket:
-        self.check_room()
-        ticket = Ticket(next(self._uids), request)
-        if ticket.choices > 1:
+    def reserve_memory(self, num_bytes: int) -> None:
+        self._reserved_bytes += num_bytes
+
+    def release_memory(self, num_bytes: int) -> None:
+        self._reserved_bytes -= num_bytes
+
+    def submit(self, request: EngineRequest) -> RequestState:
+        """Assign the request a uid and send it to a tokenizer worker."""
+        self.check_capacity()
+        state = RequestState(next(self._uids), request)
+        if state.num_choices > 1:
             self.check_memory()
-        expiry: list[Message] = [ErrorMsg.waited(ticket.uid)]
-        ticket.deadline = asyncio.get_running_loop().call_later(self._queue_s, self.deliver, expiry)
-        self._send([replace(request, uid=ticket.uid)])
-        self._open[ticket.uid] = ticket
-        return ticket
+        timeout_error: list[Message] = [ErrorMsg.waited(state.uid)]
+        loop = asyncio.get_running_loop()
+        state.tokenizer_timeout = loop.call_later(self._queue_timeout_s, self.deliver, timeout_error)
+        self._send([replace(request, uid=state.uid)])
+        self._requests[state.uid] = state
+        return state
 
-    def abandon(self, ticket: Ticket) -> None:
-        """Stop whatever is left of it."""
-        self.deliver([ErrorMsg(ticket.uid, "the client has gone", status=499)])
+    def abort(self, state: RequestState) -> None:
+        """Abort a request whose client has disconnected. Does nothing if it has already finished."""
+        self.deliver([ErrorMsg(state.uid, CLIENT_DISCONNECTED.message, status=CLIENT_DISCONNECTED.status)])
 
     def refuse(self, reason: str) -> None:
-        """All new requests."""
-        self._refusal = reason
+        """Reject all new requests with a 503. Open ones keep running."""
+        self._unavailable_reason = reason
 
     def close(self, reason: str) -> None:
-        """End every open request with an error, and refuse new ones."""
+        """Fail every open request with a 503, and reject new ones."""
         self.refuse(reason)
-        self.deliver([ErrorMsg(uid, reason, status=503) for uid in self._open])
+        self.deliver([ErrorMsg(uid, reason, status=503) for uid in self._requests])
 
     def deliver(self, messages: list[Message]) -> None:
+        """Handle messages from the engine's processes."""
         for msg in messages:
             if isinstance(msg, StatsMsg):
-                self.metrics.stats = msg
+                self.metrics.scheduler_stats = msg
             elif isinstance(msg, ReadyMsg):
-                self._loading -= 1
-                if not self._loading:
+                self._num_workers_loading -= 1
+                if self._num_workers_loading == 0:
                     self.ready.set_result(msg)
-            elif isinstance(msg, _Event) and (ticket := self._open.get(msg.uid - msg.uid % ALL_CHOICES)):
-                self._advance(ticket, msg)
-            elif isinstance(msg, TextMsg) and msg.usage:
-                self.metrics.count_cut_off(msg.usage)
+            elif isinstance(msg, EngineOutput):
+                state = self._requests.get(msg.uid - msg.uid % _UID_STRIDE)
+                if state:
+                    self._process_output(state, msg)
+                elif isinstance(msg, TextMsg) and msg.usage:
+                    # The final output of a choice whose request has already been aborted.
+                    self.metrics.record_aborted_choice(msg.usage)
 
-    def _advance(self, ticket: Ticket, event: _Event) -> None:
-        ticket.queue.put_nowait(event)
-        if ticket.deadline:
-            ticket.deadline.cancel()
-        if isinstance(event, AcceptedMsg):
-            ticket.held_bytes = event.held_bytes
-            self.hold(event.held_bytes)
-        if isinstance(event, TextMsg) and event.usage:
-            ticket.ended[event.uid - ticket.uid] = event.usage
-        if isinstance(event, ErrorMsg):
-            ticket.error = event
-            self._send([AbortMsg(ticket.uid + each) for each in range(ticket.choices) if each not in ticket.ended])
-        if isinstance(event, ErrorMsg | ConvertedMsg) or len(ticket.ended) == ticket.choices:
-            del self._open[ticket.uid]
-            self.hold(-ticket.held_bytes)
-            self._count(ticket)
+    def _process_output(self, state: RequestState, msg: EngineOutput) -> None:
+        state.queue.put_nowait(msg)
+        if state.tokenizer_timeout:
+            state.tokenizer_timeout.cancel()
 
-    def _count(self, ticket: Ticket) -> None:
-        if not isinstance(ticket.request, TokenizeMsg):
-            return
-        usages = [usage for _, usage in sorted(ticket.ended.items())]
-        if ticket.error:
-            self.metrics.count_request("cut_off" if ticket.error.status == 499 else "failed")
-            for usage in usages:
-                self.metrics.count_cut_off(usage)
+        if isinstance(msg, AcceptedMsg):
+            state.reserved_bytes = msg.held_bytes
+            self.reserve_memory(msg.held_bytes)
+        elif isinstance(msg, TextMsg):
+            if msg.usage:
+                state.finished_choices[msg.uid - state.uid] = msg.usage
+            if len(state.finished_choices) == state.num_choices:
+                self._finish(state)
+        elif isinstance(msg, ErrorMsg):
+            # An error in one choice fails the whole request.
+            state.error = msg
+            unfinished = [index for index in range(state.num_choices) if index not in state.finished_choices]
+            self._send([AbortMsg(state.uid + index) for index in unfinished])
+            self._finish(state)
         else:
-            self.metrics.count_request("completed")
-            self.metrics.count_completed(usages, ticket.request.n, ticket.arrived_at)
+            self._finish(state)  # a ConvertedMsg is the only reply to its request
+
+    def _finish(self, state: RequestState) -> None:
+        del self._requests[state.uid]
+        self.release_memory(state.reserved_bytes)
+        if not isinstance(state.request, TokenizeMsg):
+            return  # the request metrics cover only generation
+        usages = [state.finished_choices[index] for index in sorted(state.finished_choices)]
+        if state.error:
+            self.metrics.record_outcome("cut_off" if state.client_disconnected else "failed")
+            for usage in usages:
+                self.metrics.record_aborted_choice(usage)
+        else:
+            self.metrics.record_outcome("completed")
+            self.metrics.record_completed_request(usages, state.request.n, state.arrival_time)

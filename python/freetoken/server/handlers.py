@@ -1,4 +1,4 @@
-"""What each route does."""
+"""The route handlers: read a body, submit it to the engine, and send the result."""
 
 import asyncio
 import time
@@ -10,47 +10,56 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, TokenizeMsg
-from freetoken.protocol.anthropic import MessagesFields
-from freetoken.protocol.base import Adapter, Generation
-from freetoken.protocol.body import B, Json, parse_body
-from freetoken.protocol.tokenize import DetokenizeBody, TokenizeBody
+from freetoken.protocol.anthropic import CountTokensRequest
+from freetoken.protocol.base import Generation, GenerationRequest
+from freetoken.protocol.body import Json, ModelT, parse_body
+from freetoken.protocol.tokenize import DetokenizeRequest, TokenizeRequest
 from freetoken.runtime import limits
-from freetoken.server.engine_client import Engine, Ticket
-from freetoken.server.replies import json_response, respond
+from freetoken.server.engine_client import Engine, EngineRequest, RequestState
+from freetoken.server.replies import full_response, json_response, streaming_response
 
-_SMALL_BODY = 1 << 16  # a larger one is checked on a thread, so that streams go on meanwhile
+# A body of this size or more is parsed on a thread, so that it does not stall streams, and is subject to the
+# memory limit.
+_LARGE_BODY_BYTES = 64 << 10
 
 
 class Handlers:
-    def __init__(self, engine: Engine, model: str, any_model_name: bool) -> None:
+    def __init__(self, engine: Engine, model_name: str, accept_any_model_name: bool) -> None:
         self._engine = engine
-        self._model = model
-        self._any_model_name = any_model_name
+        self._model_name = model_name
+        self._accept_any_model_name = accept_any_model_name
         self._created = int(time.time())
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._disconnect_watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
-    async def generate(self, adapter: type[Adapter], request: Request) -> Response:
-        body, ticket = await self._submit(request, adapter, self._generation)
-        accepted = await ticket.next_event()
+    async def generate(self, api: type[GenerationRequest], request: Request) -> Response:
+        body, state = await self._submit(request, api, self._to_generation_request)
+        # Wait for the engine to accept the request before sending headers, so that a rejection gets its own status.
+        accepted = await state.next_message()
         assert isinstance(accepted, AcceptedMsg)
-        return await respond(body, Generation(self._model, ticket.choices, accepted.prompt_tokens, ticket.texts()))
+        generation = Generation(self._model_name, state.num_choices, accepted.prompt_tokens, state.outputs())
+        if body.stream:
+            return streaming_response(body, generation)
+        return await full_response(body, generation)
 
-    async def render(self, adapter: type[Adapter], request: Request) -> Response:
-        body, converted = await self._convert(request, adapter, lambda b: ConvertMsg(0, self._generation(b).prompts))
-        return json_response(body.rendered(converted.token_ids))
+    async def render(self, api: type[GenerationRequest], request: Request) -> Response:
+        def to_engine(body: GenerationRequest) -> ConvertMsg:
+            return ConvertMsg(uid=0, prompts=self._to_generation_request(body).prompts)
+
+        body, result = await self._run_tokenizer(request, api, to_engine)
+        return json_response(body.format_render(result.token_ids))
 
     async def count_tokens(self, request: Request) -> Json:
-        _, converted = await self._convert(request, MessagesFields, lambda body: ConvertMsg(0, [body.chat()]))
-        return {"input_tokens": len(converted.token_ids[0])}
+        body, result = await self._run_tokenizer(request, CountTokensRequest, CountTokensRequest.to_engine)
+        return body.format_response(result.token_ids[0])
 
     async def tokenize(self, request: Request) -> Response:
-        _, converted = await self._convert(request, TokenizeBody, TokenizeBody.to_engine)
-        ids, context = converted.token_ids[0], self._engine.ready.result().max_model_len
-        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
+        body, result = await self._run_tokenizer(request, TokenizeRequest, TokenizeRequest.to_engine)
+        max_model_len = self._engine.ready.result().max_model_len
+        return json_response(body.format_response(result.token_ids[0], max_model_len))
 
     async def detokenize(self, request: Request) -> Json:
-        _, converted = await self._convert(request, DetokenizeBody, DetokenizeBody.to_engine)
-        return {"prompt": converted.texts[0], "content": converted.texts[0]}
+        body, result = await self._run_tokenizer(request, DetokenizeRequest, DetokenizeRequest.to_engine)
+        return body.format_response(result.texts[0])
 
     async def metrics(self) -> Response:
         return Response(self._engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -59,82 +68,103 @@ class Handlers:
         self._engine.check_health()
         return {"status": "ok"}
 
-    async def models(self) -> Json:
-        return {"object": "list", "data": [self._card()]}
+    async def list_models(self) -> Json:
+        return {"object": "list", "data": [self._model_card()]}
 
-    async def model(self, model: str) -> Json:
-        self._check_model(model)
-        return self._card()
+    async def retrieve_model(self, model: str) -> Json:
+        self._check_model_name(model)
+        return self._model_card()
 
-    def _card(self) -> Json:
+    def _model_card(self) -> Json:
         ready = self._engine.ready
-        context = ready.result().max_model_len if ready.done() else None
-        names = {"id": self._model, "object": "model", "created": self._created, "owned_by": "freetoken"}
-        return names | {"max_model_len": context, "context_length": context}
+        max_model_len = ready.result().max_model_len if ready.done() else None
+        return {
+            "id": self._model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "freetoken",
+            "max_model_len": max_model_len,
+            "context_length": max_model_len,
+        }
 
-    def _generation(self, body: Adapter) -> TokenizeMsg:
+    def _check_model_name(self, name: str | None) -> None:
+        if self._accept_any_model_name or name is None or name == self._model_name:
+            return
+        message = f"model: {name!r} is not served here; {self._model_name!r} is"
+        raise RequestError(message, param="model", code="model_not_found", status=404)
+
+    def _to_generation_request(self, body: GenerationRequest) -> TokenizeMsg:
         return body.to_engine(self._engine.ready.result().defaults)
 
-    async def _convert(
-        self, request: Request, kind: type[B], to_engine: Callable[[B], ConvertMsg]
-    ) -> tuple[B, ConvertedMsg]:
-        body, ticket = await self._submit(request, kind, to_engine)
-        converted = await ticket.next_event()
-        assert isinstance(converted, ConvertedMsg)
-        return body, converted
+    async def _run_tokenizer(
+        self, request: Request, request_type: type[ModelT], to_engine: Callable[[ModelT], ConvertMsg]
+    ) -> tuple[ModelT, ConvertedMsg]:
+        """Run a request that a tokenizer worker answers by itself, without the scheduler."""
+        body, state = await self._submit(request, request_type, to_engine)
+        result = await state.next_message()
+        assert isinstance(result, ConvertedMsg)
+        return body, result
 
     async def _submit(
-        self, request: Request, kind: type[B], to_engine: Callable[[B], TokenizeMsg | ConvertMsg]
-    ) -> tuple[B, Ticket]:
-        held = 0
+        self, request: Request, request_type: type[ModelT], to_engine: Callable[[ModelT], EngineRequest]
+    ) -> tuple[ModelT, RequestState]:
+        """Read and validate the body, and submit it to the engine. A client that disconnects aborts it."""
+        reserved_bytes = 0
 
-        def check(raw: bytes) -> tuple[B, TokenizeMsg | ConvertMsg]:
-            body = parse_body(raw, kind)
-            self._check_model(getattr(body, "model", None))
-            return body, to_engine(body)
-
-        def hold(size: int) -> None:
-            nonlocal held
-            self._engine.hold(size - held)
-            if (held := size) >= _SMALL_BODY:
+        def reserve(num_bytes: int) -> None:
+            nonlocal reserved_bytes
+            reserved_bytes += num_bytes
+            self._engine.reserve_memory(num_bytes)
+            if reserved_bytes >= _LARGE_BODY_BYTES:
                 self._engine.check_memory()
 
-        self._engine.check_room()
+        def parse(raw: bytes) -> tuple[ModelT, EngineRequest]:
+            body = parse_body(raw, request_type)
+            self._check_model_name(getattr(body, "model", None))
+            return body, to_engine(body)
+
+        self._engine.check_capacity()  # fail early, before reading a body that could not be queued
         try:
-            raw = await read_body(request, hold)
-            body, msg = check(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(check, raw)
+            raw = await _read_body(request, on_chunk=reserve)
+            if len(raw) < _LARGE_BODY_BYTES:
+                body, engine_request = parse(raw)
+            else:
+                body, engine_request = await asyncio.to_thread(parse, raw)
         finally:
-            hold(0)
-        request.state.ticket = ticket = self._engine.submit(msgspec.structs.replace(msg, request_id=request.state.id))
-        watcher = asyncio.create_task(self._abandon_when_gone(request, ticket))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        return body, ticket
+            self._engine.release_memory(reserved_bytes)
 
-    async def _abandon_when_gone(self, request: Request, ticket: Ticket) -> None:
-        """The end of the response counts as a disconnect too."""
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self._engine.abandon(ticket)
+        # RequestLogMiddleware sets `request_id`, and reads `engine_state` for its log line.
+        state = self._engine.submit(msgspec.structs.replace(engine_request, request_id=request.state.request_id))
+        request.state.engine_state = state
 
-    def _check_model(self, name: str | None) -> None:
-        if not self._any_model_name and name not in (None, self._model):
-            raise RequestError(
-                f"model: {name!r} is not served here; {self._model!r} is", "model", "model_not_found", 404
-            )
+        watcher = asyncio.create_task(self._abort_on_disconnect(request, state))
+        self._disconnect_watchers.add(watcher)
+        watcher.add_done_callback(self._disconnect_watchers.discard)
+        return body, state
+
+    async def _abort_on_disconnect(self, request: Request, state: RequestState) -> None:
+        """ASGI also reports a disconnect once the response is complete, so this task always ends."""
+        while True:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                self._engine.abort(state)
+                return
 
 
-async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
-    """Its size is checked first by what it claims, and then as it comes. `hold` is told the size so far."""
-    pieces, size, claimed = [], 0, int(request.headers.get("content-length", 0))
-    if claimed <= limits.BODY_BYTES:
-        async for piece in request.stream():
-            pieces.append(piece)
-            if (size := size + len(piece)) > limits.BODY_BYTES:
-                break
-            hold(size)
-    if max(size, claimed) > limits.BODY_BYTES:
-        raise RequestError(
-            f"the body is larger than {limits.BODY_BYTES >> 20} MiB", code="request_too_large", status=413
-        )
-    return b"".join(pieces)
+async def _read_body(request: Request, on_chunk: Callable[[int], None]) -> bytes:
+    """Read a body up to the size limit. `on_chunk` is called with the size of each chunk."""
+    _check_body_size(int(request.headers.get("content-length", 0)))
+    chunks = []
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        _check_body_size(size)  # a chunked body has no Content-Length
+        on_chunk(len(chunk))
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _check_body_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        message = f"the body is larger than {limits.BODY_BYTES >> 20} MiB"
+        raise RequestError(message, code="request_too_large", status=413)

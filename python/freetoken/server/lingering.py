@@ -1,4 +1,4 @@
-"""Making sure that a refusal which comes before the end of the body reaches the client."""
+"""Lingering close: makes sure that a client receives a response that was sent before its body was read."""
 
 import asyncio
 import contextlib
@@ -9,30 +9,40 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _LINGER_S = 2.0
 
 
-class Lingering:
+class LingeringCloseMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        headers, begun, unread = Headers(scope=scope), False, True
 
-        async def receive_body() -> Message:
-            nonlocal begun, unread
+        headers = Headers(scope=scope)
+        started_reading = False
+        has_unread_body = True
+
+        async def tracked_receive() -> Message:
+            nonlocal started_reading, has_unread_body
             message = await receive()
-            begun, unread = True, message.get("more_body", False)
+            started_reading = True
+            has_unread_body = message.get("more_body", False)
             return message
 
-        async def send_after_the_body(message: Message) -> None:
-            if message["type"] == "http.response.start" and unread:
-                if "expect" in headers and not begun:  # no body will come, and the next request would be taken for it
+        async def drain_body() -> None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_S):
+                    while has_unread_body:
+                        await tracked_receive()
+
+        async def lingering_send(message: Message) -> None:
+            if message["type"] == "http.response.start" and has_unread_body:
+                if "expect" in headers and not started_reading:
+                    # Without a "100 Continue" the client never sends its body. If the connection stayed open, its
+                    # next request would be parsed as that body.
                     MutableHeaders(scope=message)["connection"] = "close"
                 elif scope["http_version"] == "1.0" or headers.get("connection", "").lower() == "close":
-                    with contextlib.suppress(TimeoutError):  # closing on unread data would reset the connection
-                        async with asyncio.timeout(_LINGER_S):
-                            while unread:
-                                await receive_body()
+                    # Closing a socket with unread data resets the connection, and the client loses the response.
+                    await drain_body()
             await send(message)
 
-        await self._app(scope, receive_body, send_after_the_body)
+        await self._app(scope, tracked_receive, lingering_send)

@@ -1,6 +1,7 @@
-"""GET /metrics."""
+"""Prometheus metrics: those that the front end records, and the scheduler's own statistics."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,68 +9,73 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from freetoken.message import StatsMsg, Usage
 from freetoken.protocol.usage import total_usage
 
-_WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_PACES_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+_LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TIME_PER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Metrics:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.stats = StatsMsg()  # the scheduler's latest
-        self._model = model
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
+        self.scheduler_stats = StatsMsg()  # the latest that the scheduler sent
+        self._model_name = model_name
+        self._registry = CollectorRegistry()
+        self._registry.register(self)  # each scrape then calls `collect`
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(name, about, labels, namespace="freetoken", registry=registry)
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(name, help_text, labels, namespace="freetoken", registry=self._registry)
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, about, namespace="freetoken", unit="seconds", buckets=buckets, registry=registry)
+        def histogram(name: str, help_text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(
+                name, help_text, namespace="freetoken", unit="seconds", buckets=buckets, registry=self._registry
+            )
 
-        self._responses = counter("http_responses", "By status.", "status")
+        self._http_responses = counter("http_responses", "By status.", "status")
         self._requests = counter("requests", "For generation: completed, cut_off or failed.", "outcome")
-        self._prompt = counter("prompt_tokens", "As in the usage of completed requests.")
-        self._cached = counter("cached_tokens", "The part of those that came from the prefix cache.")
-        self._generated = counter("generated_tokens", "As in the usage of completed requests.")
-        self._cut_off = counter("cut_off_tokens", "Generated for requests that were then cut off.")
-        self._queue = histogram("queue_time", "From a request's arrival to its first step.", _WAITS_S)
-        self._first = histogram("time_to_first_token", "From a request's arrival.", _WAITS_S)
-        self._pace = histogram("time_per_token", "A reply's mean, after its first token.", _PACES_S)
+        self._prompt_tokens = counter("prompt_tokens", "As in the usage of completed requests.")
+        self._cached_tokens = counter("cached_tokens", "The part of those that came from the prefix cache.")
+        self._generated_tokens = counter("generated_tokens", "As in the usage of completed requests.")
+        self._cut_off_tokens = counter("cut_off_tokens", "Generated for requests that were then cut off.")
+        self._queue_time = histogram("queue_time", "From a request's arrival to its first step.", _LATENCY_BUCKETS_S)
+        self._time_to_first_token = histogram("time_to_first_token", "From a request's arrival.", _LATENCY_BUCKETS_S)
+        self._time_per_token = histogram(
+            "time_per_token", "A reply's mean, after its first token.", _TIME_PER_TOKEN_BUCKETS_S
+        )
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_response(self, status: int) -> None:
-        self._responses.labels(str(status)).inc()
+    def record_http_response(self, status: int) -> None:
+        self._http_responses.labels(str(status)).inc()
 
-    def count_request(self, outcome: str) -> None:
+    def record_outcome(self, outcome: Literal["completed", "cut_off", "failed"]) -> None:
         self._requests.labels(outcome).inc()
 
-    def count_completed(self, choices: list[Usage], n: int, arrived_at: float) -> None:
+    def record_completed_request(self, choices: list[Usage], n: int, arrival_time: float) -> None:
         total = total_usage(choices, n)
-        self._prompt.inc(total["prompt_tokens"])
-        self._cached.inc(total["prompt_tokens_details"]["cached_tokens"])
-        self._generated.inc(total["completion_tokens"])
-        self._queue.observe(min(usage.started_at for usage in choices) - arrived_at)
-        self._first.observe(min(usage.first_token_at for usage in choices) - arrived_at)
+        self._prompt_tokens.inc(total["prompt_tokens"])
+        self._cached_tokens.inc(total["prompt_tokens_details"]["cached_tokens"])
+        self._generated_tokens.inc(total["completion_tokens"])
+        self._queue_time.observe(min(usage.started_at for usage in choices) - arrival_time)
+        self._time_to_first_token.observe(min(usage.first_token_at for usage in choices) - arrival_time)
         for usage in choices:
             if usage.completion_tokens > 1:
-                self._pace.observe((usage.last_token_at - usage.first_token_at) / (usage.completion_tokens - 1))
+                decode_s = usage.last_token_at - usage.first_token_at
+                self._time_per_token.observe(decode_s / (usage.completion_tokens - 1))
 
-    def count_cut_off(self, usage: Usage) -> None:
-        self._cut_off.inc(usage.completion_tokens)
+    def record_aborted_choice(self, usage: Usage) -> None:
+        """Count the tokens of a choice whose request failed or was cancelled."""
+        self._cut_off_tokens.inc(usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        stats, totals = self.stats, self.stats.totals
-        for name, about, value in [  # in the spelling that Kubernetes' inference gateways read
-            ("num_requests_running", "Choices that hold a seat.", stats.running),
-            ("num_requests_waiting", "Choices in the queue.", stats.waiting),
-            ("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", stats.kv_usage),
-        ]:
-            gauge = GaugeMetricFamily(f"vllm:{name}", about, labels=["model_name"])
-            gauge.add_metric([self._model], value)
-            yield gauge
-        for name, about, value in [
+        """Export the scheduler's statistics."""
+        stats = self.scheduler_stats
+        # The gauges have vLLM's names, because Kubernetes inference gateways route by those.
+        yield self._gauge("vllm:num_requests_running", "Choices that hold a seat.", stats.running)
+        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", stats.waiting)
+        yield self._gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", stats.kv_usage)
+
+        totals = stats.totals
+        for name, help_text, value in [
             ("prefilled_tokens", "Of prompts, computed so far.", totals.prefilled),
             ("committed_tokens", "Generated so far, whether or not a client will see them.", totals.committed),
             ("drafted_tokens", "Verified.", totals.drafted),
@@ -77,10 +83,21 @@ class Metrics:
             ("preemptions", "Of a choice, for want of KV pages.", totals.preemptions),
             ("drafter_failures", "Steps that went on without drafts after an exception.", totals.drafter_failures),
         ]:
-            yield CounterMetricFamily(f"freetoken_{name}", about, value)
-        for label, table in [("position", totals.by_position), ("drafter", totals.by_drafter)]:
-            for column, name in enumerate(("drafted", "accepted")):
-                family = CounterMetricFamily(f"freetoken_{name}_by_{label}", f"Tokens {name}.", labels=[label])
-                for key, counts in table.items():
-                    family.add_metric([key], counts[column])
-                yield family
+            yield CounterMetricFamily(f"freetoken_{name}", help_text, value)
+        yield from _draft_counters("position", totals.by_position)
+        yield from _draft_counters("drafter", totals.by_drafter)
+
+    def _gauge(self, name: str, help_text: str, value: float) -> Metric:
+        gauge = GaugeMetricFamily(name, help_text, labels=["model_name"])
+        gauge.add_metric([self._model_name], value)
+        return gauge
+
+
+def _draft_counters(label: str, counts: dict[str, list[int]]) -> list[Metric]:
+    """`counts` maps each value of the label to [tokens drafted, tokens accepted]."""
+    drafted = CounterMetricFamily(f"freetoken_drafted_by_{label}", "Tokens drafted.", labels=[label])
+    accepted = CounterMetricFamily(f"freetoken_accepted_by_{label}", "Tokens accepted.", labels=[label])
+    for label_value, (num_drafted, num_accepted) in counts.items():
+        drafted.add_metric([label_value], num_drafted)
+        accepted.add_metric([label_value], num_accepted)
+    return [drafted, accepted]

@@ -1,41 +1,60 @@
-"""The OpenAPI document. Bodies are read by `parse_body` and not by FastAPI, which must so be told about them."""
+"""The OpenAPI document.
+
+Request bodies are read by `parse_body` rather than by FastAPI, so their schemas have to be added here.
+"""
 
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from freetoken.protocol.body import Body, Json
-
-_REFERENCE = "#/components/schemas/{model}"
-OBJECT: Json = {"application/json": {"schema": {"type": "object"}}}
-ARRAY: Json = {"application/json": {"schema": {"type": "array"}}}
-STREAM: Json = {"text/event-stream": {"schema": {"type": "string"}}}
-_ERROR = {"type": "object", "required": ["message", "type"], "properties": {"message": {"type": "string"}}}
-_FAILURE = {"application/json": {"schema": {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}}}
+from freetoken.protocol.body import Json, RequestModel
 
 
-class Document:
+def json_content(json_type: str) -> Json:
+    return {"application/json": {"schema": {"type": json_type}}}
+
+
+JSON_OBJECT = json_content("object")
+EVENT_STREAM: Json = {"text/event-stream": {"schema": {"type": "string"}}}
+
+_REF_TEMPLATE = "#/components/schemas/{model}"
+_ERROR_SCHEMA = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {"type": "object", "required": ["message", "type"], "properties": {"message": {"type": "string"}}}
+    },
+}
+_ERROR_CONTENT = {"application/json": {"schema": _ERROR_SCHEMA}}
+
+
+class OpenAPIDocument:
     def __init__(self, app: FastAPI) -> None:
-        self._bodies: list[type[Body]] = []
-        self._routes = app.openapi
-        app.openapi = self._whole  # type: ignore[method-assign]
+        self._request_types: list[type[RequestModel]] = []
+        self._build_base_document = app.openapi
+        app.openapi = self._build_document  # type: ignore[method-assign]
 
-    def operation(self, body: type[Body] | None, example: Json | None, reply: Json) -> Json:
-        """For a route's `openapi_extra`."""
+    def describe_operation(
+        self, request_type: type[RequestModel] | None, example: Json | None, response_content: Json
+    ) -> Json:
+        """Return a route's `openapi_extra`, and register the schema that it refers to."""
         operation: Json = {
             "responses": {
-                "200": {"description": "The reply", "content": reply},
-                "4XX": {"description": "The request was refused", "content": _FAILURE},
-                "5XX": {"description": "The server is not serving, or has failed", "content": _FAILURE},
+                "200": {"description": "The reply", "content": response_content},
+                "4XX": {"description": "The request was refused", "content": _ERROR_CONTENT},
+                "5XX": {"description": "The server is not serving, or has failed", "content": _ERROR_CONTENT},
             }
         }
-        if body:
-            self._bodies.append(body)
-            content = {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}, "example": example}
+        if request_type:
+            self._request_types.append(request_type)
+            content = {"schema": {"$ref": _REF_TEMPLATE.format(model=request_type.__name__)}, "example": example}
             operation["requestBody"] = {"required": True, "content": {"application/json": content}}
         return operation
 
-    def _whole(self) -> Json:
-        document = self._routes()
-        _, schemas = models_json_schema([(body, "validation") for body in self._bodies], ref_template=_REFERENCE)
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    def _build_document(self) -> Json:
+        document = self._build_base_document()
+        _, schemas = models_json_schema(
+            [(request_type, "validation") for request_type in self._request_types], ref_template=_REF_TEMPLATE
+        )
+        components = document.setdefault("components", {})
+        components.setdefault("schemas", {}).update(schemas["$defs"])
         return document

@@ -1,64 +1,80 @@
-"""Sending a generation to the client, as one JSON body or as server-sent events."""
+"""Sending a generation to the client, either as one JSON body or as server-sent events."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from functools import partial
 
 import msgspec
 from fastapi.responses import Response, StreamingResponse
 
 from freetoken.errors import RequestError
 from freetoken.message import TextMsg
-from freetoken.protocol.base import Adapter, Generation
-from freetoken.protocol.body import Json
-from freetoken.server.errors import INTERNAL
+from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
+from freetoken.server.errors import INTERNAL_ERROR
 
-_KEEP_ALIVE_S = 2.0
+_KEEP_ALIVE_S = 2.0  # proxies and clients give up on a stream that stays silent
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_MAX_INLINE_LOGPROBS = 1000  # a response with more is formatted on a thread, so that it does not stall streams
 
-
-async def respond(body: Adapter, generation: Generation) -> Response:
-    if body.stream:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_stream(body, generation), headers=headers, media_type="text/event-stream")
-    pieces: defaultdict[int, list[TextMsg]] = defaultdict(list)
-    async for event in generation.events:
-        pieces[event.uid].append(event)
-    choices = [TextMsg.joined(each) for _, each in sorted(pieces.items())]
-    spell = partial(body.whole, generation, choices)
-    is_large = sum(len(choice.logprobs) for choice in choices) > 1000
-    return json_response(await asyncio.to_thread(spell) if is_large else spell())
+# JSON leaves these characters unescaped, but clients that split lines by Unicode's rules would break an event there.
+_LINE_BREAK_ESCAPES = {"\x85".encode(): rb"\u0085", "\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029"}
 
 
-def json_response(reply: object) -> Response:
-    """FastAPI's own encoder can take seconds."""
-    return Response(msgspec.json.encode(reply), media_type="application/json")
+def json_response(content: object) -> Response:
+    """Encode with msgspec, because FastAPI's own encoder can take seconds on a large response."""
+    return Response(msgspec.json.encode(content), media_type="application/json")
 
 
-async def _stream(body: Adapter, generation: Generation) -> AsyncIterator[bytes]:
-    events = body.events(generation)
-    upcoming = asyncio.ensure_future(anext(events, None))
+async def full_response(body: GenerationRequest, generation: Generation) -> Response:
+    """Wait for every choice to finish, and send them all in one JSON body."""
+    outputs_by_choice: defaultdict[int, list[TextMsg]] = defaultdict(list)
+    async for output in generation.outputs:
+        outputs_by_choice[output.uid].append(output)
+    outputs = [TextMsg.joined(outputs_by_choice[index]) for index in sorted(outputs_by_choice)]
+
+    num_logprobs = sum(len(output.logprobs) for output in outputs)
+    if num_logprobs > _MAX_INLINE_LOGPROBS:
+        content = await asyncio.to_thread(body.format_response, generation, outputs)
+    else:
+        content = body.format_response(generation, outputs)
+    return json_response(content)
+
+
+def streaming_response(body: GenerationRequest, generation: Generation) -> Response:
+    return StreamingResponse(_stream(body, generation), headers=_STREAM_HEADERS, media_type="text/event-stream")
+
+
+async def _stream(body: GenerationRequest, generation: Generation) -> AsyncIterator[bytes]:
+    events = body.format_stream(generation)
+    # Waiting on a task lets the keep-alive timeout expire without cancelling the generator.
+    next_event = asyncio.ensure_future(anext(events, None))
     try:
         while True:
-            while not (await asyncio.wait([upcoming], timeout=_KEEP_ALIVE_S))[0]:
-                yield b": keep-alive\n\n"  # proxies and clients give up on a silent stream
-            if (event := upcoming.result()) is None:
+            done, _ = await asyncio.wait([next_event], timeout=_KEEP_ALIVE_S)
+            if not done:
+                yield b": keep-alive\n\n"
+                continue
+            event = next_event.result()
+            if event is None:
                 return
-            yield _encode(*event)
-            upcoming = asyncio.ensure_future(anext(events, None))
+            yield _encode_event(event)
+            next_event = asyncio.ensure_future(anext(events, None))
     except RequestError as error:
-        yield _encode(*body.failure(error))
+        yield _encode_event(body.format_stream_error(error))
     except Exception:
-        yield _encode(*body.failure(INTERNAL))
+        yield _encode_event(body.format_stream_error(INTERNAL_ERROR))
         raise
     finally:
-        if not upcoming.cancel() and not upcoming.cancelled():
-            upcoming.exception()  # seen, or else asyncio logs it
+        if not next_event.done():
+            next_event.cancel()
+        elif not next_event.cancelled():
+            next_event.exception()  # asyncio logs a task's exception if nobody retrieves it
 
 
-def _encode(name: str | None, data: Json | str) -> bytes:
-    text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
-    # Clients that split lines by Unicode's rules would break an event at these, which JSON leaves bare.
-    for char in "\x85\u2028\u2029":
-        text = text.replace(char.encode(), b"\\u%04x" % ord(char))
-    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % text
+def _encode_event(event: StreamEvent) -> bytes:
+    data = event.data.encode() if isinstance(event.data, str) else msgspec.json.encode(event.data)
+    for character, escape in _LINE_BREAK_ESCAPES.items():
+        data = data.replace(character, escape)
+    if event.name:
+        return b"event: %b\ndata: %b\n\n" % (event.name.encode(), data)
+    return b"data: %b\n\n" % data

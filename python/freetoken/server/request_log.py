@@ -1,4 +1,4 @@
-"""Every request's id, in its reply's headers and in its line of the log."""
+"""The outermost middleware: it gives each request an id, logs it, counts it, and catches unexpected exceptions."""
 
 import logging
 import re
@@ -6,20 +6,20 @@ import time
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from freetoken.runtime.logs import log_failure
-from freetoken.server.errors import INTERNAL, error_response
+from freetoken.server.engine_client import RequestState
+from freetoken.server.errors import INTERNAL_ERROR, error_response
 from freetoken.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_FIT_FOR_A_LOG = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
-class Tracing:
-    """Nothing that a client wrote reaches the log, not even the path, unless it is a well-formed X-Request-Id."""
+class RequestLogMiddleware:
+    """The only client input that reaches the log is a well-formed X-Request-Id. Even the path is left out."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -28,26 +28,49 @@ class Tracing:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given, start, status = Headers(scope=scope).get("x-request-id", ""), time.monotonic(), 0
-        state = scope.setdefault("state", {})
-        state["id"] = request_id = given if _FIT_FOR_A_LOG.fullmatch(given) else uuid.uuid4().hex
 
-        async def send_with_id(message: Message) -> None:
+        start_time = time.monotonic()
+        request_id = Headers(scope=scope).get("x-request-id", "")
+        if not _VALID_REQUEST_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex
+        state = scope.setdefault("state", {})  # the handlers see this as `request.state`
+        state["request_id"] = request_id
+        status = 0  # until the response starts
+
+        async def send_with_request_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message).update({"x-request-id": request_id, "request-id": request_id})
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = request_id  # OpenAI's clients read this one
+                headers["request-id"] = request_id  # Anthropic's clients read this one
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            await self._app(scope, receive, send_with_request_id)
         except Exception as error:
             log_failure(log, f"Request {request_id} failed", error)
             if not status:
-                await error_response(Request(scope), INTERNAL)(scope, receive, send_with_id)
-        self._metrics.count_response(status)
+                response = error_response(scope["path"], INTERNAL_ERROR)
+                await response(scope, receive, send_with_request_id)
+
+        self._metrics.record_http_response(status)
         if scope["method"] == "POST" or status in (401, 403):
-            route, outcome = getattr(scope.get("route"), "path", "-"), state.get("ticket")
-            log.info(
-                "Request %s: %s %d in %.2f s%s", request_id, route, status, time.monotonic() - start, outcome or ""
-            )
+            route = getattr(scope.get("route"), "path", "-")  # no route is set if none matched
+            elapsed_s = time.monotonic() - start_time
+            outcome = _describe_outcome(state.get("engine_state"))
+            log.info("Request %s: %s %d in %.2f s%s", request_id, route, status, elapsed_s, outcome)
+
+
+def _describe_outcome(state: RequestState | None) -> str:
+    """The end of a request's log line. It leaves out the error message, which may quote the request."""
+    if state is None:
+        return ""
+    if state.client_disconnected:
+        return ", cut off"
+    if state.error:
+        return f", failed with {state.error.status}"
+    if not state.finished_choices:
+        return ""
+    num_tokens = sum(usage.completion_tokens for usage in state.finished_choices.values())
+    return f", {num_tokens} tokens"

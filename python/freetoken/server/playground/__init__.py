@@ -1,10 +1,11 @@
-"""GET /: a page on which to watch the speculation. Its files lie beside this one, and hold no secrets."""
+"""The playground at GET /: a chat page that shows which tokens were drafted. Its static files need no API key."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
 from fastapi import FastAPI, Response
 
+# URL path -> (file name, media type)
 FILES = {
     "/": ("index.html", "text/html"),
     "/playground/style.css": ("style.css", "text/css"),
@@ -21,10 +22,12 @@ _HEADERS = {
 
 def add_playground(app: FastAPI) -> None:
     for path, (name, media_type) in FILES.items():
-        app.add_api_route(path, _serving(name, media_type), methods=["GET", "HEAD"], include_in_schema=False)
+        app.add_api_route(
+            path, _static_file_handler(name, media_type), methods=["GET", "HEAD"], include_in_schema=False
+        )
 
 
-def _serving(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+def _static_file_handler(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
     content = files(__name__).joinpath(name).read_bytes()
 
     async def serve() -> Response:
