@@ -19,7 +19,9 @@ from rich.table import Table
 
 from freetoken.client.connection import iter_chunks
 from freetoken.message import DetokenizeMsg, GenerateMsg
-from freetoken.scheduler.scheduler import Scheduler
+
+if TYPE_CHECKING:  # most benchmarks only talk to a server, and need no torch
+    from freetoken.engine.build import Engine
 
 _WORDS = "the a river stone city open light over small bring water long under story green north keep early"
 
@@ -95,12 +97,12 @@ def time_completion(url: str, prompt: str | list[int], max_tokens: int, **fields
     return Throughput(prefill, decode)
 
 
-def seconds_per_token(scheduler: Scheduler, request: GenerateMsg) -> float:
+def seconds_per_token(engine: "Engine", request: GenerateMsg) -> float:
     """The mean time per output token after the first, in this process. Speculation must be off."""
-    scheduler.add(request)
+    engine.add_request(request)
     times = []
-    while scheduler.busy:
-        times += [msg.at for msg in scheduler.step() if isinstance(msg, DetokenizeMsg)]
+    while engine.has_unfinished_requests:
+        times += [msg.at for msg in engine.step() if isinstance(msg, DetokenizeMsg)]
     return (times[-1] - times[0]) / (len(times) - 1)
 
 

@@ -11,7 +11,7 @@ from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
 from freetoken.chat.outline import translate
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
@@ -39,20 +39,20 @@ def main() -> None:
     args = parser.parse_args()
 
     folder = str(find_model(args.model))
-    scheduler, ready = build_scheduler(EngineSettings(model=folder, device="cpu", drafter="none"))
-    prompt, unmarked = load_tokenizer(folder).encode(PROMPT * 6), scheduler.sampling
+    engine, ready = build_engine(EngineSettings(model=folder, device="cpu", drafter="none"))
+    prompt, unmarked = load_tokenizer(folder).encode(PROMPT * 6), engine.executor.sampling
     watermark = Watermark(WatermarkConfig(ngram_len=5, keys=list(range(100, 1000, 100))))
     marked = replace(unmarked, watermark=watermark.processor(ready.vocab_size, unmarked.kernels))
 
     times = defaultdict(list)
     for seed in track(range(args.rounds), "Timing", auto_refresh=False):
         for name, controls in CASES.items():
-            scheduler.sampling = marked if "SynthID" in name else unmarked
+            engine.executor.sampling = marked if "SynthID" in name else unmarked
             params = structs.replace(
                 SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=seed, temperature=0), **controls
             )
             twin = prompt[-1:] if "guidance_scale" in controls else []
-            times[name].append(seconds_per_token(scheduler, GenerateMsg(0, prompt, params, twin)))
+            times[name].append(seconds_per_token(engine, GenerateMsg(0, prompt, params, twin)))
     plain = times.pop("none")
     lost = {f"{name}, % of decode speed": [100 * (1 - share) for share in ratios(plain, times[name])] for name in times}
     report({"none, tok/s": [1 / seconds for seconds in plain]} | lost)

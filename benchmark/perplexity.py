@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.progress import track
 
 from freetoken.client.prompts import read_prompts
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL, EngineSettings, QuantizationName
@@ -15,12 +15,12 @@ from freetoken.tokenizer.load import load_tokenizer
 
 
 def perplexity(folder: str, quantization: QuantizationName | None, texts: list[list[int]]) -> float:
-    scheduler, _ = build_scheduler(EngineSettings(model=folder, quantization=quantization, drafter="none"))
+    engine, _ = build_engine(EngineSettings(model=folder, quantization=quantization, drafter="none"))
     logprobs = []
     for ids in track(texts, quantization or "unquantized", auto_refresh=False, transient=True):
-        scheduler.add(GenerateMsg(0, ids, SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=True)))
-        while scheduler.busy:
-            for msg in scheduler.step():
+        engine.add_request(GenerateMsg(0, ids, SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=True)))
+        while engine.has_unfinished_requests:
+            for msg in engine.step():
                 assert isinstance(msg, DetokenizeMsg), msg
                 logprobs += [each.chosen for each in msg.prompt_logprobs]
     return math.exp(-math.fsum(logprobs) / len(logprobs))

@@ -1,4 +1,4 @@
-"""The overhead of HTTP and ZeroMQ: decoding for a streaming client, against the same scheduler in this process.
+"""The overhead of HTTP and ZeroMQ: decoding for a streaming client, against the same engine in this process.
 
 A shared machine's speed drifts by far more than this overhead, so the two alternate in many short rounds.
 """
@@ -12,7 +12,7 @@ from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token, serving
 from freetoken.client.connection import iter_chunks
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL, EngineSettings
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     args = parser.parse_args()
 
-    scheduler, _ = build_scheduler(EngineSettings(model=str(find_model(args.model)), device="cpu", drafter="none"))
+    engine, _ = build_engine(EngineSettings(model=str(find_model(args.model)), device="cpu", drafter="none"))
     request = GenerateMsg(0, PROMPT_IDS, SamplingParams(max_tokens=MAX_TOKENS, temperature=0, ignore_eos=True))
     samples = defaultdict(list)
     with serving(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
@@ -48,7 +48,7 @@ def main() -> None:
         in_process_s = []
         served_s = []
         for _ in track(range(args.rounds), "Timing", auto_refresh=False):
-            in_process_s.append(seconds_per_token(scheduler, request) * (MAX_TOKENS - 1))
+            in_process_s.append(seconds_per_token(engine, request) * (MAX_TOKENS - 1))
             served_s.append(served_decode_seconds(client))
         samples["decode speed lost, %"] = [100 * (1 - ratio) for ratio in ratios(in_process_s, served_s)]
 

@@ -18,9 +18,9 @@ import torch
 from rich.progress import track
 
 from benchmark.common import ratios, report
-from freetoken.engine.model_runner import Runner, Span
+from freetoken.engine.model_runner import ModelRunner
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.kv_cache.page_pool import pages_for
+from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.host import default_threads
 from freetoken.runtime.hub import find_model
@@ -63,8 +63,8 @@ def main() -> None:
     threads, length = default_threads(), args.context + max(ROWS)
     kernels, source = CpuKernels(threads, args.isa), ModelSource(find_model(args.model), "bfloat16", args.bits)
     decoder, pages = source.load(kernels, length), list(range(pages_for(length)))
-    runner = Runner(decoder, decoder.new_cache(len(pages)), length)
-    runner([Span(list(range(length)), 0, pages, 1)])
+    runner = ModelRunner(decoder, decoder.new_cache(len(pages)), length)
+    runner.forward([TokenSpan(list(range(length)), 0, pages, 1)])
     weight_bytes = int(source.config.matmul_weights * source.bytes_per_weight)
 
     readers = memory_readers(weight_bytes, threads)
@@ -74,7 +74,7 @@ def main() -> None:
         for way, reader in enumerate(readers):
             read_ms[way].append(milliseconds(reader))
         for rows in ROWS:
-            step = partial(runner, [Span(list(range(rows)), args.context, pages, rows)])
+            step = partial(runner.forward, [TokenSpan(list(range(rows)), args.context, pages, rows)])
             samples[f"{rows}-row step, ms"].append(milliseconds(step))
 
     samples["memory read rate, GB/s"] = [weight_bytes / ms / 1e6 for ms in min(read_ms.values(), key=median)]

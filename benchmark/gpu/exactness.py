@@ -10,20 +10,19 @@ import httpx
 
 from benchmark.common import serving
 from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import Engine, build_engine
 from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams, Totals
-from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
 
 Replies = dict[int, list[tuple[int, Logprobs]]]
 
 
-def _run(scheduler: Scheduler, *requests: GenerateMsg) -> Replies:
+def _run(engine: Engine, *requests: GenerateMsg) -> Replies:
     replies: Replies = defaultdict(list)
     for request in requests:
-        scheduler.add(request)
-    while scheduler.busy:
-        for msg in scheduler.step():
+        engine.add_request(request)
+    while engine.has_unfinished_requests:
+        for msg in engine.step():
             assert isinstance(msg, DetokenizeMsg), msg
             replies[msg.uid] += zip(msg.token_ids, msg.logprobs, strict=True)
     return replies
@@ -32,7 +31,7 @@ def _run(scheduler: Scheduler, *requests: GenerateMsg) -> Replies:
 def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
     """Random weights are hard to draft for, so the replies are also given as predictions, with mistakes."""
     settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill)
-    scheduler, _ = build_scheduler(settings, KERNELS)
+    engine, _ = build_engine(settings, KERNELS)
     prompts = [[(7 * n + index * index) % 256 for index in range(n)] for n in (size.prompt, 5 * size.prefill // 2)]
 
     def request(uid: int, speculation: int | None, prediction: tuple[int, ...] = ()) -> GenerateMsg:
@@ -48,20 +47,20 @@ def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
         )
         return GenerateMsg(uid, prompts[uid], sampling, prediction_ids=prediction)
 
-    plain = _run(scheduler, request(0, 0)) | _run(scheduler, request(1, 0))
-    assert not scheduler.totals.drafted
+    plain = _run(engine, request(0, 0)) | _run(engine, request(1, 0))
+    assert not engine.scheduler.totals.drafted
     guesses = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
 
     def together(speculation: int | None) -> dict[str, int]:
-        totals = scheduler.totals = Totals()
-        replies = _run(scheduler, *(request(uid, speculation, guesses[uid]) for uid in plain))
+        totals = engine.scheduler.totals = Totals()
+        replies = _run(engine, *(request(uid, speculation, guesses[uid]) for uid in plain))
         assert replies == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
         assert totals.drafted or not (speculation or ON_CARD), "nothing was drafted"  # in the interpreter, nothing pays
         return {"drafted": totals.drafted, "accepted": totals.accepted}
 
     counts = {"self": together(4), "planned": together(None)}
-    assert scheduler.speculator and scheduler.speculator.model
-    scheduler.speculator.model = None  # it would overrule the predictions
+    assert engine.executor.speculator and engine.executor.speculator.model_drafter
+    engine.executor.speculator.model_drafter = None  # it would overrule the predictions
     counts["predicted"] = predicted = together(3)
     assert 0 < predicted["accepted"] < predicted["drafted"], f"drafts were not both accepted and rejected: {predicted}"
     return counts

@@ -12,12 +12,15 @@ import torch.nn.functional as F
 
 from benchmark.common import seconds_per_token
 from benchmark.gpu.size import DEVICE, DTYPE, KERNELS, ON_CARD, Size
-from freetoken.engine.model_runner import Runner, Span
-from freetoken.kv_cache.page_pool import pages_for
+from freetoken.engine.core import EngineCore
+from freetoken.engine.executor import Executor
+from freetoken.engine.model_runner import ModelRunner
+from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.models.loading import ModelSource
-from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.scheduler import Limits, Scheduler
+from freetoken.sampling.sampler import SamplingContext
+from freetoken.scheduler.config import SchedulerConfig
+from freetoken.scheduler.scheduler import Scheduler
 
 
 def seconds(action: Callable[[], object], rounds: int) -> float:
@@ -37,22 +40,23 @@ def time_steps(folder: Path, size: Size) -> dict[str, Any]:
     weight_bytes, pages = source.config.matmul_weights * DTYPE.itemsize, list(range(pages_for(context)))
     copy_rate = _copy_rate(min(weight_bytes, 2 << 30), size.rounds)
 
-    def step(runner: Runner, start: int, rows: int, logits: int) -> float:
-        return seconds(partial(runner, [Span(list(range(rows)), start, pages, logits)]), size.rounds)
+    def step(runner: ModelRunner, start: int, rows: int, logits: int) -> float:
+        return seconds(partial(runner.forward, [TokenSpan(list(range(rows)), start, pages, logits)]), size.rounds)
 
-    def load(bits: int | None, rows: int) -> Runner:
+    def load(bits: int | None, rows: int) -> ModelRunner:
         decoder = ModelSource(folder, bits=bits).load(KERNELS, context)
-        return Runner(decoder, decoder.new_cache(len(pages)), rows)
+        return ModelRunner(decoder, decoder.new_cache(len(pages)), rows)
 
     quantized = {f"int{bits}": step(load(bits, 1), size.prompt, 1, 1) * 1000 for bits in (8, 4)}
     runner = load(None, size.prefill)
     prefill = step(runner, 0, size.prefill, 1)
     by_rows = {rows: step(runner, size.prompt, rows, rows) for rows in size.rows}
-    scheduler = Scheduler(runner, SamplingSetup(KERNELS), Limits(context, len(pages), 1, size.prefill))
+    config = SchedulerConfig(context, len(pages), max_num_seqs=1, max_num_batched_tokens=size.prefill)
+    engine = EngineCore(Scheduler(config), Executor(runner, SamplingContext(KERNELS)))
 
     def decode(temperature: float) -> float:
         sampling = SamplingParams(temperature=temperature, top_p=0.9, max_tokens=size.reply)
-        return seconds_per_token(scheduler, GenerateMsg(0, list(range(size.prompt)), sampling))
+        return seconds_per_token(engine, GenerateMsg(0, list(range(size.prompt)), sampling))
 
     sampled, token, matmuls = decode(0.8), decode(0), _time_matmuls(size)
     return {

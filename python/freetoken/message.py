@@ -250,6 +250,18 @@ class ErrorMsg(msgspec.Struct, tag=True):
         return cls(uid, "the request waited too long in the queue; try again shortly", code="queue_timeout", status=429)
 
 
+class HfConfigsMsg(msgspec.Struct, tag=True):
+    """At start-up, from the first tokenizer to the scheduler: the configs as transformers resolves them."""
+
+    json: str  # of an `HfConfigs`; text, because msgpack cannot carry every number
+
+
+class TokenizerLoadedMsg(msgspec.Struct, tag=True):
+    """At start-up, after the HfConfigsMsg. The scheduler answers with a ReadyMsg."""
+
+    eos_token_id: int | None
+
+
 class ReadyMsg(msgspec.Struct, tag=True):
     """What the scheduler can take. It trusts the tokenizer to send nothing else."""
 
@@ -294,6 +306,8 @@ Message: TypeAlias = (
     | ConvertMsg
     | ConvertedMsg
     | ErrorMsg
+    | HfConfigsMsg
+    | TokenizerLoadedMsg
     | ReadyMsg
     | StatsMsg
 )

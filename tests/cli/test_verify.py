@@ -14,25 +14,25 @@ FAULT = """
 import sys
 
 if "freetoken.scheduler" in sys.orig_argv:
-    from freetoken.sampling import sampler
-    from freetoken.scheduler.request import Request
+    from freetoken.engine.request_state import RequestState
+    from freetoken.sampling import processors
 
-    occurrence, verify = sampler.occurrence, Request.verify
+    make_penalty, verify = processors.presence_and_frequency_penalty, RequestState.verify
 
-    def stateful_occurrence(*args):
-        def process(logits, reply):
-            return penalize(logits, [*reply, *process.history])
+    def make_stateful_penalty(*args):
+        def process(logits, output_ids):
+            return penalize(logits, [*output_ids, *process.history])
 
-        penalize, process.history = occurrence(*args), []
+        penalize, process.history = make_penalty(*args), []
         return process
 
-    def careless_verify(self, draft, *args):
-        msg = verify(self, draft, *args)
+    def careless_verify(self, draft_ids, sampled):
+        token_ids = verify(self, draft_ids, sampled)
         for process in self._sampler._processors:
-            getattr(process, "history", []).extend(draft[len(msg.token_ids) - 1 :] * 20)
-        return msg
+            getattr(process, "history", []).extend(draft_ids[len(token_ids) - 1 :] * 20)
+        return token_ids
 
-    sampler.occurrence, Request.verify = stateful_occurrence, careless_verify
+    processors.presence_and_frequency_penalty, RequestState.verify = make_stateful_penalty, careless_verify
 """
 
 

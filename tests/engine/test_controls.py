@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from freetoken.chat.outline import translate
-from freetoken.grammar.state import Grammar
+from freetoken.grammar.state import GrammarState
 from freetoken.message import Constraint, ErrorMsg
-from tests.support.engine import drafting, each_alone, oracle, real_scheduler, request, run, scripted_scheduler
+from tests.support.engine import drafting, each_alone, oracle, real_engine, request, run
 from tests.support.models import save_watermark
 
 EOS, VOCAB = 256, 260
@@ -65,13 +65,13 @@ def mixtures_match(folder, mark, seen, asked, marked, rows, slack, length, right
     speculator = oracle(requests, expected, right, length, VOCAB)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
-    scheduler = real_scheduler(folder, None, speculator, watermark=watermark, **limits)
-    results = run(scheduler, *requests)
+    engine = real_engine(folder, None, speculator, watermark=watermark, **limits)
+    results = run(engine, *requests)
     assert results == expected
-    assert run(scheduler, *requests) == expected  # now from the prefix cache
+    assert run(engine, *requests) == expected  # now from the prefix cache
     for (_, each), result in zip(asked, results, strict=True):
         if result.accepted and result.rejected:
-            seen.update(each, ["watermark"] * marked, ["preemption"] * scheduler.totals.preemptions)
+            seen.update(each, ["watermark"] * marked, ["preemption"] * engine.scheduler.totals.preemptions)
 
 
 def test_random_mixes_of_controls_under_hostile_drafters(tiny_bytes, tmp_path):
@@ -80,19 +80,13 @@ def test_random_mixes_of_controls_under_hostile_drafters(tiny_bytes, tmp_path):
     assert len(seen) == 16, f"drafts were both accepted and rejected only with {seen}"
 
 
-def test_a_guided_pair_is_preempted_and_cut_back_together(tiny):
+def test_both_guided_sequences_are_preempted_and_cut_back_together(tiny):
     requests = [request(uid, [uid] * 20, [9] * 30, guidance_scale=2.0, max_tokens=40, logprobs=1) for uid in range(3)]
-    expected = [run(real_scheduler(tiny), msg)[0] for msg in requests]
-    scheduler = real_scheduler(tiny, None, oracle(requests, expected, 0.7, 4, 131), kv_cache_tokens=176)
-    assert run(scheduler, *requests) == expected
-    assert scheduler.totals.preemptions
-    assert 0 < scheduler.totals.accepted < scheduler.totals.drafted
-
-
-def test_a_guided_reply_ends_where_the_pair_would_outgrow_the_cache(cpu):
-    scheduler, _ = scripted_scheduler(cpu, [], drafting(lambda query: [0] * 9), context=64, pages=4)
-    (result,) = run(scheduler, request(0, [1] * 17, [2] * 3, guidance_scale=2.0))
-    assert (len(result.tokens), result.finish_reason) == (14, "length")
+    expected = [run(real_engine(tiny), msg)[0] for msg in requests]
+    engine = real_engine(tiny, None, oracle(requests, expected, 0.7, 4, 131), kv_cache_tokens=176)
+    assert run(engine, *requests) == expected
+    assert engine.scheduler.totals.preemptions
+    assert 0 < engine.scheduler.totals.accepted < engine.scheduler.totals.drafted
 
 
 @pytest.mark.parametrize("length", [1, 5, 16, 17, 32, 99])
@@ -100,37 +94,31 @@ def test_a_guided_reply_ends_where_the_pair_would_outgrow_the_cache(cpu):
 def test_choices_of_one_prompt_share_one_prefill(tiny, cpu, length, negative):
     controls = {"temperature": 1, "max_tokens": 20, "logprobs": 1, "guidance_scale": 2 if negative else 1}
     requests = [request(uid, range(length), negative, seed=uid, **controls) for uid in range(4)]
-    expected = [run(real_scheduler(tiny, cpu), msg)[0] for msg in requests]
-    scheduler = real_scheduler(tiny, cpu, oracle(requests, expected, 0.7, 4, 131), max_num_batched_tokens=40)
-    assert run(scheduler, *requests) == expected
-    assert scheduler.totals.prefilled == length + len(negative) + 3 * (2 if negative else 1)  # each runs its last token
-    assert 0 < scheduler.totals.accepted < scheduler.totals.drafted
-
-
-def test_a_prompt_is_not_copied_across_salts(cpu):
-    scheduler, _ = scripted_scheduler(cpu, [], rows=10)
-    run(scheduler, *(request(uid, [1] * 10, max_tokens=9, cache_salt=str(uid)) for uid in range(2)))
-    assert scheduler.totals.prefilled == 20
+    expected = [run(real_engine(tiny, cpu), msg)[0] for msg in requests]
+    engine = real_engine(tiny, cpu, oracle(requests, expected, 0.7, 4, 131), max_num_batched_tokens=40)
+    assert run(engine, *requests) == expected
+    assert engine.scheduler.totals.prefilled == length + len(negative) + 3 * (
+        2 if negative else 1
+    )  # each runs its last token
+    assert 0 < engine.scheduler.totals.accepted < engine.scheduler.totals.drafted
 
 
 def test_prompt_logprobs_bypass_the_cache(tiny):
-    scheduler, prompt = real_scheduler(tiny, max_num_batched_tokens=7), random.Random(0).choices(range(99), k=50)
-    first, second = (
-        run(scheduler, request(0, prompt, max_tokens=2, logprobs=0, prompt_logprobs=True))[0] for _ in "12"
-    )
+    engine, prompt = real_engine(tiny, max_num_batched_tokens=7), random.Random(0).choices(range(99), k=50)
+    first, second = (run(engine, request(0, prompt, max_tokens=2, logprobs=0, prompt_logprobs=True))[0] for _ in "12")
     assert first == second
     assert (len(second.prompt_logprobs), second.steps[0].cached_tokens) == (49, 0)
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr("freetoken.grammar.state._PATIENCE_S", 60)
+    monkeypatch.setattr("freetoken.grammar.state._MAX_WAIT_S", 60)
 
 
 def test_tokens_that_a_grammar_forces_are_drafted(tiny_bytes, patient):
     pattern = "the answer is [0-9], I am sure"
-    scheduler = real_scheduler(tiny_bytes, None, drafting(lambda query: []))
-    (result,) = run(scheduler, request(0, [1], grammar=regex(pattern), min_tokens=99, ignore_eos=True))
+    engine = real_engine(tiny_bytes, None, drafting(lambda draft_request: []))
+    (result,) = run(engine, request(0, [1], grammar=regex(pattern), min_tokens=99, ignore_eos=True))
     assert re.fullmatch(pattern, AutoTokenizer.from_pretrained(tiny_bytes).decode(result.tokens[:-1]))
     assert (result.tokens[-1], result.finish_reason) == (EOS, "stop")
     assert (len(result.steps), result.rejected) == (3, 0)
@@ -138,24 +126,24 @@ def test_tokens_that_a_grammar_forces_are_drafted(tiny_bytes, patient):
 
 def test_a_slow_grammar_delays_only_its_own_request(tiny_bytes, monkeypatch):
     slow = request(0, [1] * 40, grammar=regex("[a-z]{20}"))
-    (expected,) = run(real_scheduler(tiny_bytes), slow)
-    release, look_ahead = threading.Event(), Grammar._look_ahead
-    monkeypatch.setattr(Grammar, "_look_ahead", lambda *args: release.wait(60) and look_ahead(*args))
+    (expected,) = run(real_engine(tiny_bytes), slow)
+    release, compute_mask = threading.Event(), GrammarState._compute_mask
+    monkeypatch.setattr(GrammarState, "_compute_mask", lambda *args: release.wait(60) and compute_mask(*args))
 
-    scheduler = real_scheduler(tiny_bytes)
-    scheduler.add(slow)
-    scheduler.add(request(1, [1] * 40, max_tokens=10, ignore_eos=True))
-    assert [msg.uid for _ in range(15) for msg in scheduler.step()] == [1] * 10
+    engine = real_engine(tiny_bytes)
+    engine.add_request(slow)
+    engine.add_request(request(1, [1] * 40, max_tokens=10, ignore_eos=True))
+    assert [msg.uid for _ in range(15) for msg in engine.step()] == [1] * 10
     release.set()
     tokens = []
-    while scheduler.busy:
-        tokens += [token for msg in scheduler.step() for token in msg.token_ids]
+    while engine.has_unfinished_requests:
+        tokens += [token for msg in engine.step() for token in msg.token_ids]
     assert tokens == expected.tokens
 
 
 def test_the_choices_of_a_slow_grammar_are_waited_for_once_between_them(tiny_bytes, monkeypatch):
     release, clock = threading.Event(), [0.0]
-    monkeypatch.setattr(Grammar, "_look_ahead", lambda *args: release.wait(60))
+    monkeypatch.setattr(GrammarState, "_compute_mask", lambda *args: release.wait(60))
 
     def pretend_to_wait(futures, timeout):
         clock[0] += timeout
@@ -163,28 +151,28 @@ def test_the_choices_of_a_slow_grammar_are_waited_for_once_between_them(tiny_byt
 
     monkeypatch.setattr("freetoken.grammar.state.time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr("freetoken.grammar.state.wait", pretend_to_wait)
-    scheduler = real_scheduler(tiny_bytes)
+    engine = real_engine(tiny_bytes)
     for uid in range(40):
-        scheduler.add(request(uid, [1], grammar=regex("a+")))
-    assert scheduler.step() == scheduler.step() == []
+        engine.add_request(request(uid, [1], grammar=regex("a+")))
+    assert engine.step() == engine.step() == []
     release.set()
     assert 0.01 <= clock[0] <= 0.02  # for the compilation, and perhaps again for the first mask
 
 
-def test_a_walk_that_pauses_for_a_mask_changes_nothing(tiny_bytes, monkeypatch):
+def test_verification_that_pauses_for_a_mask_changes_nothing(tiny_bytes, monkeypatch):
     requests = [request(0, [1], grammar=regex("[a-z]{60}"), logprobs=1)]
-    expected, rng, ready = run(real_scheduler(tiny_bytes), *requests), random.Random(0), Grammar.ready
-    monkeypatch.setattr(Grammar, "ready", lambda self: rng.random() < 0.6 and ready(self))
-    (result,) = run(real_scheduler(tiny_bytes, None, oracle(requests, expected, 1, 8, VOCAB)), *requests)
+    expected, rng, ready = run(real_engine(tiny_bytes), *requests), random.Random(0), GrammarState.wait_for_mask
+    monkeypatch.setattr(GrammarState, "wait_for_mask", lambda self: rng.random() < 0.6 and ready(self))
+    (result,) = run(real_engine(tiny_bytes, None, oracle(requests, expected, 1, 8, VOCAB)), *requests)
     assert [result] == expected
     assert result.accepted
     assert result.rejected
 
 
 def test_a_grammar_that_fails_ends_its_own_request_alone(tiny_bytes, patient):
-    scheduler = real_scheduler(tiny_bytes)
-    scheduler.add(request(0, [1], grammar="start: start"))
-    scheduler.add(request(1, [1], max_tokens=1))
-    failed, served = scheduler.step()
+    engine = real_engine(tiny_bytes)
+    engine.add_request(request(0, [1], grammar="start: start"))
+    engine.add_request(request(1, [1], max_tokens=1))
+    failed, served = engine.step()
     assert (type(failed), failed.status, failed.code, served.finished) == (ErrorMsg, 400, "grammar_failed", True)
-    scheduler.pool.check_empty()
+    engine.scheduler.pool.assert_no_leaks()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from freetoken.kernels.cpu import CpuKernels
-from tests.support.engine import drafting, fix_costs, oracle, real_scheduler, request, run
+from tests.support.engine import drafting, fix_costs, oracle, real_engine, request, run
 from tests.support.models import TINY_VOCAB
 
 CONTROLS = [
@@ -28,7 +28,7 @@ def make_requests(prompts, max_tokens):
 
 
 def plainly(folder, requests, kernels=None, **settings):
-    results = [run(real_scheduler(folder, kernels, **settings), msg)[0] for msg in requests]
+    results = [run(real_engine(folder, kernels, **settings), msg)[0] for msg in requests]
     assert all(step.drafted == step.cached_tokens == 0 for result in results for step in result.steps)
     return results
 
@@ -59,8 +59,8 @@ def mixed(requests, expected):
 def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
     rng = random.Random(0)
     drafters = [oracle(requests, expected, right, length, TINY_VOCAB) for right in (1, 0)]
-    drafters.append(drafting(lambda query: rng.choices(range(TINY_VOCAB), k=length), length))
-    right, wrong, lucky = ([run(real_scheduler(tiny, None, each), msg)[0] for msg in requests] for each in drafters)
+    drafters.append(drafting(lambda draft_request: rng.choices(range(TINY_VOCAB), k=length), length))
+    right, wrong, lucky = ([run(real_engine(tiny, None, each), msg)[0] for msg in requests] for each in drafters)
     assert right == wrong == lucky == expected
     assert all(result.accepted and not result.rejected for result in right)
     assert all(result.rejected and not result.accepted for result in wrong)
@@ -72,46 +72,46 @@ def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
 def test_every_drafter(tiny, requests, expected, drafter, draft_tokens):
     draft_model = str(tiny) if drafter == "model" else None
     drafting = {"drafter": drafter, "draft_model": draft_model, "draft_tokens": draft_tokens}
-    scheduler = fix_costs(real_scheduler(tiny, **drafting, kv_cache_tokens=160))
-    results = run(scheduler, *requests)
-    assert results == [run(scheduler, msg)[0] for msg in requests] == expected
-    assert scheduler.totals.preemptions
+    engine = fix_costs(real_engine(tiny, **drafting, kv_cache_tokens=160))
+    results = run(engine, *requests)
+    assert results == [run(engine, msg)[0] for msg in requests] == expected
+    assert engine.scheduler.totals.preemptions
     assert_accepted_and_rejected(results)
 
 
 @pytest.mark.parametrize("rows", [2, 3, 7, 16, 17, 50, 256])
 def test_batching_and_chunking(tiny, requests, expected, mixed, rows):
-    results = run(real_scheduler(tiny, None, mixed, max_num_batched_tokens=rows), *requests)
+    results = run(real_engine(tiny, None, mixed, max_num_batched_tokens=rows), *requests)
     assert results == expected
     assert_accepted_and_rejected(results)
 
 
 def test_cache_hits(tiny, requests, expected, mixed):
-    scheduler = real_scheduler(tiny, None, mixed)
-    run(scheduler, *requests)
-    results = run(scheduler, *requests)
+    engine = real_engine(tiny, None, mixed)
+    run(engine, *requests)
+    results = run(engine, *requests)
     assert results == expected
     assert [each.steps[0].cached_tokens for each in results] == [(len(m.prompt_ids) - 1) // 16 * 16 for m in requests]
     assert_accepted_and_rejected(results)
 
 
 def test_cache_hits_on_pages_that_once_held_rejected_drafts(tiny, requests, expected, mixed):
-    scheduler = real_scheduler(tiny, None, mixed)
-    assert_accepted_and_rejected(run(scheduler, *requests))
+    engine = real_engine(tiny, None, mixed)
+    assert_accepted_and_rejected(run(engine, *requests))
     sequels = make_requests([[*m.prompt_ids, *r.tokens, 1] for m, r in zip(requests, expected, strict=True)], 20)
     sequels_expected = plainly(tiny, sequels)
-    scheduler.speculator = oracle(sequels, sequels_expected, 0.7, 5, TINY_VOCAB)
-    results = run(scheduler, *sequels)
+    engine.executor.speculator = oracle(sequels, sequels_expected, 0.7, 5, TINY_VOCAB)
+    results = run(engine, *sequels)
     assert results == sequels_expected
     assert all(r.steps[0].cached_tokens > len(m.prompt_ids) + 40 for m, r in zip(requests, results, strict=True))
     assert_accepted_and_rejected(results)
 
 
 def test_preemption(tiny, requests, expected, mixed):
-    scheduler = real_scheduler(tiny, None, mixed, kv_cache_tokens=160)
-    results = run(scheduler, *requests)
+    engine = real_engine(tiny, None, mixed, kv_cache_tokens=160)
+    results = run(engine, *requests)
     assert results == expected
-    assert scheduler.totals.preemptions > 2
+    assert engine.scheduler.totals.preemptions > 2
     assert_accepted_and_rejected(results)
 
 
@@ -122,7 +122,7 @@ def test_every_instruction_set_precision_and_thread_count(tiny, requests, native
     for threads in (1, 3):
         kernels = CpuKernels(threads, native.name.removeprefix("cpu-"))
         speculator = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
-        results = run(real_scheduler(tiny, kernels, speculator, **precision, max_num_batched_tokens=37), *requests)
+        results = run(real_engine(tiny, kernels, speculator, **precision, max_num_batched_tokens=37), *requests)
         assert results == expected
         assert_accepted_and_rejected(results)
 
@@ -131,15 +131,15 @@ def test_every_instruction_set_precision_and_thread_count(tiny, requests, native
 @given(
     order=st.permutations(range(8)),
     rows=st.integers(4, 80),
-    seats=st.integers(1, 8),
+    slots=st.integers(1, 8),
     cache=st.integers(140, 500),
     length=st.integers(1, 12),
     right=st.floats(0.4, 0.9),
 )
-def test_any_mixture(tiny, requests, expected, order, rows, seats, cache, length, right):
+def test_any_mixture(tiny, requests, expected, order, rows, slots, cache, length, right):
     speculator = oracle(requests, expected, right, length, TINY_VOCAB)
-    limits = {"max_num_batched_tokens": rows, "max_num_seqs": min(seats, rows - 1), "kv_cache_tokens": cache}
-    results = run(real_scheduler(tiny, None, speculator, **limits), *(requests[uid] for uid in order))
+    limits = {"max_num_batched_tokens": rows, "max_num_seqs": min(slots, rows - 1), "kv_cache_tokens": cache}
+    results = run(real_engine(tiny, None, speculator, **limits), *(requests[uid] for uid in order))
     assert results == [expected[uid] for uid in order]
     assert_accepted_and_rejected(results)
 
@@ -150,12 +150,12 @@ def test_smollm2_with_everything_at_once(smol):
     requests = make_requests([tokenizer.encode(opening + name) for name in ("Nile", "1.", "The Rhine", "- Po")], 40)
     expected = plainly(smol, requests)
 
-    lookup = real_scheduler(smol, drafter="lookup", draft_tokens=4, max_num_batched_tokens=19, kv_cache_tokens=128)
-    hostile = real_scheduler(smol, None, oracle(requests, expected, 0.7, 9, 49152), kv_cache_tokens=128, threads=3)
-    auto = fix_costs(real_scheduler(smol, drafter="auto", kv_cache_tokens=128))
-    for scheduler in (lookup, auto, hostile):
-        results = run(scheduler, requests[0]) + run(scheduler, *requests[1:])
+    lookup = real_engine(smol, drafter="lookup", draft_tokens=4, max_num_batched_tokens=19, kv_cache_tokens=128)
+    hostile = real_engine(smol, None, oracle(requests, expected, 0.7, 9, 49152), kv_cache_tokens=128, threads=3)
+    auto = fix_costs(real_engine(smol, drafter="auto", kv_cache_tokens=128))
+    for engine in (lookup, auto, hostile):
+        results = run(engine, requests[0]) + run(engine, *requests[1:])
         assert results == expected
-        assert scheduler.totals.preemptions
+        assert engine.scheduler.totals.preemptions
         assert any(result.steps[0].cached_tokens for result in results)
         assert_accepted_and_rejected(results)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.runtime.hub import find_model
 from freetoken.settings import EngineSettings
@@ -38,22 +38,22 @@ MODELS = {
 
 def served(folder, **settings):
     settings = {"device": "cpu", "dtype": "float32", "threads": 1, "max_num_batched_tokens": 16} | settings
-    scheduler, ready = build_scheduler(EngineSettings(model=str(folder), **settings))
+    engine, ready = build_engine(EngineSettings(model=str(folder), **settings))
     assert "transformers on cpu" in ready.summary
-    return scheduler
+    return engine
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_batched_chunked_and_preempted_replies_are_those_of_generate(tmp_path, caplog, name):
     folder = save_tiny_llama(tmp_path, **MODELS[name])
-    scheduler = served(folder, kv_cache_tokens=112)
+    engine = served(folder, kv_cache_tokens=112)
     asked = [request(uid, prompt, max_tokens=20, logprobs=5, speculation=4) for uid, prompt in enumerate(PROMPTS)]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for prompt, result in zip(PROMPTS, run(scheduler, *asked), strict=True):
+    for prompt, result in zip(PROMPTS, run(engine, *asked), strict=True):
         assert_generates_as_transformers(model, prompt, result, 20, 2e-4)
-    assert scheduler.totals.preemptions
-    assert not scheduler.totals.drafted
-    assert not scheduler._model._states
+    assert engine.scheduler.totals.preemptions
+    assert not engine.scheduler.totals.drafted
+    assert not engine.executor.runner._states
     assert "It does not speculate" in caplog.text
 
 
@@ -70,10 +70,10 @@ def test_prompts_are_scored_and_guidance_works(tmp_path, name):
 
 
 def test_a_sequence_that_the_model_fails_on_fails_alone(tmp_path):
-    scheduler = served(save_tiny_llama(tmp_path, hidden_act="relu"))
-    scheduler.add(request(0, [10**6]))
-    scheduler.add(request(1, [1], max_tokens=1))
-    failed, spared = scheduler.step()
+    engine = served(save_tiny_llama(tmp_path, hidden_act="relu"))
+    engine.add_request(request(0, [10**6]))
+    engine.add_request(request(1, [1], max_tokens=1))
+    failed, spared = engine.step()
     assert (failed.status, spared.finish_reason) == (500, "length")
 
 
@@ -82,10 +82,10 @@ def test_gpt2_matches_transformers():
     prompt = AutoTokenizer.from_pretrained(folder).encode(
         "The three longest rivers in Europe, from north to south, are"
     )
-    scheduler = served(folder, max_num_batched_tokens=8)
-    (result,) = run(scheduler, request(0, prompt, max_tokens=12, logprobs=5))
+    engine = served(folder, max_num_batched_tokens=8)
+    (result,) = run(engine, request(0, prompt, max_tokens=12, logprobs=5))
     assert_generates_as_transformers(AutoModelForCausalLM.from_pretrained(folder), prompt, result, 12, 1e-3)
-    assert scheduler.limits.context == 1024
+    assert engine.scheduler.config.max_model_len == 1024
 
 
 def test_weights_that_are_not_safetensors_go_to_transformers(tiny, tmp_path):

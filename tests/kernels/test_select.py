@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
 from freetoken.kernels.check import ModelShape
@@ -21,8 +21,8 @@ def test_the_cpu_gets_its_fastest_cpp_kernels():
 @pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])
 def test_without_the_extension_torch_serves_and_says_so(tiny, monkeypatch, caplog, drafter, drafts):
     monkeypatch.setitem(sys.modules, "freetoken.kernels.cpu", None)
-    scheduler, ready = build_scheduler(EngineSettings(model=str(tiny), device="cpu", threads=1, drafter=drafter))
-    (result,) = run(scheduler, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
+    engine, ready = build_engine(EngineSettings(model=str(tiny), device="cpu", threads=1, drafter=drafter))
+    (result,) = run(engine, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
     assert "torch kernels" in ready.summary
     assert "C++ KERNELS ARE MISSING" in caplog.text
     assert f"Drafts are {'on' if drafts else 'off'}" in caplog.text

@@ -1,20 +1,21 @@
 import pytest
 
-from freetoken.kv_cache.page_pool import PagePool, Sequence
+from freetoken.kv_cache.page_pool import PagePool
+from freetoken.kv_cache.sequence import Sequence
 
 
 def compute(pool, tokens):
     """A sequence that has run, and how much of it was cached."""
     sequence = Sequence(tokens)
     assert pool.admit(sequence)
-    cached = sequence.computed
-    pool.advance(sequence, sequence.pending)
+    cached = sequence.num_computed_tokens
+    pool.commit(sequence, sequence.num_pending_tokens)
     return sequence, cached
 
 
 def cached_tokens(pool, tokens):
     sequence, cached = compute(pool, tokens)
-    pool.release(sequence)
+    pool.free(sequence)
     return cached
 
 
@@ -24,14 +25,14 @@ def test_running_sequences_share_full_pages_only():
     assert cached == 32
     assert first.pages[:2] == second.pages[:2]
     assert first.pages[2] != second.pages[2]
-    pool.release(first)
-    assert pool.held == 3
+    pool.free(first)
+    assert pool.num_used_pages == 3
 
 
 def test_the_last_token_is_always_computed():
     pool = PagePool(4)
     assert [cached_tokens(pool, [1] * 32) for _ in range(3)] == [0, 16, 16]
-    pool.check_empty()
+    pool.assert_no_leaks()
 
 
 def test_a_page_matches_only_after_the_same_prefix():
@@ -43,7 +44,7 @@ def test_a_page_matches_only_after_the_same_prefix():
 def test_a_page_whose_last_token_is_known_but_not_computed_is_not_shared():
     pool, sequence = PagePool(4), Sequence([1] * 16)
     pool.admit(sequence)
-    pool.advance(sequence, 15)
+    pool.commit(sequence, 15)
     assert cached_tokens(pool, [1] * 17) == 0
 
 
@@ -61,14 +62,14 @@ def test_a_refusal_changes_nothing():
     holder, _ = compute(pool, [2] * 5)
     assert not pool.admit(Sequence([1] * 33))
     assert not pool.grow(holder, 49)
-    assert (pool.held, pool.cached) == (1, 1)
+    assert (pool.num_used_pages, pool.num_evictable_pages) == (1, 1)
 
 
 def test_pages_of_rejected_drafts_come_back():
     pool = PagePool(4)
     sequence, _ = compute(pool, [1] * 10)
     pool.grow(sequence, 40)
-    pool.advance(sequence, 0)
-    assert pool.held == 1
+    pool.commit(sequence, 0)
+    assert pool.num_used_pages == 1
     with pytest.raises(AssertionError, match="leaked"):
-        pool.check_empty()
+        pool.assert_no_leaks()

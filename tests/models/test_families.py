@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from freetoken.models import families
 from freetoken.models.config_json import load_config
-from tests.support.engine import fix_costs, oracle, real_scheduler, request, run
+from tests.support.engine import fix_costs, oracle, real_engine, request, run
 from tests.support.models import FAMILIES, TINY_VOCAB, assert_generates_as_transformers, edit_json, save_tiny_llama
 
 PROMPT = list(range(3, 60))
@@ -34,8 +34,8 @@ VARIANTS = {
 
 
 def assert_matches_transformers(folder, kernels, prompt=PROMPT, tokens=20, **settings):
-    scheduler = real_scheduler(folder, kernels, dtype="float32", max_num_batched_tokens=25, **settings)
-    (result,) = run(scheduler, request(0, prompt, max_tokens=tokens, logprobs=5))
+    engine = real_engine(folder, kernels, dtype="float32", max_num_batched_tokens=25, **settings)
+    (result,) = run(engine, request(0, prompt, max_tokens=tokens, logprobs=5))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert_generates_as_transformers(model, prompt, result, tokens, 1e-4)
 
@@ -99,15 +99,15 @@ def test_a_text_model_is_served_without_its_vision_tower(tmp_path, cpu, whole, f
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(whole, **sizes), dtype=torch.float32).eval()
     model.save_pretrained(tmp_path)
     assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
-    (result,) = run(real_scheduler(tmp_path, cpu, dtype="float32"), request(0, PROMPT, max_tokens=9, logprobs=5))
+    (result,) = run(real_engine(tmp_path, cpu, dtype="float32"), request(0, PROMPT, max_tokens=9, logprobs=5))
     assert_generates_as_transformers(model, PROMPT, result, 9, 1e-4)
 
 
 def test_keys_that_a_family_or_its_weights_overrule_change_nothing(tmp_path, cpu):
     msg = request(0, PROMPT, max_tokens=3, logprobs=1)
-    expected = run(real_scheduler(save_tiny_llama(tmp_path, family="qwen2"), cpu), msg)
+    expected = run(real_engine(save_tiny_llama(tmp_path, family="qwen2"), cpu), msg)
     edit_json(tmp_path / "config.json", attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-    assert run(real_scheduler(tmp_path, cpu), msg) == expected
+    assert run(real_engine(tmp_path, cpu), msg) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,17 +119,17 @@ def test_no_drafter_batch_chunking_or_cache_hit_changes_a_bit(tmp_path, family):
         request(0, PROMPT, max_tokens=30, logprobs=3),
         request(1, [4, 5] * 9, max_tokens=60, logprobs=3, **sampled),
     ]
-    expected = [run(real_scheduler(folder), msg)[0] for msg in requests]
+    expected = [run(real_engine(folder), msg)[0] for msg in requests]
 
     draft = str(save_tiny_llama(tmp_path / "draft", family=family, **FAMILIES[family]))
     drafters = [{"drafter": "lookup"}, {"drafter": "self"}, {"drafter": "model", "draft_model": draft}]
-    schedulers = [fix_costs(real_scheduler(folder, draft_tokens=4, **each)) for each in drafters]
+    engines = [fix_costs(real_engine(folder, draft_tokens=4, **each)) for each in drafters]
     tight = {"max_num_batched_tokens": 11, "kv_cache_tokens": 112, "threads": 3}
-    schedulers.append(real_scheduler(folder, speculator=oracle(requests, expected, 0.7, 5, TINY_VOCAB), **tight))
-    for scheduler in schedulers:
-        assert run(scheduler, *requests) == expected
-        assert 0 < scheduler.totals.accepted < scheduler.totals.drafted
-    assert schedulers[-1].totals.preemptions
-    (again,) = run(schedulers[0], requests[0])
+    engines.append(real_engine(folder, speculator=oracle(requests, expected, 0.7, 5, TINY_VOCAB), **tight))
+    for engine in engines:
+        assert run(engine, *requests) == expected
+        assert 0 < engine.scheduler.totals.accepted < engine.scheduler.totals.drafted
+    assert engines[-1].scheduler.totals.preemptions
+    (again,) = run(engines[0], requests[0])
     assert again == expected[0]
     assert again.steps[0].cached_tokens

@@ -7,9 +7,9 @@ import torch
 
 from freetoken.errors import StartupError
 from freetoken.models.config_json import load_config
-from freetoken.models.generation import load_generation
+from freetoken.models.generation import load_generation_config
 from freetoken.models.rope import build_cos_sin_cache, read_rope
-from tests.support.engine import real_scheduler
+from tests.support.engine import real_engine
 from tests.support.models import edit_json as edit
 
 
@@ -21,7 +21,7 @@ def folder(tiny, tmp_path):
 def test_every_eos_id_of_the_checkpoint_counts(folder):
     edit(folder / "config.json", eos_token_id=0)
     edit(folder / "generation_config.json", eos_token_id=[7, 9, 10**6])
-    assert load_generation(folder, 131).eos_token_ids == {0, 7, 9}
+    assert load_generation_config(folder, 131).eos_token_ids == {0, 7, 9}
 
 
 def test_older_spellings_are_read(folder):
@@ -64,13 +64,13 @@ def test_rotations_do_not_depend_on_the_context_length():
 def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
     edit(folder / "config.json", **changes)
     with pytest.raises(StartupError, match=cause):
-        real_scheduler(folder)
+        real_engine(folder)
 
 
 def test_gguf_is_refused_by_name(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     with pytest.raises(StartupError, match="GGUF files, which are not supported"):
-        real_scheduler(tmp_path)
+        real_engine(tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -91,10 +91,10 @@ def test_loading_never_holds_two_copies_of_the_weights(smol):
 def test_a_truncated_or_missing_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-50])
     with pytest.raises(StartupError, match=name):
-        real_scheduler(folder)
+        real_engine(folder)
     (folder / name).unlink()
     with pytest.raises(StartupError, match=name):
-        real_scheduler(folder)
+        real_engine(folder)
 
 
 @pytest.mark.parametrize(
@@ -107,9 +107,9 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 )
 def test_limits_that_cannot_be_met_are_refused(tiny, settings, cause):
     with pytest.raises(StartupError, match=cause):
-        real_scheduler(tiny, **settings)
+        real_engine(tiny, **settings)
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(tiny, caplog):
-    assert real_scheduler(tiny, kv_cache_tokens=100).limits.context == 100
+    assert real_engine(tiny, kv_cache_tokens=100).scheduler.config.max_model_len == 100
     assert "context is cut from 256" in caplog.text

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from freetoken import LLM, Completion
+from freetoken.engine.core import EngineCore
+from freetoken.engine.request_state import RequestState
 from freetoken.errors import RequestError
-from freetoken.scheduler.request import Request
-from freetoken.scheduler.scheduler import Scheduler
 from tests.support.scripted import save_reciter
 from tests.support.templates import HERMES_CALL, template
 
@@ -85,7 +85,7 @@ def test_a_chat_has_its_reasoning_and_calls(tmp_path):
     ],
 )
 def test_bad_input_is_named_before_anything_runs(small, monkeypatch, prompts, options, kind, cause):
-    monkeypatch.delattr(Scheduler, "add")
+    monkeypatch.delattr(EngineCore, "add_request")
     with pytest.raises(kind, match=cause):
         small.generate(prompts, **options)
 
@@ -107,12 +107,12 @@ def test_so_are_bad_settings(tiny_bytes, settings, kind, cause):
 
 def test_a_choice_that_fails_keeps_its_text_and_spares_the_rest(small, monkeypatch):
     def verify(request, *args):
-        if request.params.seed == 13 and request.reply:
+        if request._params.seed == 13 and request._output_ids:
             raise RequestError("unlucky")
         return original(request, *args)
 
-    original = Request.verify
-    monkeypatch.setattr(Request, "verify", verify)
+    original = RequestState.verify
+    monkeypatch.setattr(RequestState, "verify", verify)
     replies = small.generate("a", n=3, seed=12, ignore_eos=True)
     assert [(each.finish_reason, each.error, len(each.token_ids)) for each in replies] == [
         ("length", None, 16),
@@ -122,19 +122,19 @@ def test_a_choice_that_fails_keeps_its_text_and_spares_the_rest(small, monkeypat
 
 
 def test_ctrl_c_ends_a_batch_and_the_next_one_runs(small, monkeypatch):
-    def step(scheduler):
-        steps.append(len(scheduler.running))
+    def step(engine):
+        steps.append(len(engine.scheduler.running))
         if len(steps) == 3:
             os.kill(os.getpid(), signal.SIGINT)
-        return original(scheduler)
+        return original(engine)
 
-    original, steps, expected = Scheduler.step, [], small.generate("a", seed=1)[0].token_ids
-    monkeypatch.setattr(Scheduler, "step", step)
+    original, steps, expected = EngineCore.step, [], small.generate("a", seed=1)[0].token_ids
+    monkeypatch.setattr(EngineCore, "step", step)
     with pytest.raises(KeyboardInterrupt):
         small.generate(["b"] * 500, max_tokens=200, ignore_eos=True)
     assert small.generate("a", seed=1)[0].token_ids == expected
     assert len(steps) < 5000
-    small._scheduler.pool.check_empty()
+    small._engine.scheduler.pool.assert_no_leaks()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

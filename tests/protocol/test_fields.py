@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from freetoken.message import Usage
-from freetoken.models.generation import load_generation
+from freetoken.models.generation import load_generation_config
 from freetoken.protocol.body import parse_body
 from freetoken.protocol.completions import CompletionBody
 from freetoken.protocol.usage import timings
@@ -27,7 +27,7 @@ def test_unset_values_come_from_the_generation_config(tiny, tmp_path, generation
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     request = parse_body(json.dumps({"prompt": "Hi"} | body).encode(), CompletionBody)
-    params = request.to_engine(load_generation(tmp_path, 131).sampling).params
+    params = request.to_engine(load_generation_config(tmp_path, 131).sampling_defaults).params
     assert (params.temperature, params.top_k, params.top_p, params.repetition_penalty) == expected
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, SynthIDTextWatermarkingConfig
 
-from tests.support.engine import real_scheduler, request, run
+from tests.support.engine import real_engine, request, run
 from tests.support.models import TINY_VOCAB, WATERMARK, in_transformers, save_watermark
 
 PAD = 7  # after a reply that has ended
@@ -20,8 +20,8 @@ CASES = {
 }
 
 
-def unprocessed(scheduler, prompts, length):
-    return run(scheduler, *(request(uid, each, max_tokens=length) for uid, each in enumerate(prompts)))
+def unprocessed(engine, prompts, length):
+    return run(engine, *(request(uid, each, max_tokens=length) for uid, each in enumerate(prompts)))
 
 
 @pytest.fixture(scope="module", params=["tiny", "smol"])
@@ -36,18 +36,21 @@ def subject(request, tmp_path_factory):
         prompts, length = [(ids * 2)[-25:] for ids in AutoTokenizer.from_pretrained(folder)(texts).input_ids], 24
     settings = {"dtype": "float32", "drafter": "lookup", "draft_tokens": 3}
     marks = {False: None, True: save_watermark(tmp_path_factory.mktemp("mark"))}
-    schedulers = {marked: real_scheduler(folder, watermark=path, **settings) for marked, path in marks.items()}
-    bare = unprocessed(schedulers[False], prompts, length)
-    return in_transformers(folder), schedulers, prompts, length, bare
+    engines = {marked: real_engine(folder, watermark=path, **settings) for marked, path in marks.items()}
+    bare = unprocessed(engines[False], prompts, length)
+    return in_transformers(folder), engines, prompts, length, bare
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_greedy_tokens_equal_transformers(subject, case):
-    (model, schedulers, prompts, length, bare), controls = subject, dict(CASES[case])
+    (model, engines, prompts, length, bare), controls = subject, dict(CASES[case])
     marked, negative = controls.pop("marked", False), controls.pop("negative", None)
-    twins = [(negative or prompt[-1:]) if "guidance_scale" in controls else [] for prompt in prompts]
-    requests = [request(uid, prompts[uid], twin, max_tokens=length, **controls) for uid, twin in enumerate(twins)]
-    results = run(schedulers[marked], *requests)
+    negatives = [(negative or prompt[-1:]) if "guidance_scale" in controls else [] for prompt in prompts]
+    requests = [
+        request(uid, prompts[uid], negative_ids, max_tokens=length, **controls)
+        for uid, negative_ids in enumerate(negatives)
+    ]
+    results = run(engines[marked], *requests)
 
     expected = model.generate(
         torch.tensor(prompts),
@@ -67,8 +70,8 @@ def test_greedy_tokens_equal_transformers(subject, case):
 
 
 def test_prompt_logprobs_equal_transformers(subject):
-    model, schedulers, (prompt, *_), *_ = subject
-    (result,) = run(schedulers[False], request(0, prompt, max_tokens=0, logprobs=1, prompt_logprobs=True))
+    model, engines, (prompt, *_), *_ = subject
+    (result,) = run(engines[False], request(0, prompt, max_tokens=0, logprobs=1, prompt_logprobs=True))
     expected = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
     assert [each.chosen for each in result.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
     assert (result.tokens, result.finish_reason) == ([], "length")

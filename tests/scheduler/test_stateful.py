@@ -1,100 +1,142 @@
-"""Arrivals, aborts, expiries, preemptions and drafts of any quality, in any order, in a tiny pool."""
+"""Arrivals, aborts, timeouts, failures, preemptions and drafts of any quality, in any order, in a tiny pool.
+
+The state machine runs in a process that cannot import torch.
+"""
 
 import random
+import subprocess
+import sys
 import time
 from collections import Counter
-from functools import cache
+from pathlib import Path
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from freetoken.kv_cache.page_pool import pages_for
+from freetoken.kv_cache.sequence import pages_for
 from freetoken.message import ErrorMsg
-from tests.support.engine import drafting, real_scheduler, request, run
-from tests.support.models import TINY_VOCAB
+from tests.support.fake_executor import VOCAB_SIZE, fake_engine, next_token, true_output
+from tests.support.requests import Result, request
+
+EVENTS = Counter()
 
 
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(tiny):
-    seen = Counter()
-
-    def message(uid, token, length, wanted, guided):
-        guidance = {"negative": [7, 8], "guidance_scale": 1.5} if guided else {}
-        return request(uid, [token] * length, max_tokens=wanted, temperature=1.0, seed=token, **guidance)
-
-    @cache
-    def truth(*shape):
-        return run(real_scheduler(tiny), message(0, *shape))[0].tokens
-
-    class Machine(RuleBasedStateMachine):
-        @initialize(rows=st.integers(2, 24), seats=st.integers(1, 5), seed=st.integers(0, 99))
-        def start(self, rows, seats, seed):
-            self.random, self.shapes, self.tokens, self.endings = random.Random(seed), [], [], {}
-            limits = {"kv_cache_tokens": 96, "max_num_batched_tokens": rows, "max_num_seqs": seats}
-            self.scheduler = real_scheduler(tiny, None, drafting(self.guess), **limits)
-
-        def guess(self, query):
-            if self.random.random() < 0.03:
-                raise RuntimeError
-            right = truth(*self.shapes[query.uid])[len(query.tokens) - query.prompt_length :]
-            noise = [self.random.randrange(TINY_VOCAB) for _ in range(self.random.randrange(40))]
-            return right[: self.random.randrange(4)] + noise
-
-        def take(self, messages):
-            for msg in messages:
-                assert msg.uid not in self.endings
-                if isinstance(msg, ErrorMsg):
-                    self.endings[msg.uid] = msg.code
-                else:
-                    self.tokens[msg.uid] += msg.token_ids
-                    self.endings |= {msg.uid: msg.finish_reason} if msg.finished else {}
-
-        @rule(
-            token=st.integers(1, 3),
-            length=st.sampled_from([1, 15, 16, 17, 33]),
-            wanted=st.sampled_from([1, 9, 20]),
-            guided=st.booleans(),
-            copies=st.integers(1, 3),
+class SchedulerMachine(RuleBasedStateMachine):
+    @initialize(token_budget=st.integers(2, 24), slots=st.integers(1, 5), seed=st.integers(0, 99))
+    def start(self, token_budget, slots, seed):
+        self.random = random.Random(seed)
+        self.requests = []
+        self.results = []
+        self.engine = fake_engine(
+            self.propose, max_model_len=96, num_pages=6, max_num_batched_tokens=token_budget, max_num_seqs=slots
         )
-        def arrive(self, token, length, wanted, guided, copies):
-            for _ in range(copies):
-                self.shapes.append((token, length, wanted, guided))
-                self.tokens.append([])
-                self.take(self.scheduler.add(message(len(self.shapes) - 1, *self.shapes[-1])))
 
-        @rule(count=st.integers(1, 12))
-        def step(self, count):
-            for _ in range(count):
-                self.take(self.scheduler.step() if self.scheduler.busy else [])
-                self.pages_are_those_of_running_requests()
+    def propose(self, msg, output):
+        right = true_output(msg, len(output) + self.random.randrange(4))[len(output) :]
+        return right + self.random.choices(range(VOCAB_SIZE), k=self.random.randrange(40))
 
-        @rule(back=st.integers(1, 6))
-        def abort(self, back):
-            self.take(self.scheduler.abort(len(self.shapes) - back))
+    def receive(self, messages):
+        for msg in messages:
+            result = self.results[msg.uid]
+            if isinstance(msg, ErrorMsg):
+                assert result.finish_reason is None
+                result.finish_reason = msg.code
+            else:
+                result.add(msg)
 
-        @rule(luck=st.integers(0, 3))
-        def expire(self, luck):
-            self.take(self.scheduler.expire(time.monotonic()) if luck == 3 else [])
+    @rule(
+        first_token=st.integers(1, 3),
+        length=st.sampled_from([1, 15, 16, 17, 33]),
+        max_tokens=st.sampled_from([0, 1, 9, 20]),
+        guided=st.booleans(),
+        scored=st.booleans(),
+        salt=st.sampled_from(["", "other"]),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, first_token, length, max_tokens, guided, scored, salt, copies):
+        prompt = range(first_token, first_token + length)
+        negative = [7, 8] if guided else []
+        params = {"max_tokens": max_tokens, "prompt_logprobs": scored, "cache_salt": salt, "stop_token_ids": [0]}
+        for _ in range(copies):
+            self.requests.append(request(len(self.requests), prompt, negative, **params))
+            self.results.append(Result())
+            self.receive(self.engine.add_request(self.requests[-1]))
 
-        @invariant()
-        def pages_are_those_of_running_requests(self):
-            running = [sequence for each in self.scheduler.running for sequence in each.sequences]
-            assert len({page for sequence in running for page in sequence.pages}) == self.scheduler.pool.held
-            assert all(pages_for(each.computed) <= len(each.pages) <= pages_for(len(each.tokens)) for each in running)
-            assert not any(sequence.pages for each in self.scheduler.waiting.values() for sequence in each.sequences)
-
-        def teardown(self):
-            if not hasattr(self, "scheduler"):
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        config = self.engine.scheduler.config
+        for _ in range(count):
+            if not self.engine.has_unfinished_requests:
                 return
-            self.step(3000)
-            self.scheduler.pool.check_empty()
-            assert sorted(self.endings) == list(range(len(self.shapes)))
-            for uid, (shape, tokens) in enumerate(zip(self.shapes, self.tokens, strict=True)):
-                assert tokens == truth(*shape)[: None if self.endings[uid] == "length" else len(tokens)]
-            totals = vars(self).pop("scheduler").totals  # hypothesis keeps machines until Python exits
-            seen.update(self.endings.values())
-            seen.update(preempted=totals.preemptions, accepted=totals.accepted, threw=totals.drafter_failures)
-            seen.update(rejected=totals.drafted - totals.accepted)
+            self.receive(self.engine.step())
+            assert sum(self.engine.executor.rows[-1]) <= config.max_num_batched_tokens
+            assert len(self.engine.scheduler.running) <= config.max_num_seqs
+            self.only_running_requests_hold_pages()
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=50, stateful_step_count=25))
-    assert set(+seen) == {"length", "abort", "queue_timeout", "preempted", "accepted", "rejected", "threw"}
+    @rule(back=st.integers(1, 6))
+    def abort(self, back):
+        self.receive(self.engine.abort_request(len(self.requests) - back))
+
+    @rule(back=st.integers(1, 12))
+    def fail(self, back):
+        self.engine.executor.failing_uids.add(len(self.requests) - back)
+
+    @rule(back=st.integers(1, 6))
+    def wait_for_a_grammar(self, back):
+        self.engine.executor.blocked_uids = {len(self.requests) - back}
+
+    @rule(luck=st.integers(0, 3))
+    def time_out(self, luck):
+        if luck == 3:
+            self.receive(self.engine.expire_requests(time.monotonic()))
+
+    @invariant()
+    def only_running_requests_hold_pages(self):
+        scheduler = self.engine.scheduler
+        running = [sequence for each in scheduler.running for sequence in each.sequences]
+        assert len({page for sequence in running for page in sequence.pages}) == scheduler.pool.num_used_pages
+        for sequence in running:
+            assert pages_for(sequence.num_computed_tokens) <= len(sequence.pages) <= pages_for(len(sequence.token_ids))
+        assert not any(sequence.pages for each in scheduler.waiting.values() for sequence in each.sequences)
+        assert self.engine.executor.requests.keys() == scheduler.requests.keys()
+
+    def teardown(self):
+        if not hasattr(self, "engine"):
+            return
+        self.engine.executor.blocked_uids = set()
+        self.step(3000)
+        self.engine.scheduler.pool.assert_no_leaks()
+        for msg, result in zip(self.requests, self.results, strict=True):
+            assert_is_right(msg, result)
+            EVENTS[result.finish_reason] += 1
+            EVENTS["cache hit"] += any(step.cached_tokens for step in result.steps)
+            EVENTS["scored"] += len(result.prompt_logprobs)
+        totals = self.engine.scheduler.totals
+        EVENTS.update(preempted=totals.preemptions, accepted=totals.accepted, rejected=totals.drafted - totals.accepted)
+        EVENTS["page copy"] += sum(len(plan.page_copies) for plan in self.engine.executor.plans)
+
+
+def assert_is_right(msg, result):
+    assert result.finish_reason is not None
+    expected = true_output(msg, msg.params.max_tokens)
+    if result.finish_reason not in ("stop", "length"):
+        assert result.tokens == expected[: len(result.tokens)]
+        return
+    assert result.tokens == expected
+    assert (result.finish_reason == "stop") == (expected[-1:] == [0])
+    scored_lengths = range(1, len(msg.prompt_ids)) if msg.params.prompt_logprobs else []
+    assert [each.chosen for each in result.prompt_logprobs] == [next_token(msg.prompt_ids[:n]) for n in scored_lengths]
+
+
+def run_machine():
+    options = settings(max_examples=200, stateful_step_count=25, deadline=None, derandomize=True)
+    run_state_machine_as_test(SchedulerMachine, settings=options)
+    endings = {"stop", "length", "abort", "queue_timeout", "model_failed"}
+    assert set(+EVENTS) == endings | {"preempted", "accepted", "rejected", "cache hit", "page copy", "scored"}, EVENTS
+
+
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back():
+    code = "import sys; sys.modules['torch'] = None; from tests.scheduler.test_stateful import *; run_machine()"
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -2,56 +2,63 @@ import random
 
 import pytest
 
-from freetoken.engine.model_runner import Span
-from freetoken.speculative.cost_model import Load, Pace, StepCost
+from freetoken.kv_cache.sequence import TokenSpan
+from freetoken.speculative.cost_model import CostModel, MachineSpeed, Workload
 
 
 def test_costs_are_interpolated_and_never_fall():
-    cost = StepCost({1: 10, 4: 11, 8: 16})
-    assert [cost(Load(rows)) for rows in (0, 1, 6, 8, 32, 200)] == pytest.approx([0, 10, 13.5, 16, 64, 400])
-    assert StepCost({1: 12, 4: 9})(Load(1)) == 9
+    cost = CostModel({1: 10, 4: 11, 8: 16})
+    assert [cost.seconds(Workload(rows)) for rows in (0, 1, 6, 8, 32, 200)] == pytest.approx([0, 10, 13.5, 16, 64, 400])
+    assert CostModel({1: 12, 4: 9}).seconds(Workload(1)) == 9
 
 
 def test_a_sequence_reads_its_keys_once_and_every_row_meets_them():
-    load = Load.of([Span([0] * 3, 100, [], 3), Span([0], 50, [], 1)])
-    assert load == Load(4, 150, 350)
-    assert StepCost({4: 1}, per_key=0.1, per_pair=0.01)(load) == pytest.approx(1 + 15 + 3.5)
+    workload = Workload.of_spans([TokenSpan([0] * 3, 100, [], 3), TokenSpan([0], 50, [], 1)])
+    assert workload == Workload(4, 150, 350)
+    assert CostModel({4: 1}, per_key=0.1, per_pair=0.01).seconds(workload) == pytest.approx(1 + 15 + 3.5)
 
 
 class Machine:
     def __init__(self):
         self.now = 0.0
-        self.pace = Pace(lambda: self.now)
+        self.speed = MachineSpeed(lambda: self.now)
 
-    def run(self, cost, load, seconds):
-        with cost.timing(load):
+    def run(self, cost, workload, seconds):
+        with cost.measure(workload):
             self.now += seconds
 
 
 def test_wrong_first_timings_are_corrected_in_use():
-    machine, loads = Machine(), [Load.at(position, rows) for position in (10, 3000) for rows in (1, 3, 4, 6, 8)]
-    cost = StepCost({1: 10, 4: 25, 8: 26}, 0.0003, 0.002, machine.pace, anchor=True)
+    machine, workloads = (
+        Machine(),
+        [Workload.of_rows(position, rows) for position in (10, 3000) for rows in (1, 3, 4, 6, 8)],
+    )
+    cost = CostModel({1: 10, 4: 25, 8: 26}, 0.0003, 0.002, machine.speed, is_anchor=True)
 
-    def truth(load):
-        return max(10, 2.5 * load.rows) + 0.001 * load.keys + 0.001 * load.pairs
+    def truth(workload):
+        return max(10, 2.5 * workload.num_rows) + 0.001 * workload.num_keys + 0.001 * workload.num_pairs
 
-    for load in loads * 300:
-        machine.run(cost, load, truth(load))
-    assert [cost(load) * machine.pace.factor for load in loads] == pytest.approx(list(map(truth, loads)), rel=0.1)
+    for workload in workloads * 300:
+        machine.run(cost, workload, truth(workload))
+    assert [cost.seconds(workload) * machine.speed.slowdown for workload in workloads] == pytest.approx(
+        list(map(truth, workloads)), rel=0.1
+    )
 
 
 def test_a_slow_spell_or_a_stall_does_not_make_one_model_look_dear():
     machine = Machine()
-    used, idle = StepCost({1: 10}, pace=machine.pace, anchor=True), StepCost({1: 3}, pace=machine.pace)
+    used, idle = CostModel({1: 10}, machine=machine.speed, is_anchor=True), CostModel({1: 3}, machine=machine.speed)
     for seconds in [20] * 50 + [10] * 50 + [5000] + [10] * 50:
-        machine.run(used, Load(1), seconds)
-        assert used(Load(1)) / idle(Load(1)) == pytest.approx(10 / 3, rel=0.2)
+        machine.run(used, Workload(1), seconds)
+        assert used.seconds(Workload(1)) / idle.seconds(Workload(1)) == pytest.approx(10 / 3, rel=0.2)
 
 
 @pytest.mark.parametrize("traffic", [(2, 3, 4, 5), (1, 1, 1, 2, 4), (16, 32)], ids=str)
 def test_noise_does_not_make_the_costs_drift(traffic):
-    machine, rng, truth = Machine(), random.Random(0), StepCost({1: 10, 4: 10, 8: 20})
-    cost = StepCost({1: 10, 4: 10, 8: 20}, pace=machine.pace, anchor=True)
+    machine, rng, truth = Machine(), random.Random(0), CostModel({1: 10, 4: 10, 8: 20})
+    cost = CostModel({1: 10, 4: 10, 8: 20}, machine=machine.speed, is_anchor=True)
     for rows in rng.choices(traffic, k=40_000):
-        machine.run(cost, Load(rows), truth(Load(rows)) * rng.lognormvariate(0, 0.1))
-    assert [cost(Load(rows)) / truth(Load(rows)) for rows in traffic] == pytest.approx([1] * len(traffic), abs=0.2)
+        machine.run(cost, Workload(rows), truth.seconds(Workload(rows)) * rng.lognormvariate(0, 0.1))
+    assert [cost.seconds(Workload(rows)) / truth.seconds(Workload(rows)) for rows in traffic] == pytest.approx(
+        [1] * len(traffic), abs=0.2
+    )

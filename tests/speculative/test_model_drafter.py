@@ -8,18 +8,20 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.settings import EngineSettings
-from freetoken.speculative.cost_model import Pace, StepCost
+from freetoken.speculative.cost_model import CostModel, MachineSpeed
 from tests.engine.test_controls import controls, prompts
-from tests.support.engine import each_alone, fix_costs, real_scheduler, request, run
+from tests.support.engine import each_alone, fix_costs, real_engine, request, run
 from tests.support.models import save_tiny_llama, save_watermark
 
 
-def recorded(scheduler):
+def recorded(engine):
     """The spans of each pass of the draft model."""
-    drafter, model, passes = scheduler.speculator.model, scheduler.speculator.model.model, []
-    drafter.model = lambda spans: passes.append(spans) or model(spans)
+    drafter = engine.executor.speculator.model_drafter
+    forward = drafter.forward
+    passes = []
+    drafter.forward = lambda spans: passes.append(spans) or forward(spans)
     return passes
 
 
@@ -44,11 +46,12 @@ def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
     expected = each_alone(folder, watermark, requests)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
-    scheduler = real_scheduler(folder, watermark=watermark, **drafting, **limits)
-    results = run(fix_costs(scheduler), *requests)
+    engine = real_engine(folder, watermark=watermark, **drafting, **limits)
+    results = run(fix_costs(engine), *requests)
     assert results == expected
-    assert run(scheduler, *requests) == expected  # now from the prefix caches and the store of replies
-    scheduler.speculator.model.cache.pool.check_empty()
+    assert run(engine, *requests) == expected  # now from the prefix caches and the store of replies
+    if drafting["draft_model"]:
+        engine.executor.speculator.model_drafter.cache.pool.assert_no_leaks()
     seen += results
 
 
@@ -72,26 +75,26 @@ def test_no_drafter_changes_an_answer_under_any_controls(tiny_bytes, cousin, tmp
 def test_a_near_copy_is_mostly_right_even_when_sampling(tiny, drafter, temperature):
     """Samples with noise of their own would seldom agree, and nor would a model that read stale keys."""
     draft_model = str(tiny) if drafter == "model" else None
-    scheduler = real_scheduler(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=3)
+    engine = real_engine(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=3)
     requests = [request(n, range(n, 40), temperature=temperature, seed=n, max_tokens=100) for n in range(4)]
-    assert acceptance(run(scheduler, *requests)) > 0.8
+    assert acceptance(run(engine, *requests)) > 0.8
 
 
 def test_a_self_draft_needs_no_prefill_and_requests_share_its_passes(tiny):
-    scheduler = real_scheduler(tiny, drafter="self", draft_tokens=2)
-    passes = recorded(scheduler)
-    run(scheduler, *(request(n, [n] * 50, max_tokens=9) for n in range(3)))
-    assert [[(span.start, len(span.tokens)) for span in spans] for spans in passes[:2]] == [
+    engine = real_engine(tiny, drafter="self", draft_tokens=2)
+    passes = recorded(engine)
+    run(engine, *(request(n, [n] * 50, max_tokens=9) for n in range(3)))
+    assert [[(span.start, len(span.token_ids)) for span in spans] for spans in passes[:2]] == [
         [(50, 1)] * 3,
         [(51, 1)] * 3,
     ]
 
 
 def test_a_draft_model_catches_up_in_chunks_and_then_keeps_its_keys(tiny):
-    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tiny), draft_tokens=3, max_num_batched_tokens=32)
-    passes = recorded(scheduler)
-    (result,) = run(scheduler, request(0, range(80), max_tokens=60))
-    rows = [len(span.tokens) for (span,) in passes]
+    engine = real_engine(tiny, drafter="model", draft_model=str(tiny), draft_tokens=3, max_num_batched_tokens=32)
+    passes = recorded(engine)
+    (result,) = run(engine, request(0, range(80), max_tokens=60))
+    rows = [len(span.token_ids) for (span,) in passes]
     assert rows[:3] == [32, 32, 19]
     assert set(rows[3:]) == {1, 2}
     assert result.accepted > 30
@@ -103,48 +106,51 @@ def test_a_draft_model_catches_up_in_chunks_and_then_keeps_its_keys(tiny):
     ids=["too slow", "too far behind", "near", "time to catch up"],
 )
 def test_a_draft_model_computes_nothing_until_that_pays(tiny, draft_cost, prompt, max_tokens, used):
-    scheduler = fix_costs(real_scheduler(tiny, drafter="model", draft_model=str(tiny)), draft=draft_cost)
-    passes = recorded(scheduler)
-    (result,) = run(scheduler, request(0, [3] * prompt, max_tokens=max_tokens))
+    engine = fix_costs(real_engine(tiny, drafter="model", draft_model=str(tiny)), draft=draft_cost)
+    passes = recorded(engine)
+    (result,) = run(engine, request(0, [3] * prompt, max_tokens=max_tokens))
     assert bool(passes) == bool(result.accepted) == used
 
 
 def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(tiny, tmp_path):
     stranger = save_tiny_llama(tmp_path, hidden_size=48)
-    scheduler = fix_costs(real_scheduler(tiny, drafter="model", draft_model=str(stranger)), draft={4: 8})
-    passes = recorded(scheduler)
-    run(scheduler, request(0, range(9), max_tokens=200))
+    engine = fix_costs(real_engine(tiny, drafter="model", draft_model=str(stranger)), draft={4: 8})
+    passes = recorded(engine)
+    run(engine, request(0, range(9), max_tokens=200))
     assert 0 < len(passes) < 70
 
 
 @pytest.mark.parametrize("drafter", ["self", "model"])
 def test_a_model_that_was_timed_too_slow_is_found_out_in_use(tiny, drafter):
-    scheduler = real_scheduler(tiny, drafter=drafter, draft_model=str(tiny) if drafter == "model" else None)
-    speculator, target, passes, steps = scheduler.speculator, scheduler._model.__call__, recorded(scheduler), []
-    pace = Pace(lambda: 20.0 * len(steps) + 4.0 * len(passes))
-    scheduler._model = lambda spans: steps.append(spans) or target(spans)
-    speculator.planner.cost = StepCost({8: 20}, pace=pace, anchor=True)
-    speculator.model.cost = StepCost({8: 22}, pace=pace)
+    engine = real_engine(tiny, drafter=drafter, draft_model=str(tiny) if drafter == "model" else None)
+    speculator = engine.executor.speculator
+    target = engine.executor.runner.forward
+    passes = recorded(engine)
+    steps = []
+    speed = MachineSpeed(lambda: 20.0 * len(steps) + 4.0 * len(passes))
+    engine.executor.runner.forward = lambda spans: steps.append(spans) or target(spans)
+    speculator.planner.target_cost = CostModel({8: 20}, machine=speed, is_anchor=True)
+    speculator.model_drafter.cost = CostModel({8: 22}, machine=speed)
     msg = request(0, [1], temperature=1, seed=0, max_tokens=250)
-    results = [run(scheduler, msg)[0] for _ in range(8)]
-    assert results == run(real_scheduler(tiny), msg) * 8
+    results = [run(engine, msg)[0] for _ in range(8)]
+    assert results == run(real_engine(tiny), msg) * 8
     assert results[0].accepted <= 1 < 100 < results[-1].accepted
 
 
 def test_the_copy_that_auto_makes_takes_nothing_from_the_context(tiny, cpu, monkeypatch):
     monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: 350_000)
-    plain, auto = (build_scheduler(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
-    assert auto.speculator.model
-    assert auto.limits == plain.limits
+    plain, auto = (build_engine(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
+    assert auto.executor.speculator.model_drafter
+    assert auto.scheduler.config == plain.scheduler.config
 
 
 def test_one_pass_settles_several_tokens_that_a_cheap_drafter_guessed(tiny):
-    (plain,) = run(real_scheduler(tiny), request(0, range(20), max_tokens=60))
-    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tiny), draft_tokens=8)
-    passes = recorded(scheduler)
-    assert run(scheduler, request(0, range(20), max_tokens=60)) == [plain]
+    (plain,) = run(real_engine(tiny), request(0, range(20), max_tokens=60))
+    engine = real_engine(tiny, drafter="model", draft_model=str(tiny), draft_tokens=8)
+    passes = recorded(engine)
+    assert run(engine, request(0, range(20), max_tokens=60)) == [plain]
     unaided = len(passes)
-    assert run(scheduler, request(0, range(20), prediction=plain.tokens, max_tokens=60)) == [plain]
+    assert run(engine, request(0, range(20), prediction=plain.tokens, max_tokens=60)) == [plain]
     assert len(passes) - unaided < unaided / 2
 
 
@@ -158,16 +164,16 @@ def resized(folder, to, size):
 @pytest.mark.parametrize("size", [120, 160])
 def test_a_vocabulary_padded_to_another_size_works(tiny, tmp_path, size):
     requests = [request(0, range(100, 131), temperature=1, seed=1, max_tokens=80, logit_bias={130: 2})]
-    scheduler = real_scheduler(tiny, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
-    results = run(scheduler, *requests)
-    assert results == run(real_scheduler(tiny), *requests)
+    engine = real_engine(tiny, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
+    results = run(engine, *requests)
+    assert results == run(real_engine(tiny), *requests)
     assert 0 < acceptance(results) < 1
 
 
 def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
     short = str(save_tiny_llama(tmp_path, max_position_embeddings=40))
     (result,) = run(
-        real_scheduler(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99)
+        real_engine(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99)
     )
     assert 20 < result.accepted < 40
     assert len(result.tokens) == 99
@@ -178,9 +184,9 @@ def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
     save_file(
         weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors"
     )
-    scheduler = real_scheduler(tiny, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
-    passes, msg = recorded(scheduler), request(0, [1], max_tokens=9)
-    assert run(scheduler, msg) == run(real_scheduler(tiny), msg)
+    engine = real_engine(tiny, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
+    passes, msg = recorded(engine), request(0, [1], max_tokens=9)
+    assert run(engine, msg) == run(real_engine(tiny), msg)
     assert passes
 
 
@@ -200,6 +206,6 @@ def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, cap
     monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: free)
     flags = flags | ({"draft_model": str(tiny)} if "draft_model" in flags else {})
     with caplog.at_level(logging.WARNING):
-        _, ready = build_scheduler(EngineSettings(model=str(tiny), kv_cache_tokens=256, **flags), cpu)
+        _, ready = build_engine(EngineSettings(model=str(tiny), kv_cache_tokens=256, **flags), cpu)
     assert f"drafter {chosen}," in ready.summary
     assert ("Self-drafting is off" in caplog.text) == (free < 10**9)

@@ -1,8 +1,8 @@
 import pytest
 
 from freetoken.speculative.prediction import PredictionDrafter
-from tests.support.drafts import guessed, query
-from tests.support.engine import real_scheduler, request, run
+from tests.support.drafts import draft_request, proposed
+from tests.support.engine import real_engine, request, run
 
 TEXT = tuple(range(100, 140))
 
@@ -10,9 +10,12 @@ TEXT = tuple(range(100, 140))
 def after(reply, prediction=TEXT, draft=()):
     """The same whether the reply came at once or token by token."""
     at_once, stepwise = PredictionDrafter(), PredictionDrafter()
-    queries = [query([1, 2, *reply[:end]], prompt_length=2, prediction=prediction) for end in range(len(reply) + 1)]
-    guesses = [guessed(stepwise, each, draft) for each in queries]
-    assert guesses[-1] == guessed(at_once, queries[-1], draft)
+    requests = [
+        draft_request([1, 2, *reply[:end]], num_prompt_tokens=2, prediction_ids=prediction)
+        for end in range(len(reply) + 1)
+    ]
+    guesses = [proposed(stepwise, each, draft) for each in requests]
+    assert guesses[-1] == proposed(at_once, requests[-1], draft)
     return guesses[-1]
 
 
@@ -49,9 +52,9 @@ def test_without_a_prediction_it_has_no_guess():
 
 def test_an_edited_prediction_saves_most_steps_and_changes_nothing(tiny):
     options = {"temperature": 2, "seed": 0, "max_tokens": 100, "logprobs": 1}
-    (unaided,) = run(real_scheduler(tiny, drafter="lookup", draft_tokens=16), request(0, [1], **options))
+    (unaided,) = run(real_engine(tiny, drafter="lookup", draft_tokens=16), request(0, [1], **options))
     edited = [*unaided.tokens[:30], 5, 5, 5, *unaided.tokens[30:60], *unaided.tokens[70:]]
-    (result,) = run(real_scheduler(tiny, drafter="lookup", draft_tokens=16), request(0, [1], (), edited, **options))
+    (result,) = run(real_engine(tiny, drafter="lookup", draft_tokens=16), request(0, [1], (), edited, **options))
     assert result == unaided
     assert len(result.steps) < 25 < 90 < len(unaided.steps)
     assert result.rejected

@@ -1,19 +1,19 @@
-"""The scheduler's own walk, against a target whose tokens are scripted."""
+"""Verification in the engine, against a target whose tokens are scripted."""
 
 import pytest
 
-from tests.support.engine import drafting, request, run, scripted_scheduler
+from tests.support.engine import drafting, request, run, scripted_engine
 
 PROMPT, FIRST, EOS = [10, 11], 12, 6
 
 
 def verify(cpu, draft, targets, **params):
     """The message of the one step that carries `draft`, and the whole result."""
-    speculator = drafting(lambda query: draft if list(query.tokens) == [*PROMPT, FIRST] else [])
-    scheduler, model = scripted_scheduler(cpu, [*PROMPT, FIRST, *targets], speculator, eos=[EOS])
-    (result,) = run(scheduler, request(0, PROMPT, **{"max_tokens": 9} | params))
+    speculator = drafting(lambda draft_request: draft if list(draft_request.token_ids) == [*PROMPT, FIRST] else [])
+    engine, model = scripted_engine(cpu, [*PROMPT, FIRST, *targets], speculator, eos=[EOS])
+    (result,) = run(engine, request(0, PROMPT, **{"max_tokens": 9} | params))
     assert result.steps[0].token_ids == [FIRST]
-    assert model.batches[1][0].tokens == [FIRST, *draft[: result.steps[1].drafted]]
+    assert model.batches[1][0].token_ids == [FIRST, *draft[: result.steps[1].drafted]]
     return result.steps[1], result
 
 
@@ -30,7 +30,7 @@ def verify(cpu, draft, targets, **params):
     ],
 )
 def test_a_step_emits_the_accepted_tokens_and_then_the_replacement(cpu, draft, accepted, replacement, output):
-    # Past the replacement the target agrees with the draft again, which must not tempt the walk.
+    # Past the replacement the target agrees with the draft again, which must not count.
     targets = [*draft[:accepted], replacement, *draft[accepted + 1 :]]
     step, result = verify(cpu, draft, targets)
     assert step.token_ids == output
@@ -45,7 +45,7 @@ def test_eos_inside_an_accepted_draft_ends_the_step(cpu):
     assert (step.token_ids, step.finish_reason) == ([1, EOS], "stop")
 
 
-def test_ignore_eos_walks_on_but_stop_tokens_still_count(cpu):
+def test_ignore_eos_goes_on_but_stop_tokens_still_count(cpu):
     step, _ = verify(cpu, [EOS, 3, 4], [EOS, 3, 4, 5], ignore_eos=True, stop_token_ids=[4])
     assert (step.token_ids, step.finish_reason) == ([EOS, 3, 4], "stop")
 

@@ -2,13 +2,13 @@
 
 from itertools import islice
 
-from freetoken.kv_cache.page_pool import Sequence
-from freetoken.speculative.drafter import Query
+from freetoken.speculative.drafter import DraftRequest
 
 
-def query(tokens, uid=0, salt="", **fields):
-    return Query(uid, Sequence(tokens, salt), **{"prompt_length": 0, "room": 99, "choice": None} | fields)
+def draft_request(token_ids, uid=0, **fields):
+    defaults = {"num_prompt_tokens": 0, "num_remaining_tokens": 99, "max_draft_tokens": 32, "prepare_row": None}
+    return DraftRequest(uid=uid, token_ids=token_ids, **defaults | fields)
 
 
-def guessed(drafter, asked, draft=(), limit=3):
-    return [guess.token for guess in islice(drafter.guess(asked, list(draft)), limit)]
+def proposed(drafter, request, draft=(), limit=3):
+    return [each.token for each in islice(drafter.propose(request, list(draft)), limit)]

@@ -1,140 +1,117 @@
-"""Driving a scheduler without sockets."""
+"""Engines for tests, with a real model or a scripted one, and drafters whose quality a test sets."""
 
 import random
 import uuid
-from collections import defaultdict
-from dataclasses import dataclass, field
 from functools import cache
 
 import torch
 from msgspec.structs import replace
 
-from freetoken.engine.build import build_scheduler
-from freetoken.message import GenerateMsg, SamplingParams
-from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.scheduler import Limits, Scheduler
-from freetoken.settings import EngineSettings
-from freetoken.speculative.cost_model import StepCost
-from freetoken.speculative.drafter import Guess
+from freetoken.engine.build import build_engine
+from freetoken.engine.core import EngineCore
+from freetoken.engine.executor import Executor
+from freetoken.sampling.sampler import SamplingContext
+from freetoken.scheduler.config import SchedulerConfig
+from freetoken.scheduler.scheduler import Scheduler
+from freetoken.settings import MAX_DRAFT_TOKENS, EngineSettings
+from freetoken.speculative.cost_model import CostModel
+from freetoken.speculative.drafter import DraftToken
 from freetoken.speculative.speculator import Speculator
+from tests.support.requests import request, run
+
+__all__ = ["request", "run"]
 
 
-@dataclass
-class Result:
-    """Equal results have the same tokens and the same logprobs, to the last bit."""
-
-    tokens: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)
-    prompt_logprobs: list = field(default_factory=list)
-    finish_reason: str | None = None
-    steps: list = field(default_factory=list, compare=False)
-
-    @property
-    def accepted(self):
-        return sum(len(step.token_ids) - 1 for step in self.steps)
-
-    @property
-    def rejected(self):
-        return sum(step.drafted for step in self.steps) - self.accepted
-
-
-def request(uid, prompt, negative=(), prediction=(), **params):
-    return GenerateMsg(
-        uid, list(prompt), SamplingParams(**{"temperature": 0.0} | params), list(negative), tuple(prediction)
-    )
-
-
-def run(scheduler, *requests):
-    """Results in the order of the requests."""
-    results = defaultdict(Result)
-    for msg in requests:
-        scheduler.add(msg)
-    while scheduler.busy:
-        for msg in scheduler.step():
-            result = results[msg.uid]
-            assert result.finish_reason is None, "a message came after the terminal one"
-            result.tokens += msg.token_ids
-            result.logprobs += msg.logprobs
-            result.prompt_logprobs += msg.prompt_logprobs
-            result.finish_reason = msg.finish_reason
-            result.steps.append(msg)
-    scheduler.pool.check_empty()
-    return [results[msg.uid] for msg in requests]
-
-
-def real_scheduler(folder, kernels=None, speculator=None, **settings):
-    settings = {"device": "cpu", "drafter": "none", "threads": 1, "kv_cache_tokens": 4096} | settings
-    scheduler, ready = build_scheduler(EngineSettings(model=str(folder), **settings), kernels)
+def real_engine(folder, kernels=None, speculator=None, tokenizer_eos_id=None, **settings):
+    """With no drafts, unless it is given a `speculator` or a `drafter`."""
+    defaults = {"device": "cpu", "drafter": "none", "threads": 1, "kv_cache_tokens": 4096}
+    engine, ready = build_engine(EngineSettings(model=str(folder), **defaults | settings), kernels, tokenizer_eos_id)
     assert (kernels.name if kernels else "cpu-") in ready.summary
-    scheduler.speculator = speculator or scheduler.speculator
-    return scheduler
+    if speculator:
+        config = vars(engine.scheduler.config) | {"num_lookahead_tokens": MAX_DRAFT_TOKENS}
+        engine.scheduler = Scheduler(SchedulerConfig(**config))
+        engine.executor.speculator = speculator
+    return engine
 
 
-_plain_scheduler = cache(real_scheduler)
+_plain_engine = cache(real_engine)
 
 
 def each_alone(folder, watermark, requests):
     """With no drafts, and under new salts, so that nothing comes from a cache."""
     salted = (replace(msg, params=replace(msg.params, cache_salt=uuid.uuid4().hex)) for msg in requests)
-    return [run(_plain_scheduler(folder, watermark=watermark), msg)[0] for msg in salted]
+    return [run(_plain_engine(folder, watermark=watermark), msg)[0] for msg in salted]
 
 
-class ScriptedModel:
+class ScriptedRunner:
     """After position p it is sure of `script[p + 1]`, whatever it was fed."""
 
     def __init__(self, script):
         self.script = script
         self.batches = []
 
-    def __call__(self, spans):
-        self.batches.append([span._replace(pages=list(span.pages)) for span in spans])
-        ends = [span.start + len(span.tokens) + 1 for span in spans]
-        rows = [self.script[end - span.logits : end] for span, end in zip(spans, ends, strict=True)]
-        return [torch.eye(16)[row] * 50 for row in rows]
+    def forward(self, spans):
+        self.batches.append(spans)
+        logits = []
+        for span in spans:
+            end = span.start + len(span.token_ids) + 1
+            logits.append(torch.eye(16)[self.script[end - span.num_logits : end]] * 50)
+        return logits
 
     def copy_page(self, source, target):
         assert source != target
 
-
-def scripted_scheduler(kernels, script, speculator=None, eos=(), **limits):
-    model = ScriptedModel(script + [0] * 200)
-    limits = Limits(**{"context": 128, "pages": 32, "requests": 8, "rows": 64} | limits)
-    scheduler = Scheduler(model, SamplingSetup(kernels, frozenset(eos)), limits)
-    scheduler.speculator = speculator
-    return scheduler, model
-
-
-class FunctionDrafter:
-    def __init__(self, function, chance=0.9):
-        self.function = function
-        self.chance = chance
-
-    def guess(self, query, draft):
-        return [Guess(token, self.chance) for token in self.function(query)[len(draft) :]]
-
-    def forget(self, uid):
+    def free(self, uid):
         pass
 
 
-def drafting(guess, length=32):
-    return Speculator([FunctionDrafter(guess)], StepCost({64: 1.0}), length=length)
+def scripted_engine(kernels, script, speculator=None, eos=()):
+    runner = ScriptedRunner(script + [0] * 200)
+    config = SchedulerConfig(
+        max_model_len=128,
+        num_pages=32,
+        max_num_seqs=8,
+        max_num_batched_tokens=64,
+        num_lookahead_tokens=MAX_DRAFT_TOKENS,
+    )
+    return EngineCore(Scheduler(config), Executor(runner, SamplingContext(kernels, frozenset(eos)), speculator)), runner
 
 
-def fix_costs(scheduler, target=None, draft=None):
-    """In place of the measured ones, which would vary by run. By default, drafting pays."""
-    scheduler.speculator.planner.cost = StepCost(target or {1: 20, 64: 40})
-    if scheduler.speculator.model:
-        scheduler.speculator.model.cost = StepCost(draft or {1: 1, 64: 2})
-    return scheduler
+class FunctionDrafter:
+    """Proposes `function(draft_request)`, which is the whole draft."""
+
+    def __init__(self, function, acceptance_prob=0.9):
+        self.function = function
+        self.acceptance_prob = acceptance_prob
+
+    def propose(self, draft_request, draft_ids):
+        return [DraftToken(token, self.acceptance_prob) for token in self.function(draft_request)[len(draft_ids) :]]
+
+    def free(self, uid):
+        pass
+
+
+def drafting(function, length=32):
+    """A speculator that verifies whatever `function(draft_request)` gives, up to `length` tokens."""
+    return Speculator([FunctionDrafter(function)], CostModel({64: 1.0}), fixed_length=length)
+
+
+def fix_costs(engine, target=None, draft=None):
+    """Replace the measured costs, which would vary from run to run. By default, drafting pays."""
+    speculator = engine.executor.speculator
+    speculator.planner.target_cost = CostModel(target or {1: 20, 64: 40})
+    if speculator.model_drafter:
+        speculator.model_drafter.cost = CostModel(draft or {1: 1, 64: 2})
+    return engine
 
 
 def oracle(requests, results, right, length, vocab):
-    """Drafts from the known answers, each token being right with chance `right` and otherwise wrong."""
+    """Drafts from the known answers. Each token is right with probability `right`, and otherwise wrong."""
     texts = {msg.uid: msg.prompt_ids + result.tokens for msg, result in zip(requests, results, strict=True)}
     rng = random.Random(0)
 
-    def guess(query):
-        truth = texts[query.uid][len(query.tokens) :]
+    def propose(draft_request):
+        truth = texts[draft_request.uid][len(draft_request.token_ids) :]
         return [token if rng.random() < right else (token + rng.randrange(1, vocab)) % vocab for token in truth]
 
-    return drafting(guess, length)
+    return drafting(propose, length)

@@ -1,7 +1,7 @@
 """Taking one token at a time."""
 
 from freetoken.kernels.interface import RowToSample
-from freetoken.sampling.sampler import Sampler, SamplingSetup
+from freetoken.sampling.sampler import Sampler, SamplingContext
 
 
 def pick(kernels, logits, key=None, max_margin=0.0):
@@ -10,5 +10,5 @@ def pick(kernels, logits, key=None, max_margin=0.0):
 
 def sampler(params, kernels, **setup):
     """A function from a row of logits and the reply so far to the next token."""
-    choice = Sampler(params, SamplingSetup(kernels, **setup)).choice
-    return lambda logits, reply: kernels.sample([choice(logits, reply)])[0].token
+    prepare_row = Sampler(params, SamplingContext(kernels, **setup)).prepare_row
+    return lambda logits, reply: kernels.sample([prepare_row(logits, reply)])[0].token

@@ -82,7 +82,3 @@ def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
     tokenizer.add_bos_token, tokenizer.chat_template = True, "{{ bos_token + messages[0].content }}"
     for prompt in ("a", Chat([{"role": "user", "content": "a"}])):
         assert encode(tokenizer, prompt).prompt_ids.count(tokenizer.bos_token_id) == 1
-
-
-def test_the_tokenizers_own_eos_ends_a_reply(byte_fallback):
-    assert encode(byte_fallback, "a", SamplingParams()).params.stop_token_ids == [byte_fallback.eos_token_id]

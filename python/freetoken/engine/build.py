@@ -1,104 +1,152 @@
-"""From settings to a working scheduler, making the choices that the user left open."""
+"""Start-up: from settings to a working engine, making the choices that the user left open."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
+from freetoken.engine.core import EngineCore
 from freetoken.engine.drafters import build_speculator
-from freetoken.engine.memory import plan_fallback, plan_memory
-from freetoken.engine.model_runner import Runner
+from freetoken.engine.executor import Executor, TargetRunner
+from freetoken.engine.memory import plan_memory, plan_memory_for_transformers
+from freetoken.engine.model_runner import ModelRunner
 from freetoken.errors import NotNative, StartupError
 from freetoken.grammar.matchers import Matchers
-from freetoken.grammar.state import Grammars
+from freetoken.grammar.state import GrammarCache
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ReadyMsg
-from freetoken.models.generation import Generation, load_generation
+from freetoken.models.generation import load_generation_config
+from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.host import default_threads
-from freetoken.sampling.sampler import SamplingSetup
+from freetoken.sampling.sampler import SamplingContext
 from freetoken.sampling.synthid import Watermark
+from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
+from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-_BITS = {None: None, "int8": 8, "int4": 4}
-_Sampling = Callable[[Kernels, Generation], SamplingSetup]
+Engine: TypeAlias = EngineCore[Executor]
+
+_QUANTIZATION_BITS = {None: None, "int8": 8, "int4": 4}
 
 
-def build_scheduler(settings: EngineSettings, kernels: Kernels | None = None) -> tuple[Scheduler, ReadyMsg]:
-    try:
-        return _build(settings, kernels)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(
-            f"the GPU ran out of memory while starting: lower --gpu-memory-utilization from "
-            f"{settings.gpu_memory_utilization}, or stop other programs on the card"
-        ) from error
+@dataclass(frozen=True)
+class LoadedModel:
+    """The slow part of start-up, which needs nothing from the tokenizer: weights, KV cache and drafters."""
+
+    folder: Path
+    runner: TargetRunner
+    kernels: Kernels
+    vocab_size: int
+    scheduler_config: SchedulerConfig
+    description: str  # for the log
+    speculator: Speculator | None = None
+    watermark: Watermark | None = None
 
 
-def _build(settings: EngineSettings, kernels: Kernels | None) -> tuple[Scheduler, ReadyMsg]:
-    folder, threads = Path(settings.model), settings.threads or default_threads()
+def build_engine(
+    settings: EngineSettings, kernels: Kernels | None = None, tokenizer_eos_id: int | None = None
+) -> tuple[Engine, ReadyMsg]:
+    """Both parts of start-up at once. The scheduler process calls them apart, while the tokenizer loads beside it."""
+    return start_engine(load_model(settings, read_hf_configs(settings), kernels), tokenizer_eos_id)
+
+
+def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Kernels | None = None) -> LoadedModel:
     watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
+    num_threads = settings.threads or default_threads()
+    with _explain_out_of_memory(settings):
+        try:
+            target = ModelSource(
+                settings.model,
+                settings.dtype,
+                _QUANTIZATION_BITS[settings.quantization],
+                hf_config=hf_configs.target,
+                max_model_len=settings.max_model_len,
+            )
+        except NotNative as reason:
+            model = _load_with_transformers(settings, num_threads, str(reason))
+        else:
+            if kernels is None:
+                kernels = select_kernels(settings.device, num_threads, target.shape, settings.kernels == "auto")
+            model = _load_native(settings, hf_configs, num_threads, target, kernels)
+    return replace(model, watermark=watermark)
 
-    def sampling(kernels: Kernels, generation: Generation) -> SamplingSetup:
-        vocab_size, eos, _ = generation
-        grammars = Grammars(Matchers(folder / "tokenizer.json", vocab_size, sorted(eos)))
-        return SamplingSetup(kernels, eos, grammars, watermark.processor(vocab_size, kernels) if watermark else None)
 
-    try:
-        target = ModelSource(folder, settings.dtype, _BITS[settings.quantization], max_model_len=settings.max_model_len)
-    except NotNative as reason:
-        scheduler, generation, how = _on_transformers(settings, threads, sampling, str(reason))
-    else:
-        kernels = kernels or select_kernels(settings.device, threads, target.shape, own=settings.kernels == "auto")
-        scheduler, generation, how = _on_kernels(settings, threads, sampling, target, kernels)
-
-    limits, tokenizer_file = scheduler.limits, folder / "tokenizer.json"
-    return scheduler, ReadyMsg(
-        limits.context,
-        generation.vocab_size,
-        f"{how}, context {limits.context}, KV cache {limits.pages * PAGE_SIZE} tokens, "
-        f"{limits.requests} requests and {limits.rows} tokens a step{', watermarked' if watermark else ''}",
-        max_guided_len=limits.guided,
-        tokenizer_file=str(tokenizer_file) if generation.eos_token_ids and tokenizer_file.exists() else None,
-        eos_token_ids=sorted(generation.eos_token_ids),
-        defaults=generation.sampling,
+def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engine, ReadyMsg]:
+    generation = load_generation_config(model.folder, model.vocab_size, tokenizer_eos_id)
+    eos_token_ids = sorted(generation.eos_token_ids)
+    tokenizer_file = model.folder / "tokenizer.json"
+    sampling = SamplingContext(
+        model.kernels,
+        generation.eos_token_ids,
+        GrammarCache(Matchers(tokenizer_file, model.vocab_size, eos_token_ids)),
+        model.watermark.processor(model.vocab_size, model.kernels) if model.watermark else None,
     )
+    config = model.scheduler_config
+    engine = EngineCore(Scheduler(config), Executor(model.runner, sampling, model.speculator))
+
+    summary = (
+        f"{model.description}, context {config.max_model_len}, KV cache {config.num_pages * PAGE_SIZE} tokens, "
+        f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens a step"
+    )
+    if model.watermark:
+        summary += ", watermarked"
+    supports_grammars = bool(eos_token_ids) and tokenizer_file.exists()
+    ready = ReadyMsg(
+        config.max_model_len,
+        model.vocab_size,
+        summary,
+        max_guided_len=config.max_guided_len,
+        tokenizer_file=str(tokenizer_file) if supports_grammars else None,
+        eos_token_ids=eos_token_ids,
+        defaults=generation.sampling_defaults,
+    )
+    return engine, ready
 
 
-def _on_kernels(
-    settings: EngineSettings, threads: int, sampling: _Sampling, target: ModelSource, kernels: Kernels
-) -> tuple[Scheduler, Generation, str]:
-    generation = load_generation(target.folder, target.config.vocab_size)
-    limits, drafters = plan_memory(settings, target, kernels)
-    decoder = target.load(kernels, limits.context)
-    runner = Runner(decoder, decoder.new_cache(limits.pages), limits.rows)
-    scheduler = Scheduler(runner, sampling(kernels, generation), limits)
-    if drafters:
-        scheduler.speculator = build_speculator(drafters, target, runner, scheduler.pool, limits)
-    how = f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}"
-    return scheduler, generation, f"{how}, {threads} threads, drafter {drafters or 'none'}"
+def _load_native(
+    settings: EngineSettings, hf_configs: HfConfigs, num_threads: int, target: ModelSource, kernels: Kernels
+) -> LoadedModel:
+    config, drafters = plan_memory(settings, hf_configs, target, kernels)
+    decoder = target.load(kernels, config.max_model_len)
+    runner = ModelRunner(decoder, decoder.new_cache(config.num_pages), config.max_num_batched_tokens)
+    speculator = build_speculator(drafters, target, runner, config) if drafters else None
+    description = (
+        f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, "
+        f"{num_threads} threads, drafter {drafters or 'none'}"
+    )
+    return LoadedModel(target.folder, runner, kernels, target.config.vocab_size, config, description, speculator)
 
 
-def _on_transformers(
-    settings: EngineSettings, threads: int, sampling: _Sampling, reason: str
-) -> tuple[Scheduler, Generation, str]:
-    from freetoken.engine.transformers_runner import Fallback
+def _load_with_transformers(settings: EngineSettings, num_threads: int, reason: str) -> LoadedModel:
+    from freetoken.engine.transformers_runner import TransformersRunner  # importing transformers takes seconds
 
     if settings.quantization:
         raise StartupError(f"--quantization is not for this model, as only transformers can run it: {reason}")
-    folder, kernels = Path(settings.model), select_kernels(settings.device, threads, None, settings.kernels == "auto")
-    model = Fallback(folder, settings.dtype, kernels.device, settings.trust_remote_code)
+    folder = Path(settings.model)
+    kernels = select_kernels(settings.device, num_threads, None, settings.kernels == "auto")  # for sampling
+    runner = TransformersRunner(folder, settings.dtype, kernels.device, settings.trust_remote_code)
     log.warning("transformers runs this model, because %s. It does not speculate or cache prefixes.", reason)
-    generation = load_generation(folder, model.vocab_size)
-    limits = plan_fallback(settings, model.context, model.token_bytes, kernels.device)
-    scheduler = Scheduler(model, sampling(kernels, generation), limits, model.new_pool(limits.pages))
-    return (
-        scheduler,
-        generation,
-        f"{model.dtype_name}, transformers on {kernels.device}, {threads} threads, drafter none",
-    )
+    config = plan_memory_for_transformers(settings, runner.max_model_len, runner.kv_bytes_per_token, kernels.device)
+    description = f"{runner.dtype_name}, transformers on {kernels.device}, {num_threads} threads, drafter none"
+    return LoadedModel(folder, runner, kernels, runner.vocab_size, config, description)
+
+
+@contextlib.contextmanager
+def _explain_out_of_memory(settings: EngineSettings) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the GPU ran out of memory while starting: lower --gpu-memory-utilization from "
+            f"{settings.gpu_memory_utilization}, or stop other programs on the GPU"
+        ) from error

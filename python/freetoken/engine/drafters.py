@@ -1,22 +1,24 @@
-"""Choosing the drafters at start, loading a draft model, and timing it and the target."""
+"""Choosing the drafters at start-up, loading a draft model, and profiling it and the target."""
 
 import logging
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.engine.model_runner import Runner, Span
+from freetoken.engine.model_runner import ModelRunner
 from freetoken.errors import NotNative, StartupError
 from freetoken.kernels.interface import Kernels
-from freetoken.kv_cache.page_pool import PagePool, pages_for
+from freetoken.kv_cache.sequence import TokenSpan, pages_for
+from freetoken.models.hf_config import HfConfigs
 from freetoken.models.loading import ModelSource
-from freetoken.scheduler.scheduler import Limits
+from freetoken.scheduler.config import SchedulerConfig
 from freetoken.settings import EngineSettings
-from freetoken.speculative.cost_model import Pace, StepCost
-from freetoken.speculative.draft_cache import OwnCache, TargetsCache
+from freetoken.speculative.cost_model import CostModel, MachineSpeed
+from freetoken.speculative.draft_cache import SeparateDraftCache, SharedDraftCache
 from freetoken.speculative.drafter import Drafter
 from freetoken.speculative.lookup import ReplyLookup, RequestLookup
 from freetoken.speculative.model_drafter import ModelDrafter
@@ -25,119 +27,168 @@ from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-# The first step is a cold one, which matters least to the largest. A GPU takes far more rows before they cost much.
-_TIMED_ROWS, _TIMED_GPU_ROWS = (16, 8, 4, 1), (256, 128, 64, 16, 1)
-_RETIMING_S = 1.0  # within this, steps are timed twice; longer ones are steady enough
+# Largest first, because the first pass is cold and that distorts the longest pass least.
+_PROFILED_ROWS_CPU = (16, 8, 4, 1)
+_PROFILED_ROWS_GPU = (256, 128, 64, 16, 1)  # a GPU takes far more rows before they cost much
+_REPROFILE_WITHIN_S = 1.0  # passes are timed twice if that fits in this; longer ones are steady enough
+
+# A copy of the target is nearly always right once its token leads clearly. Another model can be sure and wrong.
+_SELF_DRAFT_LOG_ODDS_PER_MARGIN = 3.0
+_DRAFT_MODEL_LOG_ODDS_PER_MARGIN = 1.0
 
 
 @dataclass(frozen=True)
-class Drafters:
-    lookup: bool
-    length: int | None
+class DrafterConfig:
+    use_lookup: bool
+    fixed_length: int | None
     model: ModelSource | None = None
-    is_copy: bool = False  # of the target
+    is_self_draft: bool = False  # whether `model` is a 4-bit copy of the target
 
     def __str__(self) -> str:
-        names = ["lookup"] * self.lookup + ["self" if self.is_copy else "model"] * bool(self.model)
-        return " + ".join(names) + (f", {self.length} tokens a step" if self.length else "")
+        names = ["lookup"] if self.use_lookup else []
+        if self.model:
+            names.append("self" if self.is_self_draft else "model")
+        description = " + ".join(names)
+        return f"{description}, {self.fixed_length} tokens a step" if self.fixed_length else description
 
 
 def choose_drafters(
-    settings: EngineSettings, target: ModelSource, kernels: Kernels, free_bytes: int
-) -> Drafters | None:
+    settings: EngineSettings, hf_configs: HfConfigs, target: ModelSource, kernels: Kernels, free_bytes: int
+) -> DrafterConfig | None:
+    """`free_bytes` is what the target's weights and KV cache leave."""
     name = settings.drafter
-    if name != "none" and not kernels.batch_invariant:
+    if name == "none":
+        return None
+    if not kernels.batch_invariant:
         log.warning(
             "On the %s back end a reply's last bits depend on its batch, so drafts can change it. Drafts are %s.",
             kernels.name,
             "off; naming a --drafter turns them on" if name == "auto" else "on, as asked",
         )
-    if name == "none" or (name == "auto" and not kernels.batch_invariant):
-        return None
-    lookup, length = name in ("auto", "lookup"), settings.draft_tokens
+        if name == "auto":
+            return None
+    use_lookup = name in ("auto", "lookup")
+
     if settings.draft_model:
         try:
-            return Drafters(
-                lookup, length, ModelSource(settings.draft_model, bits=8, max_model_len=settings.max_model_len)
+            model = ModelSource(
+                settings.draft_model, bits=8, hf_config=hf_configs.draft, max_model_len=settings.max_model_len
             )
         except NotNative as reason:
             raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
-    copy = ModelSource(settings.model, settings.dtype, bits=4, max_model_len=settings.max_model_len)
-    if name == "self" or (name == "auto" and target.bits != 4 and copy.weight_bytes < free_bytes):
-        return Drafters(lookup, length, copy, is_copy=True)
-    if name == "auto" and target.bits != 4:
+        return DrafterConfig(use_lookup, settings.draft_tokens, model)
+
+    if name == "self" or (name == "auto" and target.bits != 4):
+        copy = ModelSource(
+            settings.model, settings.dtype, bits=4, hf_config=hf_configs.target, max_model_len=settings.max_model_len
+        )
+        if name == "self" or copy.weight_bytes < free_bytes:
+            return DrafterConfig(use_lookup, settings.draft_tokens, copy, is_self_draft=True)
         log.warning(
             "Self-drafting is off: its %.1f GB do not fit beside the KV cache. --drafter self shrinks the cache.",
             copy.weight_bytes / 1e9,
         )
-    return Drafters(lookup, length)
+    return DrafterConfig(use_lookup, settings.draft_tokens)
 
 
 def build_speculator(
-    drafters: Drafters, target: ModelSource, runner: Runner, pool: PagePool, limits: Limits
+    drafters: DrafterConfig, target: ModelSource, target_runner: ModelRunner, config: SchedulerConfig
 ) -> Speculator:
-    runners = [runner, *([_load(drafters.model, drafters.is_copy, runner, limits)] if drafters.model else [])]
-    timings, pace = _time_steps(runners, limits), Pace(time.perf_counter)
-    # Attention is priced at first by the target's rates: of reading memory at one row, and of arithmetic at many.
-    rows, weights = max(timings[0]), target.config.matmul_weights
-    per_byte, per_product = timings[0][1] / weights / target.bytes_per_weight, timings[0][rows] / rows / weights
+    cheap_drafters: list[Drafter] = [PredictionDrafter()]  # a new `Drafter` goes in this list
+    if drafters.use_lookup:
+        cheap_drafters += [RequestLookup(), ReplyLookup()]
 
-    def cost(source: ModelSource, by_rows: dict[int, float]) -> StepCost:
-        products = source.config.cached_values * source.config.heads / source.config.kv_heads
-        return StepCost(by_rows, source.token_bytes * per_byte, products * per_product, pace, anchor=source is target)
-
-    model = None
+    runners = [target_runner]
     if drafters.model:
-        model = ModelDrafter(
-            _Resized(runners[1], target.config.vocab_size),
-            runner.decoder.kernels,
-            TargetsCache(pool) if drafters.is_copy else OwnCache(PagePool(limits.pages)),
-            cost(drafters.model, timings[1]),
-            limits.rows,
-            runners[1].decoder.context,
-            sharpness=3.0 if drafters.is_copy else 1.0,
+        runners.append(_load_draft_model(drafters.model, drafters.is_self_draft, target_runner, config))
+    timings = _profile(runners, config)
+    initial_cost = partial(
+        _initial_cost, target=target, target_timings=timings[0], machine=MachineSpeed(time.perf_counter)
+    )
+
+    model_drafter = None
+    if drafters.model:
+        draft_runner = runners[1]
+        is_self_draft = drafters.is_self_draft
+        model_drafter = ModelDrafter(
+            forward=partial(_forward_with_vocab_size, draft_runner, target.config.vocab_size),
+            kernels=target_runner.decoder.kernels,
+            cache=SharedDraftCache() if is_self_draft else SeparateDraftCache(config.num_pages),
+            cost=initial_cost(drafters.model, timings[1]),
+            max_rows=config.max_num_batched_tokens,
+            max_model_len=draft_runner.decoder.context,
+            log_odds_per_margin=_SELF_DRAFT_LOG_ODDS_PER_MARGIN if is_self_draft else _DRAFT_MODEL_LOG_ODDS_PER_MARGIN,
         )
-    lookups: list[Drafter] = [RequestLookup(), ReplyLookup()] if drafters.lookup else []
-    return Speculator([PredictionDrafter(), *lookups], cost(target, timings[0]), model, drafters.length)
+    return Speculator(cheap_drafters, initial_cost(target, timings[0]), model_drafter, drafters.fixed_length)
 
 
-def _load(source: ModelSource, is_copy: bool, target: Runner, limits: Limits) -> Runner:
-    kernels, context = target.decoder.kernels, min(limits.context, source.config.context)
-    if is_copy:
-        return Runner(
-            source.load(kernels, context, "Making a copy to draft", target.decoder), target.cache, limits.rows
-        )
-    decoder = source.load(kernels, context, "Loading the draft model")
-    return Runner(decoder, decoder.new_cache(limits.pages), limits.rows)
+def _load_draft_model(
+    source: ModelSource, is_self_draft: bool, target_runner: ModelRunner, config: SchedulerConfig
+) -> ModelRunner:
+    kernels = target_runner.decoder.kernels
+    max_model_len = min(config.max_model_len, source.config.context)
+    if is_self_draft:
+        decoder = source.load(kernels, max_model_len, "Making a copy to draft", target_runner.decoder)
+        kv_cache = target_runner.kv_cache
+    else:
+        decoder = source.load(kernels, max_model_len, "Loading the draft model")
+        kv_cache = decoder.new_cache(config.num_pages)
+    return ModelRunner(decoder, kv_cache, config.max_num_batched_tokens)
 
 
-@dataclass(frozen=True)
-class _Resized:
-    """A model as if its vocabulary were padded to `size`, as the target's is."""
-
-    runner: Runner
-    size: int
-
-    def __call__(self, spans: list[Span]) -> list[Tensor]:
-        own = self.runner.decoder.config.vocab_size
-        if own == self.size:
-            return self.runner(spans)
-        spans = [span._replace(tokens=[token if token < own else 0 for token in span.tokens]) for span in spans]
-        return [F.pad(logits, (0, self.size - own), value=-math.inf) for logits in self.runner(spans)]
+def _forward_with_vocab_size(runner: ModelRunner, vocab_size: int, spans: list[TokenSpan]) -> list[Tensor]:
+    """Models that share a tokenizer may pad their vocabularies differently. Run one as if it had the target's size."""
+    own_size = runner.decoder.config.vocab_size
+    if own_size == vocab_size:
+        return runner.forward(spans)
+    spans = [span._replace(token_ids=[token if token < own_size else 0 for token in span.token_ids]) for span in spans]
+    return [F.pad(logits, (0, vocab_size - own_size), value=-math.inf) for logits in runner.forward(spans)]
 
 
-def _time_steps(runners: list[Runner], limits: Limits) -> list[dict[int, float]]:
-    """In pages that nobody holds yet. Models take turns, as they will in use, so that none has the caches to itself."""
-    most = min(limits.rows, *(runner.decoder.context for runner in runners))
+def _profile(runners: list[ModelRunner], config: SchedulerConfig) -> list[dict[int, float]]:
+    """Each runner's seconds for a pass, by its number of rows. The passes write to pages that nobody holds yet.
+
+    The models take turns, as they will in use, so that neither has the processor's caches to itself.
+    """
+    max_rows = min(config.max_num_batched_tokens, *(runner.decoder.context for runner in runners))
+    row_counts = _PROFILED_ROWS_GPU if runners[0].decoder.kernels.asynchronous else _PROFILED_ROWS_CPU
     timings: list[dict[int, float]] = [{} for _ in runners]
-    counts = _TIMED_GPU_ROWS if runners[0].decoder.kernels.asynchronous else _TIMED_ROWS
-    deadline = time.perf_counter() + _RETIMING_S
-    for rows in [min(rows, most) for rows in counts] * 2:
-        if rows in timings[0] and time.perf_counter() > deadline:
+    deadline = time.perf_counter() + _REPROFILE_WITHIN_S
+    for num_rows in 2 * [min(count, max_rows) for count in row_counts]:
+        if num_rows in timings[0] and time.perf_counter() > deadline:
             continue
-        for runner, seconds in zip(runners, timings, strict=True):
-            tokens = [row % runner.decoder.config.vocab_size for row in range(rows)]  # each meets its own experts
+        for runner, seconds_by_rows in zip(runners, timings, strict=True):
+            # Distinct tokens, so that a mixture of experts routes them to different experts, as it will in use.
+            token_ids = [row % runner.decoder.config.vocab_size for row in range(num_rows)]
+            span = TokenSpan(token_ids, 0, list(range(pages_for(num_rows))), num_rows)
             start = time.perf_counter()
-            runner([Span(tokens, 0, list(range(pages_for(rows))), rows)])[0][0, 0].item()
-            seconds[rows] = min(time.perf_counter() - start, seconds.get(rows, math.inf))
+            (logits,) = runner.forward([span])
+            logits[0, 0].item()  # waits for the device
+            seconds = time.perf_counter() - start
+            seconds_by_rows[num_rows] = min(seconds, seconds_by_rows.get(num_rows, math.inf))
     return timings
+
+
+def _initial_cost(
+    source: ModelSource,
+    timings: dict[int, float],
+    target: ModelSource,
+    target_timings: dict[int, float],
+    machine: MachineSpeed,
+) -> CostModel:
+    """Profiling uses short sequences, so attention is first priced from the target's matmuls.
+
+    A one-row pass gives the rate of reading memory, and the largest pass gives the rate of arithmetic.
+    """
+    num_weights = target.config.matmul_weights
+    max_rows = max(target_timings)
+    seconds_per_byte = target_timings[1] / num_weights / target.bytes_per_weight
+    seconds_per_multiply = target_timings[max_rows] / max_rows / num_weights
+    multiplies_per_pair = source.config.cached_values * source.config.heads / source.config.kv_heads
+    return CostModel(
+        timings,
+        per_key=source.token_bytes * seconds_per_byte,
+        per_pair=multiplies_per_pair * seconds_per_multiply,
+        machine=machine,
+        is_anchor=source is target,
+    )

@@ -1,120 +1,122 @@
-"""Structured output, through llguidance."""
+"""Enforcing grammars while decoding. Token masks are computed on background threads, one for each grammar."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from llguidance import LLMatcher
-from torch import Tensor
+from numpy.typing import NDArray
 
 from freetoken.errors import RequestError
 from freetoken.grammar.matchers import Matchers, new_matcher, problem_with
 
 T = TypeVar("T")
 
-_PATIENCE_S = 0.01  # most masks take about a millisecond
-_STACK_BYTES = 128 << 20  # far more than the stack on which the tokenizer process tried the grammar
-_LAST_RESORT = -1e30
+_MAX_WAIT_S = 0.01  # for a mask, before a step goes on without its request; most take about a millisecond
+_STACK_BYTES = 128 << 20  # far more than the stack on which the trial compile succeeded
+_NUM_CACHED_GRAMMARS = 16
 
 
-class _Lane:
-    """One compiled grammar and the thread that makes its masks, shared by the requests that use it.
+class _GrammarWorker:
+    """One compiled grammar and the thread that computes its masks, shared by the requests that use it.
 
-    A slow grammar thus queues behind itself alone, and takes no more of the processor however many choices it has.
+    A slow grammar thus queues behind itself alone, and takes one core at most however many requests use it.
     """
 
     def __init__(self, matchers: Matchers, grammar: str) -> None:
-        self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when the lane is dropped
-        self._latest: Future[Any] | None = None
-        self._deadline = 0.0
-        usual = threading.stack_size(_STACK_BYTES)  # the first job starts the thread
+        self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when this object is collected
+        self._last_job: Future[Any] | None = None
+        self._wait_deadline = 0.0
+        default_stack_size = threading.stack_size(_STACK_BYTES)  # the first job starts the thread
         try:
-            self.pristine = self.submit(lambda: new_matcher(matchers.load(), grammar))
+            self.initial_matcher = self.submit(lambda: new_matcher(matchers.load(), grammar))
         finally:
-            threading.stack_size(usual)
+            threading.stack_size(default_stack_size)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        if self._latest is None or self._latest.done():  # a backlog earns no new patience
-            self._deadline = time.monotonic() + _PATIENCE_S
-        self._latest = future = self._thread.submit(job)
+        # Jobs that join a backlog share its deadline, so a step waits once for a grammar and not once per request.
+        if self._last_job is None or self._last_job.done():
+            self._wait_deadline = time.monotonic() + _MAX_WAIT_S
+        future = self._thread.submit(job)
+        self._last_job = future
         return future
 
     def wait_briefly(self, future: Future[Any]) -> bool:
-        return future.done() or bool(wait([future], max(0, self._deadline - time.monotonic())).done)
+        if future.done():
+            return True
+        timeout = max(0, self._wait_deadline - time.monotonic())
+        return bool(wait([future], timeout).done)
 
 
-class _State(NamedTuple):
+class _NextToken(NamedTuple):
+    """What the grammar says about the token after the committed ones."""
+
     matcher: LLMatcher
-    barred: Tensor  # a bool for each token id
-    forced: list[int]
+    banned: NDArray[np.bool_]  # [vocab_size]
+    forced_ids: list[int]
 
 
-class Grammar:
-    """The one processor with state: it is told each committed token, and nothing else.
+class GrammarState:
+    """One request's position in its grammar. It is told each committed token and no draft, so it never rolls back."""
 
-    The scheduler asks whether the next mask is `ready`, and if not serves other requests meanwhile.
-    """
+    def __init__(self, get_worker: Callable[[], _GrammarWorker], vocab_size: int) -> None:
+        self._get_worker = get_worker
+        self._vocab_size = vocab_size
 
-    def __init__(self, open_lane: Callable[[], _Lane], size: int) -> None:
-        self._open_lane = open_lane
-        self._size = size
-
-    def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
-        barred = self._state.result().barred.to(logits.device, non_blocking=True)
-        # The grammar has the last word: if it leaves only EOS, then `min_tokens` gives way.
-        return logits.clamp(min=_LAST_RESORT).masked_fill_(barred, -torch.inf)
-
-    def ready(self) -> bool:
-        """A failure is ready too, and is raised when the mask is used."""
-        return self._lane.wait_briefly(self._state)
+    def wait_for_mask(self) -> bool:
+        """Whether the mask is ready after a brief wait. A failure counts as ready, and `banned_tokens` raises it."""
+        return self._worker.wait_briefly(self._next)
 
     def has_mask(self) -> bool:
-        return self._state.done() and not self._state.exception()
+        return self._next.done() and not self._next.exception()
 
-    def forced(self) -> list[int]:
-        """Tokens that must come next, if the mask is ready."""
-        return self._state.result().forced if self.has_mask() else []
+    def banned_tokens(self) -> NDArray[np.bool_]:
+        return self._next.result().banned
+
+    def forced_ids(self) -> list[int]:
+        """The tokens that must come next, or none if the mask is not ready."""
+        return self._next.result().forced_ids if self.has_mask() else []
 
     def advance(self, token: int) -> None:
-        matcher = self._state.result().matcher
+        matcher = self._next.result().matcher
 
-        def consume() -> _State:
+        def consume() -> _NextToken:
             matcher.consume_token(token)
-            return self._look_ahead(matcher)
+            return self._compute_mask(matcher)
 
-        self._state = self._lane.submit(consume)
+        self._next = self._worker.submit(consume)
 
-    # These two begin when first asked for, so that a request in the queue costs nothing.
-
-    @cached_property
-    def _lane(self) -> _Lane:
-        return self._open_lane()
+    # These two start work when they are first read, so that a waiting request costs nothing.
 
     @cached_property
-    def _state(self) -> Future[_State]:
-        pristine = self._lane.pristine
-        return self._lane.submit(lambda: self._look_ahead(pristine.result().deep_copy()))
+    def _worker(self) -> _GrammarWorker:
+        return self._get_worker()
 
-    def _look_ahead(self, matcher: LLMatcher) -> _State:
-        # The same calls with drafts on and off, so that llguidance's limits on work are met at the same token.
-        bits, forced = np.frombuffer(matcher.compute_bitmask(), np.uint8), matcher.compute_ff_tokens()
+    @cached_property
+    def _next(self) -> Future[_NextToken]:
+        initial_matcher = self._worker.initial_matcher
+        return self._worker.submit(lambda: self._compute_mask(initial_matcher.result().deep_copy()))
+
+    def _compute_mask(self, matcher: LLMatcher) -> _NextToken:
+        # Both calls are made with drafts on or off, so that llguidance's limits on work are met at the same token.
+        allowed_bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        forced_ids = matcher.compute_ff_tokens()
         if matcher.is_error():
             raise RequestError(f"the grammar cannot go on: {problem_with(matcher)}", code="grammar_failed")
-        barred = np.unpackbits(~bits, count=self._size, bitorder="little").view(bool)
-        return _State(matcher, torch.from_numpy(barred), forced)
+        banned = np.unpackbits(~allowed_bits, count=self._vocab_size, bitorder="little").view(bool)
+        return _NextToken(matcher, banned, forced_ids)
 
 
-class Grammars:
-    """Starts grammars for one model, and keeps the last few compiled."""
+class GrammarCache:
+    """Keeps the most recently used grammars of one model compiled."""
 
     def __init__(self, matchers: Matchers) -> None:
-        self._size = matchers.vocab_size
-        self._lane_for = lru_cache(16)(partial(_Lane, matchers))
+        self._vocab_size = matchers.vocab_size
+        self._worker_for = lru_cache(_NUM_CACHED_GRAMMARS)(partial(_GrammarWorker, matchers))
 
-    def start(self, grammar: str) -> Grammar:
-        return Grammar(partial(self._lane_for, grammar), self._size)
+    def new_state(self, grammar: str) -> GrammarState:
+        return GrammarState(partial(self._worker_for, grammar), self._vocab_size)

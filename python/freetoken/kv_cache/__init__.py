@@ -1,3 +1,3 @@
-"""Which sequence holds which page of the KV cache, and the prefix cache. It imports no torch."""
+"""Bookkeeping for the paged KV cache and the prefix cache. The tensors are the engine's: nothing here imports torch."""
 
-PAGE_SIZE = 16  # tokens in a page; the C++ kernels have the same constant
+PAGE_SIZE = 16  # tokens in a page (vLLM's block size); the C++ kernels have the same constant

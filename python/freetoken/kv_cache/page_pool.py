@@ -1,145 +1,132 @@
-"""Who holds which page of the KV cache, and which pages can be found again by their contents."""
+"""The allocator for pages of the KV cache, and the prefix cache that finds full pages again by their contents."""
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
-from dataclasses import dataclass, field
 
 from freetoken.kv_cache import PAGE_SIZE
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-@dataclass(eq=False)
-class Sequence:
-    """Tokens, and the pages that hold the keys and values of the first `computed` of them."""
-
-    tokens: list[int]
-    salt: str = ""
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # pages already offered to the prefix cache
-    _digests: list[bytes] = field(default_factory=list)
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    def begins_with(self, other: "Sequence") -> bool:
-        return self.salt == other.salt and self.tokens[: len(other.tokens)] == other.tokens
-
-    def is_prefilling(self, other: "Sequence") -> bool:
-        """Whether this is about to compute what `other` could then share: its whole prompt, or a page of it."""
-        page = self.computed // PAGE_SIZE
-        if page < (min(len(self.tokens), len(other.tokens)) - 1) // PAGE_SIZE:
-            return self.digest(page) == other.digest(page)
-        return self.computed < len(other.tokens) - 1 and self.begins_with(other)
-
-    def digest(self, page: int) -> bytes:
-        """Names the salt and every token up to the end of a full page. It is too long for a client to collide."""
-        while (index := len(self._digests)) <= page:
-            before = self._digests[-1] if index else hashlib.sha256(b"salt " + self.salt.encode()).digest()
-            tokens = array("i", self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-            self._digests.append(hashlib.sha256(b"page " + before + tokens.tobytes()).digest())
-        return self._digests[page]
+from freetoken.kv_cache.sequence import Sequence, pages_for
 
 
 class PagePool:
-    """Every page is held by sequences, or is idle but still cached, or is blank."""
+    """Every page is in one of three states.
 
-    shares = True
+    - Used: one or more sequences hold it. Only full pages are ever shared.
+    - Evictable: nobody holds it, but the prefix cache can still find it.
+    - Empty: it holds nothing of value.
+    """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blank = list(reversed(range(size)))  # a stack, so that memory once touched is used again first
-        self._by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-
-    @property
-    def held(self) -> int:
-        return len(self._holders)
-
-    @property
-    def cached(self) -> int:
-        return len(self._idle)
+    def __init__(self, num_pages: int, enable_prefix_caching: bool = True) -> None:
+        self.num_pages = num_pages
+        self.enable_prefix_caching = enable_prefix_caching
+        self._ref_counts: Counter[int] = Counter()
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._empty = list(reversed(range(num_pages)))  # a stack, so that memory once touched is reused first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return self.size - self.held
+    def num_used_pages(self) -> int:
+        return len(self._ref_counts)
 
-    def admit(self, sequence: Sequence, skippable: int | None = None) -> bool:
-        """Give a sequence pages for all its tokens, starting from the longest cached prefix, or else do nothing.
+    @property
+    def num_evictable_pages(self) -> int:
+        return len(self._evictable)
 
-        At most `skippable` tokens are taken from the cache; by default all but the last, whose logits are needed.
+    @property
+    def num_free_pages(self) -> int:
+        """Pages that are empty or evictable."""
+        return self.num_pages - self.num_used_pages
+
+    def admit(self, sequence: Sequence, max_cached_tokens: int | None = None) -> bool:
+        """Give a sequence its longest cached prefix and pages for its other tokens. On failure nothing changes.
+
+        By default the prefix may cover all but the last token, whose logits are needed.
         """
-        hits = []
-        for index in range((len(sequence.tokens) - 1 if skippable is None else skippable) // PAGE_SIZE):
-            if (page := self._by_digest.get(sequence.digest(index))) is None:
-                break
-            hits.append(page)
-        if pages_for(len(sequence.tokens)) - sum(page in self._holders for page in hits) > self.available:
+        if max_cached_tokens is None:
+            max_cached_tokens = len(sequence.token_ids) - 1
+        hits = self._find_cached_prefix(sequence, max_cached_tokens // PAGE_SIZE)
+        num_hits_in_use = sum(page in self._ref_counts for page in hits)
+        if pages_for(len(sequence.token_ids)) - num_hits_in_use > self.num_free_pages:
             return False
         for page in hits:
-            self._idle.pop(page, None)
-        self._holders.update(hits)
-        sequence.pages, sequence.published, sequence.computed = hits, len(hits), len(hits) * PAGE_SIZE
-        return self.grow(sequence, len(sequence.tokens))
+            self._evictable.pop(page, None)
+            self._ref_counts[page] += 1
+        sequence.pages = hits
+        sequence.num_cached_pages = len(hits)
+        sequence.num_computed_tokens = len(hits) * PAGE_SIZE
+        return self.grow(sequence, len(sequence.token_ids))
 
-    def room(self, sequence: Sequence) -> int:
-        """The most tokens that a sequence could grow to."""
-        return (len(sequence.pages) + self.available) * PAGE_SIZE
+    def capacity(self, sequence: Sequence) -> int:
+        """The number of tokens that a sequence could grow to if it took every free page."""
+        return (len(sequence.pages) + self.num_free_pages) * PAGE_SIZE
 
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a sequence pages for `tokens` tokens, or else do nothing."""
-        if tokens > self.room(sequence):
+    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Give a sequence pages for `num_tokens` tokens in all. On failure nothing changes."""
+        if num_tokens > self.capacity(sequence):
             return False
-        while len(sequence.pages) < pages_for(tokens):
-            page = self._blank.pop() if self._blank else self._evict()
-            self._holders[page] = 1
+        for _ in range(pages_for(num_tokens) - len(sequence.pages)):
+            page = self._empty.pop() if self._empty else self._evict()
+            self._ref_counts[page] = 1
             sequence.pages.append(page)
         return True
 
-    def advance(self, sequence: Sequence, rows: int) -> None:
-        """Count `rows` more tokens as computed, share the pages that they fill, and take back those past the end.
+    def commit(self, sequence: Sequence, num_tokens: int) -> None:
+        """Count `num_tokens` more tokens as computed, cache the pages that they fill, and free any lookahead pages.
 
-        Only rows of committed tokens may be counted: a rejected draft's keys lie in the slots after them.
+        Rejected draft tokens are never counted. Their keys and values lie in the slots after the computed tokens,
+        where a later step overwrites them, so a rejection needs no rollback.
         """
-        sequence.computed += rows
-        for index in range(sequence.published, sequence.computed // PAGE_SIZE) if self.shares else ():
-            page, digest = sequence.pages[index], sequence.digest(index)
-            if self._by_digest.setdefault(digest, page) == page:
-                self._digest_of[page] = digest
-        sequence.published = sequence.computed // PAGE_SIZE
-        self._shrink(sequence, pages_for(len(sequence.tokens)))
+        sequence.num_computed_tokens += num_tokens
+        if self.enable_prefix_caching:
+            self._cache_full_pages(sequence)
+        self._shrink(sequence, pages_for(len(sequence.token_ids)))
 
-    def release(self, sequence: Sequence) -> None:
+    def free(self, sequence: Sequence) -> None:
         self._shrink(sequence, 0)
-        sequence.computed = sequence.published = 0
+        sequence.num_computed_tokens = 0
+        sequence.num_cached_pages = 0
 
-    def check_empty(self) -> None:
-        if (
-            self._holders
-            or len(self._blank) + len(self._idle) != self.size
-            or self._idle.keys() != self._digest_of.keys()
-        ):
-            raise AssertionError(f"KV pages leaked: {self.held} held, {self.cached} cached, {len(self._blank)} blank")
+    def assert_no_leaks(self) -> None:
+        """Call this when no sequence holds pages."""
+        all_accounted_for = len(self._empty) + len(self._evictable) == self.num_pages
+        if self._ref_counts or not all_accounted_for or self._evictable.keys() != self._hash_by_page.keys():
+            raise AssertionError(
+                f"KV pages leaked: {self.num_used_pages} used, {self.num_evictable_pages} evictable, "
+                f"{len(self._empty)} empty"
+            )
 
-    def _shrink(self, sequence: Sequence, pages: int) -> None:
-        while len(sequence.pages) > pages:  # from the end, so that a prefix outlives what follows it
+    def _find_cached_prefix(self, sequence: Sequence, max_pages: int) -> list[int]:
+        hits = []
+        for page_index in range(max_pages):
+            page = self._page_by_hash.get(sequence.page_hash(page_index))
+            if page is None:
+                break
+            hits.append(page)
+        return hits
+
+    def _cache_full_pages(self, sequence: Sequence) -> None:
+        num_full_pages = sequence.num_computed_tokens // PAGE_SIZE
+        for page_index in range(sequence.num_cached_pages, num_full_pages):
+            page_hash = sequence.page_hash(page_index)
+            if page_hash not in self._page_by_hash:  # another sequence may have computed the same page first
+                page = sequence.pages[page_index]
+                self._page_by_hash[page_hash] = page
+                self._hash_by_page[page] = page_hash
+        sequence.num_cached_pages = num_full_pages
+
+    def _shrink(self, sequence: Sequence, num_pages: int) -> None:
+        # The last page is freed first, so it is also evicted first, and a prefix outlives what follows it.
+        while len(sequence.pages) > num_pages:
             page = sequence.pages.pop()
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._digest_of:
-                    self._idle[page] = None
-                else:
-                    self._blank.append(page)
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
+                continue
+            self._ref_counts.pop(page)
+            if page in self._hash_by_page:
+                self._evictable[page] = None
+            else:
+                self._empty.append(page)
 
     def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._by_digest[self._digest_of.pop(page)]
+        page, _ = self._evictable.popitem(last=False)
+        del self._page_by_hash[self._hash_by_page.pop(page)]
         return page

@@ -8,13 +8,25 @@ module must import none, directly or through its neighbours.
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from freetoken.errors import StartupError
 from freetoken.runtime.files import read_json
+from freetoken.settings import EngineSettings
 
 # This key is set in a config that was left unresolved, because only the checkpoint's own Python code can read it.
 NEEDS_REMOTE_CODE = "_needs_remote_code"
+
+
+class HfConfigs(NamedTuple):
+    target: dict[str, Any]
+    draft: dict[str, Any] | None
+
+
+def read_hf_configs(settings: EngineSettings) -> HfConfigs:
+    target = read_hf_config(Path(settings.model))
+    draft = read_hf_config(Path(settings.draft_model)) if settings.draft_model else None
+    return HfConfigs(target, draft)
 
 
 def read_hf_config(folder: Path) -> dict[str, Any]:

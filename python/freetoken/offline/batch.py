@@ -1,17 +1,17 @@
-"""Taking many choices through a scheduler, and reading their replies."""
+"""Runs a batch of requests through an engine in this process, and collects their replies."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from freetoken.engine.build import Engine
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, TextMsg
-from freetoken.scheduler.scheduler import Scheduler
 from freetoken.tokenizer.detokenize import Reply
 
 
 @dataclass
 class Job:
-    """One choice, and what has come of it."""
+    """One choice of one prompt, and its output so far."""
 
     request: GenerateMsg
     reply: Reply
@@ -19,31 +19,39 @@ class Job:
     pieces: list[TextMsg] = field(default_factory=list)
     error: str | None = None
 
-    def take(self, msg: DetokenizeMsg | ErrorMsg) -> None:
+    def add_output(self, msg: DetokenizeMsg | ErrorMsg) -> None:
         if isinstance(msg, ErrorMsg):
-            self.error, msg = msg.message, DetokenizeMsg(msg.uid, [], finished=True, finish_reason="abort")
+            self.error = msg.message
+            msg = DetokenizeMsg(msg.uid, [], finished=True, finish_reason="abort")  # keeps the text so far
         self.token_ids += msg.token_ids
         self.pieces.append(self.reply.extend(msg))
 
 
-def run_batch(scheduler: Scheduler, jobs: list[Job], cancelled: Callable[[], bool]) -> Iterator[int]:
-    """Yields how many jobs each step has ended. However this ends, it leaves the scheduler empty."""
-    queue, begun = deque(jobs), dict[int, Job]()
+def run_batch(engine: Engine, jobs: list[Job], is_cancelled: Callable[[], bool]) -> Iterator[int]:
+    """Yields the number of jobs that each step has finished. However this ends, it leaves the engine empty."""
+    scheduler = engine.scheduler
+    pending = deque(jobs)
+    started: dict[int, Job] = {}
     try:
-        while (queue or begun) and not cancelled():
+        while (pending or started) and not is_cancelled():
             messages = []
-            while queue and len(scheduler.waiting) < scheduler.limits.requests:  # a request's sampler can be large
-                job = queue.popleft()
-                begun[job.request.uid] = job
-                messages += scheduler.add(job.request)
-            before = len(begun)
-            for msg in messages + scheduler.step():
+            # A request's sampler can be large, so the engine gets only as many as it could start at once.
+            while pending and len(scheduler.waiting) < scheduler.config.max_num_seqs:
+                job = pending.popleft()
+                started[job.request.uid] = job
+                messages += engine.add_request(job.request)
+            messages += engine.step()
+
+            num_finished = 0
+            for msg in messages:
                 assert isinstance(msg, DetokenizeMsg | ErrorMsg)
-                begun[msg.uid].take(msg)
-                if begun[msg.uid].reply.finish_reason:
-                    scheduler.abort(msg.uid)  # in case a stop string ended it
-                    del begun[msg.uid]
-            yield before - len(begun)
+                job = started[msg.uid]
+                job.add_output(msg)
+                if job.reply.finish_reason:
+                    engine.abort_request(msg.uid)  # in case a stop string ended it, which the engine cannot see
+                    del started[msg.uid]
+                    num_finished += 1
+            yield num_finished
     finally:
-        for uid in begun:
-            scheduler.abort(uid)
+        for uid in started:
+            engine.abort_request(uid)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from msgspec.structs import replace
 
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.errors import RequestError, StartupError
 from freetoken.message import TextMsg
 from freetoken.offline.arguments import engine_settings, listed, request_body
@@ -37,18 +37,21 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         """`model` is a hub id or a folder. `settings` are the engine's flags, as in `draft_model=...`."""
-        chosen, torch_threads = engine_settings({"model": model} | settings), torch.get_num_threads()
+        engine_config = engine_settings({"model": model} | settings)
+        torch_threads = torch.get_num_threads()
         # The engine has a thread of its own, where Ctrl-C cannot cut a step short and torch's settings are its own.
         self._thread = ThreadPoolExecutor(1, "freetoken")
         try:
-            chosen = with_folders(chosen)
-            tokenizer, dialect = load_for(chosen)
-            self._scheduler, self._ready = self._thread.submit(build_scheduler, chosen).result()
+            engine_config = with_folders(engine_config)
+            tokenizer, dialect = load_for(engine_config)
+            building = self._thread.submit(build_engine, engine_config, tokenizer_eos_id=tokenizer.eos_token_id)
+            self._engine, self._ready = building.result()
         except StartupError as error:
             raise RuntimeError(str(error)) from None
         finally:
             torch.set_num_threads(torch_threads)
-        self._encoder, self._vocabulary = Encoder(tokenizer, dialect, self._ready), Vocabulary(tokenizer)
+        self._encoder = Encoder(tokenizer, dialect, self._ready)
+        self._vocabulary = Vocabulary(tokenizer)
         self._pid = os.getpid()
 
     def __repr__(self) -> str:
@@ -67,8 +70,8 @@ class LLM:
         `options` are the fields of /v1/completions. `each` gives every prompt some of its own, which win.
         """
         given = [prompts] if isinstance(prompts, str) else listed(prompts, "prompts")
-        several = [given] if given and isinstance(given[0], Integral) else given
-        return self._complete(CompletionBody, [{"prompt": [prompt]} for prompt in several], each, options, progress)
+        batch = [given] if given and isinstance(given[0], Integral) else given
+        return self._complete(CompletionBody, [{"prompt": [prompt]} for prompt in batch], each, options, progress)
 
     def chat(
         self,
@@ -80,12 +83,12 @@ class LLM:
     ) -> list[Completion]:
         """Answer one conversation or many, as `generate` does. `options` are the fields of /v1/chat/completions."""
         given = listed(messages, "messages")
-        several = [given] if given and isinstance(given[0], Mapping) else given
-        return self._complete(ChatBody, [{"messages": turns} for turns in several], each, options, progress)
+        batch = [given] if given and isinstance(given[0], Mapping) else given
+        return self._complete(ChatBody, [{"messages": turns} for turns in batch], each, options, progress)
 
     def _complete(
         self,
-        kind: type[ChoicesAdapter],
+        body_class: type[ChoicesAdapter],
         prompts: Sequence[Options],
         each: Sequence[Options] | None,
         options: Options,
@@ -93,38 +96,39 @@ class LLM:
     ) -> list[Completion]:
         if os.getpid() != self._pid:
             raise RuntimeError("an LLM's threads do not survive a fork: make one in each process")
-        own = [{}] * len(prompts) if each is None else listed(each, "each")
-        if len(own) != len(prompts) or not all(isinstance(entry, Mapping) for entry in own):
+        per_prompt = [{}] * len(prompts) if each is None else listed(each, "each")
+        if len(per_prompt) != len(prompts) or not all(isinstance(entry, Mapping) for entry in per_prompt):
             raise ValueError(f"each: must have a dictionary for each of the {len(prompts)} prompts")
-        requests = [(prompt, {**options, **entry}) for prompt, entry in zip(prompts, own, strict=True)]
+        requests = [(prompt, {**options, **entry}) for prompt, entry in zip(prompts, per_prompt, strict=True)]
         cancel = threading.Event()
         try:
-            return self._thread.submit(self._run, kind, requests, progress, cancel).result()
+            return self._thread.submit(self._run, body_class, requests, progress, cancel).result()
         finally:
             cancel.set()
 
     def _run(
         self,
-        kind: type[ChoicesAdapter],
+        body_class: type[ChoicesAdapter],
         requests: Sequence[tuple[Options, Options]],
         progress: bool,
         cancel: threading.Event,
     ) -> list[Completion]:
         """Every request is checked before any is begun."""
-        bodies, jobs = [], list[Job]()
+        bodies = []
+        jobs: list[Job] = []
         for index, (prompt, options) in enumerate(requests):
             if cancel.is_set():
                 return []
             try:
-                body = request_body(kind, prompt, options)
+                body = request_body(body_class, prompt, options)
                 msg = replace(body.to_engine(self._ready.defaults), uid=len(jobs), request_id=str(index))
                 jobs += [Job(*choice) for choice in prepare(msg, self._encoder, self._vocabulary)]
             except RequestError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
             bodies += [body] * msg.choices
-        with progress_bar(self._scheduler.totals, len(jobs), shown=progress) as advance:
-            for ended in run_batch(self._scheduler, jobs, cancel.is_set):
-                advance(ended)
+        with progress_bar(self._engine.scheduler.totals, len(jobs), shown=progress) as advance:
+            for num_finished in run_batch(self._engine, jobs, cancel.is_set):
+                advance(num_finished)
         if cancel.is_set():
             return []
         return [

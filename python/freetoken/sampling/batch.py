@@ -1,4 +1,4 @@
-"""Taking tokens from the rows of a pass: one by one as a walk reaches them, or on a GPU all at once."""
+"""Sampling the rows of a forward pass: lazily on a CPU, and in one batched call on a GPU."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -7,40 +7,56 @@ from typing import NamedTuple
 from freetoken.kernels.interface import Kernels, RowToSample, SampledToken
 
 
-class Line(NamedTuple):
-    """One request's rows. Each choice is made, when it is read, as if the draft before it had been accepted."""
+class RequestRows(NamedTuple):
+    """One request's rows. Reading a row runs its processors, as if the draft tokens before it had been accepted."""
 
-    choices: Iterable[RowToSample] = ()
-    stateful: bool = False  # a choice cannot be made until the token before it is committed
+    rows: Iterable[RowToSample] = ()
+    sequential: bool = False  # a row cannot be read until the token before it is committed, as with a grammar
 
 
-def pick_lines(kernels: Kernels, lines: Sequence[Line]) -> list[Iterator[SampledToken]]:
-    """Waits for an asynchronous device exactly once; only a stateful line waits again, as it is read.
+class _PreparedRows(NamedTuple):
+    rows: list[RowToSample]
+    error: Exception | None  # raised by the row after those
 
-    Choices are pure functions, so those that are made ahead and never reached leave no trace.
+
+def sample_batch(kernels: Kernels, requests: Sequence[RequestRows]) -> list[Iterator[SampledToken]]:
+    """An iterator of sampled tokens for each request.
+
+    On a synchronous device a row is sampled when it is read, so rows after a rejected draft token cost nothing.
+
+    On an asynchronous device each read would be a wait, so every row is sampled up front in one call, except those of
+    sequential requests. Processors are pure functions, so rows that are sampled and never read leave no trace.
     """
-    lazily: list[Iterator[SampledToken]] = [(kernels.sample([choice])[0] for choice in line.choices) for line in lines]
     if not kernels.asynchronous:
-        return lazily
-    ahead = [_make(() if line.stateful else line.choices) for line in lines]
-    picks = iter(kernels.sample([choice for choices, _ in ahead for choice in choices]))
-    return [
-        later if line.stateful else _replay(list(islice(picks, len(choices))), failure)
-        for line, (choices, failure), later in zip(lines, ahead, lazily, strict=True)
-    ]
+        return [_sample_lazily(kernels, request.rows) for request in requests]
+
+    prepared = [_prepare(() if request.sequential else request.rows) for request in requests]
+    sampled = iter(kernels.sample([row for each in prepared for row in each.rows]))
+    iterators = []
+    for request, (rows, error) in zip(requests, prepared, strict=True):
+        if request.sequential:
+            iterators.append(_sample_lazily(kernels, request.rows))
+        else:
+            iterators.append(_yield_then_raise(list(islice(sampled, len(rows))), error))
+    return iterators
 
 
-def _make(choices: Iterable[RowToSample]) -> tuple[list[RowToSample], Exception | None]:
-    made: list[RowToSample] = []
+def _sample_lazily(kernels: Kernels, rows: Iterable[RowToSample]) -> Iterator[SampledToken]:
+    for row in rows:
+        yield kernels.sample([row])[0]
+
+
+def _prepare(rows: Iterable[RowToSample]) -> _PreparedRows:
+    prepared = []
     try:
-        for choice in choices:
-            made.append(choice)
-    except Exception as failure:  # it is one request's, and only if its walk gets that far
-        return made, failure
-    return made, None
+        for row in rows:
+            prepared.append(row)
+    except Exception as error:  # it fails this request alone, and only if verification reaches the row
+        return _PreparedRows(prepared, error)
+    return _PreparedRows(prepared, None)
 
 
-def _replay(picks: list[SampledToken], failure: Exception | None) -> Iterator[SampledToken]:
-    yield from picks
-    if failure:
-        raise failure
+def _yield_then_raise(tokens: list[SampledToken], error: Exception | None) -> Iterator[SampledToken]:
+    yield from tokens
+    if error:
+        raise error

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from freetoken.kernels.interface import Kernels
 from freetoken.runtime.files import read_json
-from freetoken.sampling.processor import Processor
+from freetoken.sampling.processors import LogitsProcessor
 
 _MULTIPLIER = 6364136223846793005
 _Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -54,7 +54,7 @@ class Watermark:
         """`[keys, tokens]` bits, for tokens that each follow their row of `contexts`, or all follow its one row."""
         return self.table[self._slots(contexts, tokens)]
 
-    def processor(self, vocab_size: int, kernels: Kernels) -> Processor:
+    def processor(self, vocab_size: int, kernels: Kernels) -> LogitsProcessor:
         size, vocabulary = len(self.table), np.arange(vocab_size)
         # A slot is (token * multiplier² + a constant) mod size. If size is a power of two, wrapping does not disturb
         # that and the factor has an inverse, so the whole vocabulary's bits are a slice of the table reordered once.

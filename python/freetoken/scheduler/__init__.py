@@ -1,1 +1,4 @@
-"""The process that owns the model: batching, KV pages and the step loop."""
+"""Scheduling policy over plain data: which tokens each step computes, and in which pages.
+
+Only `__main__`, which is the process that also runs the engine, imports torch.
+"""

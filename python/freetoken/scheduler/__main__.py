@@ -1,50 +1,69 @@
-"""The scheduler process."""
+"""The scheduler process: it owns the model, and runs the engine's loop between two ZeroMQ sockets."""
 
-import logging
+import json
 import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from freetoken.message import AbortMsg, GenerateMsg
+from freetoken.message import AbortMsg, GenerateMsg, HfConfigsMsg, Message, ReadyMsg, TokenizerLoadedMsg
+from freetoken.models.hf_config import HfConfigs
 from freetoken.runtime.child import Post, loading, run_child
 from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
 from freetoken.runtime.transport import Inbox, Outbox, ToTokenizers
+from freetoken.scheduler.stats import StatsReporter
 from freetoken.settings import EngineSettings
 
-log = logging.getLogger("freetoken.scheduler")
+if TYPE_CHECKING:
+    from freetoken.engine.build import Engine
 
 
 def serve(settings: EngineSettings, post: Post) -> None:
+    inbox = Inbox(post.folder, post.name)
     with loading("the model"):
-        from freetoken.engine.build import build_scheduler
-        from freetoken.scheduler.stats import INTERVAL_S, Status
-
-        scheduler, ready = build_scheduler(settings)
-    inbox, server = Inbox(post.folder, post.name), Outbox(post.folder, "server")
-    tokenizers, heartbeat = ToTokenizers(post.folder, settings.tokenizer_workers), Heartbeat(post.heartbeat)
-    status = Status(scheduler.totals, scheduler.pool)
+        engine, ready = _start_engine(settings, inbox)
+    tokenizers = ToTokenizers(post.folder, settings.tokenizer_workers)
+    stats = StatsReporter(engine.scheduler, Outbox(post.folder, "server").send)
+    heartbeat = Heartbeat(post.heartbeat)
     tokenizers.broadcast(ready)
 
     while True:
         heartbeat.beat()
-        arrived = inbox.receive(wait_s=0 if scheduler.busy else BEAT_S)
-        if not arrived and not scheduler.busy:
-            continue
-        for msg in arrived:
+        for msg in inbox.receive(wait_s=0 if engine.has_unfinished_requests else BEAT_S):
             match msg:
                 case GenerateMsg():
-                    tokenizers.send(scheduler.add(msg))
+                    tokenizers.send(engine.add_request(msg))
                 case AbortMsg():
-                    tokenizers.send(scheduler.abort(msg.uid))
-        server.send(status.stats(len(scheduler.running), len(scheduler.waiting), stepped=False))
-        if scheduler.busy:
+                    tokenizers.send(engine.abort_request(msg.uid))
+        stats.report_queue()
+
+        if engine.has_unfinished_requests:
             start = time.monotonic()
-            messages = scheduler.expire(start - settings.queue_timeout) + scheduler.step()
-            server.send(status.stats(len(scheduler.running), len(scheduler.waiting), stepped=True))
+            messages = engine.expire_requests(arrived_before=start - settings.queue_timeout)
+            messages += engine.step()  # schedule, execute, update
+            stats.report_step(time.monotonic() - start)  # first, so that /metrics counts every reply that has ended
             tokenizers.send(messages)
-            status.busy_s += time.monotonic() - start
-        if status.busy_s >= INTERVAL_S or (status.busy_s and not scheduler.busy):
-            log.info("%s", status.line(len(scheduler.running), len(scheduler.waiting)))
-        if not scheduler.busy:
-            scheduler.pool.check_empty()
+
+        stats.log_status_if_due()
+        if not engine.has_unfinished_requests:
+            engine.scheduler.pool.assert_no_leaks()
+
+
+def _start_engine(settings: EngineSettings, inbox: Inbox) -> tuple["Engine", ReadyMsg]:
+    """The tokenizer process supplies what needs transformers, whose import would take this process seconds more."""
+    from freetoken.engine.build import load_model, start_engine  # imports torch
+
+    messages = _receive_forever(inbox)
+    hf_configs = next(messages)
+    assert isinstance(hf_configs, HfConfigsMsg)
+    model = load_model(settings, HfConfigs(*json.loads(hf_configs.json)))
+    tokenizer = next(messages)
+    assert isinstance(tokenizer, TokenizerLoadedMsg)
+    return start_engine(model, tokenizer.eos_token_id)
+
+
+def _receive_forever(inbox: Inbox) -> Iterator[Message]:
+    while True:
+        yield from inbox.receive(wait_s=BEAT_S)
 
 
 if __name__ == "__main__":

@@ -1,45 +1,54 @@
-"""One request's part in a step."""
+"""The plain data that passes between the scheduler and the executor: a `StepPlan` out, and a `StepOutput` back."""
 
-from torch import Tensor
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from freetoken.engine.model_runner import Span
-from freetoken.sampling.batch import Line
-from freetoken.scheduler.request import Request
+from freetoken.kv_cache.sequence import TokenSpan
+from freetoken.message import ErrorMsg, Logprobs
 
 
-class Work:
-    def __init__(self, request: Request, budget: int) -> None:
-        self.request = request
-        self.draft: list[int] = []
-        self.drafters: list[str] = []  # for each token of that
-        self.logits: list[Tensor] = []  # for each span, once the model has run
-        # Sampling needs the last row of every sequence in one step. Until it can happen, those rows are kept back.
-        self.samples = sum(sequence.pending for sequence in request.sequences) <= budget and request.can_sample()
-        self.rows: list[int] = []  # of known tokens, for each sequence
-        for sequence in request.sequences:
-            self.rows.append(min(sequence.pending - (not self.samples), budget - sum(self.rows)))
-        start, unscored = request.sequence.computed, request.unscored
-        self.scored = len(range(max(start, unscored.start), min(start + self.rows[0], unscored.stop)))
+@dataclass(slots=True)
+class ScheduledRequest:
+    """One request's part in a step."""
 
-    @property
-    def decodes(self) -> bool:
-        """Whether all that it computes is the last token of a reply already begun."""
-        return self.samples and bool(self.request.reply) and max(self.rows) == 1
+    uid: int
+    # The known tokens to compute: a span for each of its sequences that has any. The first span's logits are for
+    # `num_scored_tokens` rows of the prompt, and then, like the second's, for the row to sample from.
+    spans: list[TokenSpan]
+    num_scored_tokens: int  # rows whose logits give prompt logprobs
+    samples: bool  # whether the spans reach the last known token; if not, this is a chunk of a prefill
+    is_decode: bool  # whether all that it computes is the last token of an output already begun
+    num_remaining_tokens: int  # before the output reaches its limit
+    max_draft_tokens: int = 0  # the executor may append so many drafts to each span: the pages have room for them
 
-    def spans(self) -> list[Span]:
-        """The logits asked for are `scored` rows of the prompt, and then the rows to sample from."""
-        return [
-            Span(
-                sequence.tokens[sequence.computed : sequence.computed + rows] + self.draft,
-                sequence.computed,
-                sequence.pages,
-                (self.scored if sequence is self.request.sequence else 0) + self.samples + len(self.draft),
-            )
-            for sequence, rows in zip(self.request.sequences, self.rows, strict=True)
-            if rows
-        ]
 
-    def line(self) -> Line:
-        if not self.samples:
-            return Line()
-        return self.request.line(self.draft, [self.logits[0][self.scored :], *self.logits[1:]])
+class PageCopy(NamedTuple):
+    source: int
+    target: int
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """The executor acts on the fields in the order in which they stand here."""
+
+    preempted_uids: list[int] = field(default_factory=list)  # their keys and values are gone
+    page_copies: list[PageCopy] = field(default_factory=list)
+    requests: list[ScheduledRequest] = field(default_factory=list)
+    num_spare_rows: int = 0  # what is left of the token budget, for all drafts together
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """What a step gave one request."""
+
+    token_ids: list[int] = field(default_factory=list)  # the accepted drafts, then one token of the target's own
+    hit_stop_token: bool = False  # whether the last of them ends the output
+    logprobs: list[Logprobs] = field(default_factory=list)  # for each of them, if asked for
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # for each scored row
+    draft_sources: list[str] = field(default_factory=list)  # the drafter of each draft token that was verified
+
+
+@dataclass(slots=True)
+class StepOutput:
+    requests: list[RequestOutput | ErrorMsg]  # in the order of the plan's; an error ends that request alone
+    num_drafter_failures: int = 0  # since the engine started

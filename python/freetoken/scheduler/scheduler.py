@@ -1,230 +1,227 @@
-"""Continuous batching. There are no prefill and decode phases: a step spends a budget of rows on tokens that are
-known but not yet computed, oldest request first, and what is left on drafts."""
+"""Continuous batching with chunked prefill.
 
-import contextlib
-import logging
-import math
+There are no prefill and decode phases. A step spends its token budget on tokens that are known but not yet computed,
+oldest request first. The rows and pages that are left over are offered for drafts.
+"""
+
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import Protocol
+from collections.abc import Callable
 
-from torch import Tensor
-
-from freetoken.engine.model_runner import Span
-from freetoken.kernels.interface import SampledToken
 from freetoken.kv_cache import PAGE_SIZE
-from freetoken.kv_cache.page_pool import PagePool, Sequence
-from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message, Totals
-from freetoken.runtime.logs import failure, log_failure
-from freetoken.sampling.batch import pick_lines
-from freetoken.sampling.sampler import SamplingSetup
-from freetoken.scheduler.plan import Work
+from freetoken.kv_cache.page_pool import PagePool
+from freetoken.kv_cache.sequence import Sequence, TokenSpan
+from freetoken.message import DetokenizeMsg, ErrorMsg, FinishReason, GenerateMsg, Totals
+from freetoken.scheduler.config import SchedulerConfig
+from freetoken.scheduler.plan import PageCopy, RequestOutput, ScheduledRequest, StepOutput, StepPlan
 from freetoken.scheduler.request import Request
-from freetoken.scheduler.stats import count_step
-from freetoken.speculative.cost_model import Load
-from freetoken.speculative.speculator import Speculator
-
-log = logging.getLogger(__name__)
-
-
-class Model(Protocol):
-    """The part of `Runner` that scheduling needs."""
-
-    def __call__(self, spans: list[Span]) -> list[Tensor]: ...
-
-    def copy_page(self, source: int, target: int) -> None: ...
-
-
-@dataclass(frozen=True)
-class Limits:
-    context: int  # tokens in one sequence; they must fit in the pages, so the oldest request can always finish
-    pages: int
-    requests: int  # running at once
-    rows: int  # in one step
-
-    @property
-    def guided(self) -> int:
-        """Tokens that are sure to fit in a sequence and its twin together, which each may end part way into a page."""
-        return (self.pages - 1) * PAGE_SIZE if self.rows > 1 else 0
-
-    def room(self, msg: GenerateMsg) -> int:
-        """For a request's reply."""
-        room = self.context - max(len(msg.prompt_ids), len(msg.negative_ids))
-        return min(room, (self.guided - len(msg.prompt_ids) - len(msg.negative_ids)) // 2) if msg.negative_ids else room
+from freetoken.scheduler.stats import count_tokens
 
 
 class Scheduler:
-    def __init__(self, model: Model, sampling: SamplingSetup, limits: Limits, pool: PagePool | None = None) -> None:
-        self.limits = limits
-        self.pool = pool or PagePool(limits.pages)
-        self.running: list[Request] = []  # both oldest first
-        self.waiting: OrderedDict[int, Request] = OrderedDict()  # by uid
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = PagePool(config.num_pages, config.enable_prefix_caching)
+        self.requests: dict[int, Request] = {}  # every unfinished request, by uid
+        self.running: list[Request] = []  # oldest first
+        self.waiting: OrderedDict[int, Request] = OrderedDict()  # by uid, oldest first
         self.totals = Totals()
-        self.speculator: Speculator | None = None
-        self.sampling = sampling
-        self._model = model
-        self._requests: dict[int, Request] = {}
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._requests)
+    def add_request(self, msg: GenerateMsg) -> None:
+        """The tokenizer has checked that the request is valid and fits the limits."""
+        request = Request(msg, self.config.max_output_tokens(msg))
+        self.requests[request.uid] = request
+        self.waiting[request.uid] = request
 
-    def add(self, msg: GenerateMsg) -> list[Message]:
-        """The request must be valid, and within the limits. Returns its terminal message if it fails at once."""
-        try:
-            self._requests[msg.uid] = Request(msg, self.sampling, self.limits.room(msg))
-        except Exception as error:
-            return [failure(msg.uid, msg.request_id, error)]
-        self.waiting[msg.uid] = self._requests[msg.uid]
-        return []
+    def remove_request(self, uid: int) -> None:
+        request = self.requests.pop(uid)
+        if uid in self.waiting:
+            del self.waiting[uid]
+        else:
+            self.running.remove(request)
+        self._free_pages(request)
 
-    def expire(self, queued_before: float) -> list[Message]:
-        """Refuse the requests that have waited since then and never begun."""
-        fresh = (each for each in self.waiting.values() if each.admitted_at is None and each.queued_at < math.inf)
-        expired = list(takewhile(lambda each: each.queued_at < queued_before, fresh))
-        for request in expired:
-            self._remove(request)
-        return [ErrorMsg.waited(request.uid) for request in expired]
+    def find_timed_out(self, arrived_before: float) -> list[int]:
+        """The uids of requests that have waited since then and have never run."""
+        uids = []
+        for request in self.waiting.values():
+            if request.admission_time is not None or not request.can_time_out:
+                continue
+            if request.arrival_time >= arrived_before:
+                break
+            uids.append(request.uid)
+        return uids
 
-    def abort(self, uid: int) -> list[Message]:
-        """The request's terminal message, unless it has had one already."""
-        if uid not in self._requests:
-            return []
-        self._remove(self._requests[uid])
-        return [DetokenizeMsg(uid, [], finished=True, finish_reason="abort")]
+    def schedule(self, can_sample: Callable[[int], bool]) -> StepPlan:
+        """Plan one step. `can_sample(uid)` is false while a request's grammar mask is still being computed."""
+        plan = StepPlan()
+        token_budget = self.config.max_num_batched_tokens
+        index = 0
+        while token_budget > 0:
+            if index == len(self.running) and not self._admit_next(plan):
+                break
+            request = self.running[index]
+            if not all(self.pool.grow(sequence, len(sequence.token_ids)) for sequence in request.sequences):
+                self._preempt_youngest(plan)
+                continue
+            scheduled = _schedule_request(request, token_budget, can_sample)
+            if scheduled.spans:
+                plan.requests.append(scheduled)
+                token_budget -= sum(len(span.token_ids) for span in scheduled.spans)
+            index += 1
 
-    def step(self) -> list[Message]:
-        if not (batch := self._schedule()):
-            time.sleep(0.001)  # every request is waiting for its grammar
-            return []
-        self._add_drafts(batch)
-        picks = self._forward(batch)
+        plan.num_spare_rows = token_budget
+        for scheduled in plan.requests:
+            if scheduled.is_decode:
+                scheduled.max_draft_tokens = self._reserve_lookahead(self.requests[scheduled.uid], token_budget)
+        return plan
+
+    def update(self, plan: StepPlan, output: StepOutput) -> list[DetokenizeMsg | ErrorMsg]:
+        """Take in what the executor made of a plan. Returns the messages for the tokenizer."""
         now = time.monotonic()
-        return [msg for work, own in zip(batch, picks, strict=True) if (msg := self._update(work, own, now))]
+        self.totals.drafter_failures = output.num_drafter_failures
+        messages: list[DetokenizeMsg | ErrorMsg] = []
+        for scheduled, request_output in zip(plan.requests, output.requests, strict=True):
+            request = self.requests[scheduled.uid]
+            if request.num_output_tokens == 0:
+                self.totals.prefilled += sum(len(span.token_ids) for span in scheduled.spans)
+            if isinstance(request_output, ErrorMsg):
+                self.remove_request(request.uid)
+                messages.append(request_output)
+                continue
+            self._commit(request, scheduled, request_output)
+            if scheduled.samples:
+                msg = _output_message(request, request_output, now)
+                messages.append(msg)
+                if msg.finished:
+                    self.remove_request(request.uid)
+        return messages
 
-    def _forward(self, batch: list[Work]) -> list[Iterator[SampledToken]]:
-        by_work = [work.spans() for work in batch]
-        spans = [span for each in by_work for span in each]
-        # Prompt rows need no logits, so timing them would make drafts look cheap.
-        timed = self.speculator if all(work.decodes for work in batch) else None
-        with timed.planner.cost.timing(Load.of(spans)) if timed else contextlib.nullcontext():
-            logits = iter(self._model(spans))
-            for work, each in zip(batch, by_work, strict=True):
-                work.logits = [next(logits) for _ in each]
-            return pick_lines(self.sampling.kernels, [work.line() for work in batch])
-
-    def _schedule(self) -> list[Work]:
-        batch: list[Work] = []
-        budget = self.limits.rows
-        while budget and (len(batch) < len(self.running) or self._admit()):
-            request = self.running[len(batch)]
-            if all(self.pool.grow(sequence, len(sequence.tokens)) for sequence in request.sequences):
-                batch.append(Work(request, budget))
-                budget -= sum(batch[-1].rows)
-            else:
-                self._preempt()
-        return [work for work in batch if any(work.rows)]
-
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.limits.requests:
+    def _admit_next(self, plan: StepPlan) -> bool:
+        """Move the oldest waiting request to the running ones, if there is a slot and its tokens fit in the pages."""
+        if not self.waiting or len(self.running) == self.config.max_num_seqs:
             return False
         request = next(iter(self.waiting.values()))
-        sharing = self.running if self.pool.shares and not request.unscored else []
-        others = [sequence for each in sharing for sequence in each.sequences]
-        if any(other.is_prefilling(sequence) for other in others for sequence in request.sequences):
+
+        # Wait rather than compute a prefix that a running request is about to compute. Together with
+        # `_fork_last_page`, this lets the choices of one prompt share one prefill.
+        donors: list[Sequence] = []
+        if self.config.enable_prefix_caching and not request.unscored_positions:
+            donors = [sequence for other in self.running for sequence in other.sequences]
+        if any(donor.is_prefilling_prefix_of(sequence) for donor in donors for sequence in request.sequences):
             return False
-        skippable = request.unscored.start if request.unscored else None
-        if not (self.pool.admit(request.sequence, skippable) and all(map(self.pool.admit, request.sequences[1:]))):
-            self._release(request)
-            return False
+
         for sequence in request.sequences:
-            self._fork(sequence, others)
+            needs_scoring = sequence is request.sequence and bool(request.unscored_positions)
+            max_cached_tokens = request.unscored_positions.start if needs_scoring else None
+            if not self.pool.admit(sequence, max_cached_tokens):
+                self._free_pages(request)
+                return False
+        for sequence in request.sequences:
+            self._fork_last_page(sequence, donors, plan)
+
         self.running.append(self.waiting.pop(request.uid))
-        if request.admitted_at is None:
-            request.admitted_at, request.cached_tokens = time.monotonic(), request.sequence.computed
+        if request.admission_time is None:
+            request.admission_time = time.monotonic()
+            request.num_cached_tokens = request.sequence.num_computed_tokens
         return True
 
-    def _fork(self, sequence: Sequence, others: list[Sequence]) -> None:
-        """Full pages come from the prefix cache. Copy the rest of a prompt from a sequence that has computed it.
+    def _fork_last_page(self, sequence: Sequence, donors: list[Sequence], plan: StepPlan) -> None:
+        """The prefix cache shares only full pages. Copy the partial last one from a sequence that has computed it."""
+        last_position = len(sequence.token_ids) - 1  # this token must run, for its logits
+        num_missing = last_position - sequence.num_computed_tokens
+        if not 0 < num_missing < PAGE_SIZE:
+            return
+        for donor in donors:
+            if donor.num_computed_tokens >= last_position and donor.starts_with(sequence):
+                page_index = last_position // PAGE_SIZE
+                plan.page_copies.append(PageCopy(donor.pages[page_index], sequence.pages[page_index]))
+                self.pool.commit(sequence, num_missing)
+                return
 
-        With the wait in `_admit`, this is how the choices of one prompt get by with one prefill.
-        """
-        last = len(sequence.tokens) - 1  # it must run, for its logits
-        if 0 < last - sequence.computed < PAGE_SIZE:
-            for other in others:
-                if other.computed >= last and other.begins_with(sequence):
-                    self._model.copy_page(other.pages[last // PAGE_SIZE], sequence.pages[last // PAGE_SIZE])
-                    self.pool.advance(sequence, last - sequence.computed)
-                    return
-
-    def _preempt(self) -> None:
-        """The youngest request gives up its pages. It keeps its tokens, and will compute them again."""
+    def _preempt_youngest(self, plan: StepPlan) -> None:
+        """Preemption is by recomputation: the request gives up its pages and keeps its tokens."""
         request = self.running.pop()
-        self._release(request)
+        self._free_pages(request)
         self.waiting[request.uid] = request
         self.waiting.move_to_end(request.uid, last=False)
+        plan.preempted_uids.append(request.uid)
         self.totals.preemptions += 1
 
-    def _add_drafts(self, batch: list[Work]) -> None:
-        """Drafts take only rows and pages that nothing else needs. A reply's first token comes without any."""
-        if self.speculator is None:
-            return
-        load = Load.of(span for work in batch for span in work.spans())
-        drafts: dict[int, list[int]] = {}
-        with self._surviving_the_drafter():
-            queries = [work.request.as_query() for work in batch if work.decodes]
-            drafts = self.speculator.draft(queries, load, self.limits.rows - load.rows)
-        for work in batch:
-            work.draft = drafts.get(work.request.uid, [])
-            for sequence in work.request.sequences if work.draft else ():
-                del work.draft[self.pool.room(sequence) - len(sequence.tokens) :]
-                self.pool.grow(sequence, len(sequence.tokens) + len(work.draft))
-            work.drafters = self.speculator.sources(work.request.uid)[: len(work.draft)] if work.draft else []
-
-    @contextlib.contextmanager
-    def _surviving_the_drafter(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.totals.drafter_failures = count = self.totals.drafter_failures + 1
-            if count.bit_count() == 1:  # ever more seldom
-                log_failure(log, f"A drafter failed (failure {count}), and the step goes on without drafts", error)
-
-    def _update(self, work: Work, picks: Iterator[SampledToken], now: float) -> Message | None:
-        request, msg = work.request, None
-        if not request.reply:
-            self.totals.prefilled += sum(work.rows)
-        try:
-            if work.scored:
-                request.score_prompt(work.logits[0][: work.scored])
-            if work.samples:
-                msg = request.verify(work.draft, picks, work.logits[0][work.scored :], now)
-        except Exception as error:
-            self._remove(request)
-            return failure(request.uid, request.request_id, error)
-
-        accepted = len(msg.token_ids[1:]) if msg else 0
-        for sequence, rows in zip(request.sequences, work.rows, strict=True):
-            self.pool.advance(sequence, rows + accepted)
-        if msg and msg.token_ids:
-            msg.drafters = work.drafters[:accepted]
-            count_step(self.totals, work.drafters, accepted)
-        if request.finish_reason:
-            self._remove(request)
-        return msg
-
-    def _release(self, request: Request) -> None:
+    def _reserve_lookahead(self, request: Request, num_spare_rows: int) -> int:
+        """Add pages for draft tokens, and return how many tokens they allow. Drafts never cause a preemption."""
+        max_draft_tokens = min(
+            self.config.num_lookahead_tokens,
+            num_spare_rows // len(request.sequences),
+            request.num_remaining_tokens - 1,  # a step always adds one token of the target's own
+        )
         for sequence in request.sequences:
-            self.pool.release(sequence)
+            num_tokens = len(sequence.token_ids)
+            max_draft_tokens = min(max_draft_tokens, self.pool.capacity(sequence) - num_tokens)
+            self.pool.grow(sequence, num_tokens + max_draft_tokens)
+        return max_draft_tokens
 
-    def _remove(self, request: Request) -> None:
-        del self._requests[request.uid]
-        if not self.waiting.pop(request.uid, None):
-            self.running.remove(request)
-        self._release(request)
-        if self.speculator:
-            with self._surviving_the_drafter():
-                self.speculator.forget(request.uid)
+    def _commit(self, request: Request, scheduled: ScheduledRequest, output: RequestOutput) -> None:
+        request.prompt_logprobs += output.prompt_logprobs
+        # The accepted drafts have been computed. The last new token has not: it is the next step's input.
+        num_accepted = max(len(output.token_ids) - 1, 0)
+        for span in scheduled.spans:
+            _, sequence_index = span.owner
+            sequence = request.sequences[sequence_index]
+            sequence.token_ids += output.token_ids
+            self.pool.commit(sequence, len(span.token_ids) + num_accepted)
+        if output.token_ids:
+            count_tokens(self.totals, output.draft_sources, num_accepted)
+
+    def _free_pages(self, request: Request) -> None:
+        for sequence in request.sequences:
+            self.pool.free(sequence)
+
+
+def _schedule_request(request: Request, token_budget: int, can_sample: Callable[[int], bool]) -> ScheduledRequest:
+    """As many of a running request's pending tokens as the budget allows."""
+    num_pending = sum(sequence.num_pending_tokens for sequence in request.sequences)
+    # Sampling needs the last row of each sequence in the same step. Until that is possible, those rows are held back.
+    samples = num_pending <= token_budget and can_sample(request.uid)
+    spans = []
+    num_scored_tokens = 0
+    for sequence_index, sequence in enumerate(request.sequences):
+        start = sequence.num_computed_tokens
+        end = len(sequence.token_ids) if samples else len(sequence.token_ids) - 1
+        end = min(end, start + token_budget)
+        if end == start:
+            continue
+        token_budget -= end - start
+        num_logits = 1 if samples else 0
+        if sequence is request.sequence:
+            unscored = request.unscored_positions
+            num_scored_tokens = max(min(end, unscored.stop) - max(start, unscored.start), 0)
+            num_logits += num_scored_tokens
+        owner = (request.uid, sequence_index)
+        spans.append(TokenSpan(sequence.token_ids[start:end], start, sequence.pages, num_logits, owner))
+    is_decode = samples and request.num_output_tokens > 0 and num_pending == len(request.sequences)
+    return ScheduledRequest(request.uid, spans, num_scored_tokens, samples, is_decode, request.num_remaining_tokens)
+
+
+def _output_message(request: Request, output: RequestOutput, now: float) -> DetokenizeMsg:
+    """For a request whose new tokens have been committed."""
+    assert request.admission_time is not None
+    finish_reason: FinishReason | None = None
+    if output.hit_stop_token:
+        finish_reason = "stop"
+    elif request.num_remaining_tokens == 0:
+        finish_reason = "length"
+    is_first_message = request.num_output_tokens == len(output.token_ids)
+    return DetokenizeMsg(
+        request.uid,
+        output.token_ids,
+        finished=finish_reason is not None,
+        finish_reason=finish_reason,
+        logprobs=output.logprobs,
+        prompt_logprobs=request.prompt_logprobs if is_first_message else [],
+        drafted=len(output.draft_sources),
+        cached_tokens=request.num_cached_tokens,
+        started_at=request.admission_time,
+        at=now,
+        drafters=output.draft_sources[: max(len(output.token_ids) - 1, 0)],
+    )

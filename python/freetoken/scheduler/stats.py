@@ -1,59 +1,93 @@
 """What the scheduler tells operators: the status line in the log, and the figures behind /metrics."""
 
+import logging
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from freetoken.kv_cache.page_pool import PagePool
 from freetoken.message import Message, StatsMsg, Totals
 
-INTERVAL_S = 5.0
-_STATS_S = 0.25
+if TYPE_CHECKING:
+    from freetoken.scheduler.scheduler import Scheduler
+
+log = logging.getLogger("freetoken.scheduler")
+
+_LOG_INTERVAL_S = 5.0  # of time spent in steps
+_METRICS_INTERVAL_S = 0.25
 
 
-def count_step(totals: Totals, drafters: list[str], accepted: int) -> None:
-    """One request's part in a step. `drafters` says where each of its drafts came from."""
-    totals.drafted += len(drafters)
-    totals.accepted += accepted
-    totals.committed += accepted + 1
-    for position, drafter in enumerate(drafters):
-        for table, key in ((totals.by_position, str(position)), (totals.by_drafter, drafter)):
-            counts = table.setdefault(key, [0, 0])
+def count_tokens(totals: Totals, draft_sources: list[str], num_accepted: int) -> None:
+    """Add one request's step to the totals. `draft_sources` names the drafter of each of its draft tokens."""
+    totals.drafted += len(draft_sources)
+    totals.accepted += num_accepted
+    totals.committed += num_accepted + 1
+    for position, source in enumerate(draft_sources):
+        position_counts = totals.by_position.setdefault(str(position), [0, 0])
+        drafter_counts = totals.by_drafter.setdefault(source, [0, 0])
+        for counts in (position_counts, drafter_counts):  # each is [drafted, accepted]
             counts[0] += 1
-            counts[1] += position < accepted
+            if position < num_accepted:
+                counts[1] += 1
 
 
-class Status:
-    """Rates are over the time spent in steps since the last line, so an idle spell does not dilute them."""
+class StatsReporter:
+    def __init__(self, scheduler: "Scheduler", send: Callable[[list[Message]], None]) -> None:
+        self._scheduler = scheduler
+        self._send = send
+        self._sent_queue_lengths = (0, 0)
+        self._sent_at = 0.0
+        self._logged_totals = replace(scheduler.totals)
+        self._busy_s = 0.0  # spent in steps since the last status line
 
-    def __init__(self, totals: Totals, pool: PagePool) -> None:
-        self._totals = totals
-        self._pool = pool
-        self._before = replace(totals)
-        self._told = (0, 0, 0.0)  # running, waiting, and when
-        self.busy_s = 0.0
+    def report_queue(self) -> None:
+        """Send metrics if the number of running or waiting requests has changed."""
+        if self._queue_lengths() != self._sent_queue_lengths:
+            self._send_metrics()
 
-    def stats(self, running: int, waiting: int, stepped: bool) -> list[Message]:
-        """If there is news: at once of the queue, and now and then of the rest."""
-        now = time.monotonic()
-        is_due = stepped and (not running or now - self._told[2] > _STATS_S)
-        if (running, waiting) == self._told[:2] and not is_due:
-            return []
-        self._told = (running, waiting, now)
-        return [StatsMsg(running, waiting, self._pool.held / self._pool.size, self._totals)]
+    def report_step(self, seconds: float) -> None:
+        self._busy_s += seconds
+        if not self._scheduler.running or time.monotonic() - self._sent_at > _METRICS_INTERVAL_S:
+            self._send_metrics()
+        else:
+            self.report_queue()
 
-    def line(self, running: int, waiting: int) -> str:
-        prefilled, committed, drafted, accepted, preemptions = (
-            getattr(self._totals, name) - getattr(self._before, name)
-            for name in ("prefilled", "committed", "drafted", "accepted", "preemptions")
-        )
+    def log_status_if_due(self) -> None:
+        became_idle = self._busy_s > 0 and not self._scheduler.requests
+        if became_idle or self._busy_s >= _LOG_INTERVAL_S:
+            log.info("%s", self._status_line())
+            self._logged_totals = replace(self._scheduler.totals)
+            self._busy_s = 0.0
+
+    def _queue_lengths(self) -> tuple[int, int]:
+        return len(self._scheduler.running), len(self._scheduler.waiting)
+
+    def _send_metrics(self) -> None:
+        pool = self._scheduler.pool
+        num_running, num_waiting = self._sent_queue_lengths = self._queue_lengths()
+        self._sent_at = time.monotonic()
+        self._send([StatsMsg(num_running, num_waiting, pool.num_used_pages / pool.num_pages, self._scheduler.totals)])
+
+    def _status_line(self) -> str:
+        """Rates are over the time spent in steps, so that an idle spell does not dilute them."""
+        pool = self._scheduler.pool
+        totals = self._scheduler.totals
+        before = self._logged_totals
+        prefill_rate = (totals.prefilled - before.prefilled) / self._busy_s
+        output_rate = (totals.committed - before.committed) / self._busy_s
+        drafted = totals.drafted - before.drafted
+        accepted = totals.accepted - before.accepted
+        preemptions = totals.preemptions - before.preemptions
+
+        num_running, num_waiting = self._queue_lengths()
         parts = [
-            f"running {running}, waiting {waiting}",
-            f"KV {self._pool.held / self._pool.size:.1%} in use, {self._pool.cached / self._pool.size:.1%} cached",
-            f"prefill {prefilled / self.busy_s:.1f} tok/s, output {committed / self.busy_s:.1f} tok/s",
+            f"running {num_running}, waiting {num_waiting}",
+            f"KV {pool.num_used_pages / pool.num_pages:.1%} in use, "
+            f"{pool.num_evictable_pages / pool.num_pages:.1%} cached",
+            f"prefill {prefill_rate:.1f} tok/s, output {output_rate:.1f} tok/s",
             f"accepted {accepted} of {drafted} drafts ({accepted / drafted:.0%})" if drafted else "no drafts",
         ]
         if preemptions:
             parts.append(f"preempted {preemptions}")
-        self._before, self.busy_s = replace(self._totals), 0.0
         return " | ".join(parts)

@@ -1,44 +1,46 @@
-"""Turning a drafter's rough chances into true ones, by logistic regression on what the target went on to choose."""
+"""Corrects drafters' acceptance probabilities, by online logistic regression on what the target went on to choose."""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from freetoken.speculative.drafter import Guess
+from freetoken.speculative.drafter import DraftToken
 
-_SLOWEST = 0.04  # a learning rate never falls below this, so that changing traffic is followed
+_MIN_LEARNING_RATE = 0.04  # so that the correction keeps following traffic that changes
 
 
 @dataclass
-class _Shift:
+class _Bias:
     log_odds: float = 0.0
-    outcomes: int = 0
+    num_outcomes: int = 0
 
-    def learn(self, error: float) -> None:
-        self.log_odds += error * max(_SLOWEST, 4 / (self.outcomes + 16))
-        self.outcomes += 1
+    def update(self, error: float) -> None:
+        learning_rate = max(_MIN_LEARNING_RATE, 4 / (self.num_outcomes + 16))
+        self.log_odds += error * learning_rate
+        self.num_outcomes += 1
 
 
 class Calibration:
-    """Shifts a guess's log-odds twice: for its evidence, over all requests, and for its source, in one request."""
+    """Adds two biases to a token's log-odds: for its evidence, over all requests, and for its source, in this one."""
 
     def __init__(self) -> None:
-        self._by_evidence: defaultdict[object, _Shift] = defaultdict(_Shift)
-        self._by_request: defaultdict[int, defaultdict[str, _Shift]] = defaultdict(lambda: defaultdict(_Shift))
+        self._by_evidence: defaultdict[tuple[str, tuple[int, ...]], _Bias] = defaultdict(_Bias)
+        self._by_request: defaultdict[int, defaultdict[str, _Bias]] = defaultdict(lambda: defaultdict(_Bias))
 
-    def chance(self, uid: int, guess: Guess) -> float:
-        general, particular = self._shifts(uid, guess)
-        weight = guess.chance * math.exp(general.log_odds + particular.log_odds)
-        return weight / (weight + (1 - guess.chance))
+    def acceptance_prob(self, uid: int, token: DraftToken) -> float:
+        evidence_bias, request_bias = self._biases(uid, token)
+        weight = token.acceptance_prob * math.exp(evidence_bias.log_odds + request_bias.log_odds)
+        return weight / (weight + (1 - token.acceptance_prob))
 
-    def learn(self, uid: int, guess: Guess, right: bool) -> None:
-        if 0 < guess.chance < 1:  # no shift moves a certainty
-            error = right - self.chance(uid, guess)
-            for shift in self._shifts(uid, guess):
-                shift.learn(error)
+    def update(self, uid: int, token: DraftToken, was_right: bool) -> None:
+        if not 0 < token.acceptance_prob < 1:  # no bias moves a certainty
+            return
+        error = float(was_right) - self.acceptance_prob(uid, token)
+        for bias in self._biases(uid, token):
+            bias.update(error)
 
-    def forget(self, uid: int) -> None:
+    def free(self, uid: int) -> None:
         self._by_request.pop(uid, None)
 
-    def _shifts(self, uid: int, guess: Guess) -> tuple[_Shift, _Shift]:
-        return self._by_evidence[guess.source, guess.evidence], self._by_request[uid][guess.source]
+    def _biases(self, uid: int, token: DraftToken) -> tuple[_Bias, _Bias]:
+        return self._by_evidence[token.source, token.evidence], self._by_request[uid][token.source]

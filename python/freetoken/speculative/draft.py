@@ -2,101 +2,118 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from freetoken.speculative.calibration import Calibration
-from freetoken.speculative.cost_model import Load
-from freetoken.speculative.drafter import Drafter, Guess, Query
+from freetoken.speculative.cost_model import Workload
+from freetoken.speculative.drafter import Drafter, DraftRequest, DraftToken
 
-_HOPELESS = 0.03  # a token less likely than this to be reached and accepted is not worth reading
+_MIN_PREFIX_ACCEPTANCE_PROB = 0.03  # a cheap drafter is not read past this: no row is cheap enough for such a token
+
+
+class _Candidate(NamedTuple):
+    """What one drafter proposed, kept so that calibration can learn from it whether or not it was verified."""
+
+    after_ids: list[int]  # the draft's prefix at the time
+    tokens: list[DraftToken]  # not calibrated
 
 
 class Draft:
-    """Tokens that are settled, and after them a tail: the most promising guess of the cheap drafters.
+    """A prefix, from the grammar and the draft model, and then a tail: the best proposal of the cheap drafters.
 
-    A pass of a draft model settles some of the tail and one token more, and then the tail is guessed again.
+    The prefix only grows. Each time it does, the cheap drafters propose a new tail from there.
     """
 
     def __init__(
-        self, query: Query, limit: int, fixed: bool, drafters: Sequence[Drafter], calibration: Calibration
+        self,
+        request: DraftRequest,
+        max_length: int,
+        has_fixed_length: bool,
+        drafters: Sequence[Drafter],
+        calibration: Calibration,
     ) -> None:
-        self.query = query
-        self.limit = limit
-        self.fixed = fixed
-        self.settled: list[int] = []
-        self.reach = 1.0  # the chance that all of those are accepted
-        self.tail: list[Guess] = []  # calibrated
-        self._chances: list[float] = []
-        self._sources: list[str] = []
-        self._start = len(query.tokens)
+        self.request = request
+        self.max_length = max_length
+        self.has_fixed_length = has_fixed_length  # if so, the planner has no say in it
+        # The tokens of both parts have calibrated probabilities.
+        self.prefix: list[DraftToken] = []
+        self.tail: list[DraftToken] = []
+        self.prefix_ids: list[int] = []
+        self.prefix_acceptance_prob = 1.0  # that the whole prefix is accepted
+        self._start = len(request.token_ids)
         self._drafters = drafters
         self._calibration = calibration
-        self._guessed: list[tuple[list[int], list[Guess]]] = []  # every line of guesses, and the draft that it follows
-        self.settle(Guess(token, 1.0, "grammar") for token in query.forced)
+        self._candidates: list[_Candidate] = []
+        self.extend_prefix(DraftToken(token, 1.0, "grammar") for token in request.forced_ids)
 
     @property
-    def open(self) -> bool:
-        return len(self.settled) < self.limit
+    def can_grow(self) -> bool:
+        return len(self.prefix) < self.max_length
 
     @property
-    def tokens(self) -> list[int]:
-        return self.settled + [guess.token for guess in self.tail]
+    def tokens(self) -> list[DraftToken]:
+        return self.prefix + self.tail
 
-    @property
-    def chances(self) -> list[float]:
-        return self._chances + [guess.chance for guess in self.tail]
+    def verification_workload(self, num_tokens: int) -> Workload:
+        """What verifying so many of its tokens adds to the target's pass."""
+        return Workload.of_rows(self._start, num_tokens * self.request.rows_per_token, keys_shared=True)
 
-    @property
-    def sources(self) -> list[str]:
-        return self._sources + [guess.source for guess in self.tail]
+    def extend_prefix(self, proposed: Iterable[DraftToken]) -> list[DraftToken]:
+        """Add tokens to the prefix and propose a new tail. Returns the added tokens, calibrated."""
+        added, was_cut = self._calibrate(proposed, min_prob=0)
+        self.prefix += added
+        self.prefix_ids = [token.token for token in self.prefix]  # a new list, as candidates keep the old one
+        self.prefix_acceptance_prob = math.prod(token.acceptance_prob for token in self.prefix)
+        if was_cut:  # by a stop token
+            self.max_length = len(self.prefix)
+        self.tail = self._best_tail() if self.can_grow else []
+        return added
 
-    def load(self, tokens: int) -> Load:
-        """What verifying so many of its tokens adds to a step."""
-        return Load.at(self._start, tokens * self.query.width, keys_shared=True)
-
-    def settle(self, guesses: Iterable[Guess]) -> list[Guess]:
-        """Add guesses, and return them calibrated."""
-        line, stopped = self._read(guesses, floor=0)
-        self.settled = self.settled + [guess.token for guess in line]
-        self._chances += [guess.chance for guess in line]
-        self._sources += [guess.source for guess in line]
-        self.reach = math.prod(self._chances)
-        if stopped:
-            self.limit = len(self.settled)
-        floor = 0 if self.fixed else _HOPELESS
-        tails = [self._read(each.guess(self.query, self.settled), floor)[0] for each in self._drafters if self.open]
-        self.tail = max(tails, key=_expected_length, default=[])
-        return line
-
-    def review(self) -> None:
-        """Once the step is over, learn from every guess whose outcome is known, whether or not it was verified."""
-        truth, seen = self.query.tokens[self._start :], set()
-        for before, line in self._guessed:
-            if truth[: len(before)] != before:
+    def update_calibration(self) -> None:
+        """After the step, learn from every proposed token whose outcome is now known."""
+        actual_ids = self.request.token_ids[self._start :]
+        counted: set[tuple[int, str]] = set()  # a drafter that was asked twice about a position counts once
+        for after_ids, tokens in self._candidates:
+            if actual_ids[: len(after_ids)] != after_ids:
                 continue
-            for offset, guess in zip(range(len(before), len(truth)), line, strict=False):
-                if (offset, guess.source) not in seen:
-                    seen.add((offset, guess.source))
-                    self._calibration.learn(self.query.uid, guess, guess.token == truth[offset])
-                if guess.token != truth[offset]:
+            offsets = range(len(after_ids), len(actual_ids))
+            for offset, token in zip(offsets, tokens, strict=False):
+                was_right = token.token == actual_ids[offset]
+                if (offset, token.source) not in counted:
+                    counted.add((offset, token.source))
+                    self._calibration.update(self.request.uid, token, was_right)
+                if not was_right:
                     break
 
-    def _read(self, guesses: Iterable[Guess], floor: float) -> tuple[list[Guess], bool]:
-        """The guesses, calibrated, and whether they were cut short: by the floor, or by a token that ends the reply."""
-        raw: list[Guess] = []
-        line: list[Guess] = []
-        reach = self.reach
-        self._guessed.append((self.settled, raw))
-        for _, guess in zip(range(len(self.settled), self.limit), guesses, strict=False):
-            raw.append(guess)
-            chance = self._calibration.chance(self.query.uid, guess)
-            if (reach := reach * chance) < floor or (guess.token in self.query.stop_ids and not self.fixed):
-                return line, True
-            line.append(Guess(guess.token, chance, guess.source))
-        return line, False
+    def _best_tail(self) -> list[DraftToken]:
+        min_prob = 0 if self.has_fixed_length else _MIN_PREFIX_ACCEPTANCE_PROB
+        tails = []
+        for drafter in self._drafters:
+            tail, _ = self._calibrate(drafter.propose(self.request, self.prefix_ids), min_prob)
+            tails.append(tail)
+        return max(tails, key=_expected_accepted_tokens, default=[])
+
+    def _calibrate(self, proposed: Iterable[DraftToken], min_prob: float) -> tuple[list[DraftToken], bool]:
+        """Read tokens to follow the prefix. Also returns whether `min_prob` or a stop token cut them short."""
+        candidate = _Candidate(self.prefix_ids, [])
+        self._candidates.append(candidate)
+        calibrated: list[DraftToken] = []
+        prefix_acceptance_prob = self.prefix_acceptance_prob
+        for token in islice(proposed, self.max_length - len(self.prefix)):
+            candidate.tokens.append(token)
+            acceptance_prob = self._calibration.acceptance_prob(self.request.uid, token)
+            prefix_acceptance_prob *= acceptance_prob
+            # A stop token needs no row of its own, since nothing is sampled after it.
+            is_stop_token = token.token in self.request.stop_ids and not self.has_fixed_length
+            if prefix_acceptance_prob < min_prob or is_stop_token:
+                return calibrated, True
+            calibrated.append(DraftToken(token.token, acceptance_prob, token.source))
+        return calibrated, False
 
 
-def _expected_length(line: list[Guess]) -> float:
-    length = 0.0
-    for guess in reversed(line):
-        length = guess.chance * (1 + length)
-    return length
+def _expected_accepted_tokens(tokens: list[DraftToken]) -> float:
+    expected = 0.0
+    for token in reversed(tokens):
+        expected = token.acceptance_prob * (1 + expected)
+    return expected

@@ -3,58 +3,73 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from freetoken.kv_cache.page_pool import PagePool, Sequence
-from freetoken.speculative.drafter import Query
+from freetoken.kv_cache.page_pool import PagePool
+from freetoken.kv_cache.sequence import Sequence, pages_for
+from freetoken.speculative.drafter import DraftRequest
 
 
-def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
+def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
     length = 0
-    for a, b in zip(first, second, strict=False):
-        if a != b:
+    for first_token, second_token in zip(first, second, strict=False):
+        if first_token != second_token:
             break
         length += 1
     return length
 
 
 class DraftCache(Protocol):
-    pool: PagePool
+    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence | None:
+        """The sequence to draft on, or None if there is no room for it.
 
-    def resume(self, query: Query, written: list[int]) -> Sequence | None:
-        """The sequence to draft on, if there is room. The last step put `written` after its computed tokens."""
+        The draft model's last step wrote the keys of `written_ids` after that sequence's computed tokens.
+        """
 
-    def forget(self, uid: int) -> None: ...
+    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Whether the sequence has, or could be given, pages for `num_tokens` tokens."""
+
+    def free(self, uid: int) -> None:
+        """The request has finished or has been preempted."""
 
 
-class TargetsCache:
-    """For a copy of the target, which reads the target's own keys and so never has to catch up.
+class SharedDraftCache:
+    """For a quantized copy of the target, which reads the target's own keys and so needs no prefill.
 
-    It writes only past what the target has computed, and the target writes those slots again before it reads them.
+    It writes only to the slots after the target's computed tokens, which the target overwrites before it reads them.
     """
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool = pool
+    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence:
+        return Sequence(request.token_ids, num_computed_tokens=len(request.token_ids) - 1, pages=request.target_pages)
 
-    def resume(self, query: Query, written: list[int]) -> Sequence:
-        return query.sequence
+    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        return pages_for(num_tokens) <= len(sequence.pages)  # the scheduler has reserved the lookahead pages
 
-    def forget(self, uid: int) -> None:
+    def free(self, uid: int) -> None:
         pass
 
 
-class OwnCache:
-    """For another model. It has a prefix cache too, and keeps the keys of drafts that were accepted."""
+class SeparateDraftCache:
+    """For a different model. It has its own prefix cache, and keeps the keys of draft tokens that were accepted."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool = pool
+    def __init__(self, num_pages: int) -> None:
+        self.pool = PagePool(num_pages)
         self._sequences: dict[int, Sequence] = {}
 
-    def resume(self, query: Query, written: list[int]) -> Sequence | None:
-        if sequence := self._sequences.get(query.uid):
-            self.pool.advance(sequence, shared_length(written, sequence.tokens[sequence.computed : -1]))
-        elif self.pool.admit(sequence := Sequence(query.tokens, query.sequence.salt)):
-            self._sequences[query.uid] = sequence
-        return self._sequences.get(query.uid)
+    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence | None:
+        sequence = self._sequences.get(request.uid)
+        if sequence is not None:
+            # The last token is always computed again, for its logits.
+            pending_ids = sequence.token_ids[sequence.num_computed_tokens : -1]
+            self.pool.commit(sequence, common_prefix_length(written_ids, pending_ids))
+            return sequence
+        sequence = Sequence(request.token_ids, request.cache_salt)
+        if not self.pool.admit(sequence):
+            return None
+        self._sequences[request.uid] = sequence
+        return sequence
 
-    def forget(self, uid: int) -> None:
-        if sequence := self._sequences.pop(uid, None):
-            self.pool.release(sequence)
+    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        return self.pool.grow(sequence, num_tokens)
+
+    def free(self, uid: int) -> None:
+        if uid in self._sequences:
+            self.pool.free(self._sequences.pop(uid))

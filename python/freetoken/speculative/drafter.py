@@ -1,48 +1,54 @@
-"""What a drafter is. It can be as wrong as it likes: that costs time, and never changes a reply."""
+"""The drafter interface. A drafter may be as wrong as it likes: that costs time, and never changes an output."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from freetoken.kernels.interface import RowToSample
-from freetoken.kv_cache.page_pool import Sequence
 
 
-@dataclass(frozen=True)
-class Query:
-    """A request that could take drafts in this step."""
+@dataclass(kw_only=True, slots=True)
+class DraftRequest:
+    """A decoding request that may take draft tokens in this step."""
 
     uid: int
-    sequence: Sequence  # the target's; for one uid, its tokens only ever grow
-    prompt_length: int
-    room: int  # drafts that fit before the reply must end
-    choice: Callable[[Tensor, list[int]], RowToSample]  # from these logits, after this draft
-    temperature: float = 1.0  # that its leads have been divided by
-    length: int | None = None  # fixed by the request
-    width: int = 1  # rows that each token takes
+    # The prompt and the output. This is the executor's own list, not to be modified: it is the same object in every
+    # step and only ever grows, so a drafter can keep it and later read what the target went on to choose.
+    token_ids: list[int]
+    num_prompt_tokens: int
+    num_remaining_tokens: int  # before the output reaches its limit
+    max_draft_tokens: int  # what the scheduler has rows and pages for
+    # (a draft model's logits, the draft so far) -> a row with the request's processors and noise
+    prepare_row: Callable[[Tensor, list[int]], RowToSample]
+    temperature: float = 1.0  # by which `prepare_row` divides the logits
+    fixed_length: int | None = None  # the request's `speculation` field
+    rows_per_token: int = 1  # 2 under classifier-free guidance
+    target_pages: list[int] = field(default_factory=list)  # with room for `max_draft_tokens`
+    cache_salt: str = ""
     stop_ids: Collection[int] = ()
-    forced: tuple[int, ...] = ()  # what its grammar says must come next
-    prediction: tuple[int, ...] = ()  # what its client expects the reply to be
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.sequence.tokens
+    forced_ids: Sequence[int] = ()  # what the request's grammar says must come next
+    prediction_ids: tuple[int, ...] = ()  # what the client expects the output to be
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
-    chance: float  # that it is accepted, if those before it are; a rough figure will do, as it is calibrated
-    source: str = ""
-    evidence: tuple[int, ...] = ()  # guesses that agree in this and in source are calibrated together
+    # The probability that it is accepted, given that the tokens before it are. A rough figure will do:
+    # `Calibration` corrects it, separately for each `source` and `evidence`.
+    acceptance_prob: float
+    source: str = ""  # the drafter's name in traces and metrics
+    evidence: tuple[int, ...] = ()  # a coarse class of what the drafter knew, such as the length of a match
 
 
 class Drafter(Protocol):
-    """One that costs next to nothing. A model costs enough to need planning, and is a `ModelDrafter`."""
+    """A drafter that costs next to nothing, such as n-gram lookup. `engine/drafters.py` lists them.
 
-    def guess(self, query: Query, draft: list[int]) -> Iterable[Guess]:
-        """What follows the request's tokens and `draft`. It is read only as far as is useful, and may be endless."""
+    A drafter that runs a model costs enough for each pass to need planning: see `ModelDrafter`.
+    """
 
-    def forget(self, uid: int) -> None:
-        """The request has ended."""
+    def propose(self, request: DraftRequest, draft_ids: list[int]) -> Iterable[DraftToken]:
+        """What follows the request's tokens and `draft_ids`. It is read only as far as is useful, so may be endless."""
+
+    def free(self, uid: int) -> None:
+        """The request has finished."""

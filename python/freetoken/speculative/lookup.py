@@ -1,66 +1,89 @@
-"""Lookup: find where the last few tokens stood before, and guess that the same will follow."""
+"""N-gram lookup: find where the last few tokens occurred before, and propose what followed them there."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, takewhile
+from itertools import chain
 
-from freetoken.speculative.drafter import Guess, Query
-from freetoken.speculative.suffix_index import LONGEST, Match, SuffixIndex
+from freetoken.speculative.drafter import DraftRequest, DraftToken
+from freetoken.speculative.suffix_index import MAX_MATCH_LENGTH, Match, SuffixIndex
 
-_BETWEEN_REPLIES = -1
+_SEPARATOR = -1  # between replies in an index
 
 
-def _guess(match: Match, source: str) -> Guess:
-    strength = match.length * min(match.votes, 3) / (1 + match.contested)
+def _draft_token(match: Match, source: str) -> DraftToken:
+    """A long, frequent and unambiguous match is likelier to be right. Calibration refines this first estimate."""
+    frequency_class = min(match.frequency, 3)
     length_class = match.length if match.length < 4 else 1 + match.length.bit_length()
-    return Guess(match.token, strength / (strength + 3), source, (length_class, min(match.votes, 3), match.contested))
+    strength = match.length * frequency_class / (2 if match.is_ambiguous else 1)
+    return DraftToken(
+        match.token, strength / (strength + 3), source, (length_class, frequency_class, match.is_ambiguous)
+    )
 
 
 class RequestLookup:
-    """In the request's own prompt and reply."""
+    """Looks in the request's own prompt and output, like vLLM's n-gram proposer."""
 
     def __init__(self) -> None:
         self._indexes: defaultdict[int, SuffixIndex] = defaultdict(SuffixIndex)
 
-    def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
-        index = self._indexes[query.uid]
-        index.extend(query.tokens[index.size :])
-        return (_guess(match, "lookup") for match in index.continuation(query.tokens[-LONGEST:] + draft))
+    def propose(self, request: DraftRequest, draft_ids: list[int]) -> Iterator[DraftToken]:
+        index = self._indexes[request.uid]
+        index.extend(request.token_ids[index.num_tokens :])
+        context = request.token_ids[-MAX_MATCH_LENGTH:] + draft_ids
+        return (_draft_token(match, "lookup") for match in index.continuation(context))
 
-    def forget(self, uid: int) -> None:
+    def free(self, uid: int) -> None:
         self._indexes.pop(uid, None)
 
 
 class ReplyLookup:
-    """In the latest replies that had the same `cache_salt`, `capacity` tokens at most over all salts.
+    """Looks in the latest finished replies with the same `cache_salt`. It keeps `capacity` tokens over all salts.
 
-    An index cannot drop text, so there are two generations of them. When the young one is full, the old one goes.
+    An index cannot drop text, so there are two generations of indexes. When the new one is full, the old one goes.
     """
 
     def __init__(self, capacity: int = 65536) -> None:
-        self._half = capacity // 2
-        self._young: dict[bytes, SuffixIndex] = {}
+        self._generation_capacity = capacity // 2
+        self._new: dict[bytes, SuffixIndex] = {}  # by the hash of the salt, which itself can be of any size
         self._old: dict[bytes, SuffixIndex] = {}
-        self._young_size = 0
-        self._open: dict[int, tuple[bytes, Query]] = {}
+        self._num_new_tokens = 0
+        self._unfinished: dict[int, tuple[bytes, DraftRequest]] = {}  # by uid
 
-    def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
-        if query.uid not in self._open:  # a digest, because a salt can be of any size
-            self._open[query.uid] = hashlib.sha256(query.sequence.salt.encode()).digest(), query
-        tenant, context = self._open[query.uid][0], query.tokens[-LONGEST:] + draft
-        lines = [each[tenant].continuation(context) for each in (self._young, self._old) if tenant in each]
-        if found := [(first, line) for line in lines if (first := next(line, None))]:
-            first, rest = max(found, key=lambda pair: pair[0].length)
-            for match in takewhile(lambda match: match.token != _BETWEEN_REPLIES, chain([first], rest)):
-                yield _guess(match, "replies")
+    def propose(self, request: DraftRequest, draft_ids: list[int]) -> Iterator[DraftToken]:
+        if request.uid not in self._unfinished:
+            self._unfinished[request.uid] = (hashlib.sha256(request.cache_salt.encode()).digest(), request)
+        salt_hash, _ = self._unfinished[request.uid]
+        context = request.token_ids[-MAX_MATCH_LENGTH:] + draft_ids
+        for match in self._longest_continuation(salt_hash, context):
+            if match.token == _SEPARATOR:
+                return
+            yield _draft_token(match, "replies")
 
-    def forget(self, uid: int) -> None:
-        if uid not in self._open:
+    def free(self, uid: int) -> None:
+        """Index the finished request's reply."""
+        if uid not in self._unfinished:
             return
-        tenant, query = self._open.pop(uid)
-        reply = [*query.tokens[query.prompt_length :], _BETWEEN_REPLIES][-self._half :]
-        if self._young_size + len(reply) > self._half:
-            self._old, self._young, self._young_size = self._young, {}, 0
-        self._young.setdefault(tenant, SuffixIndex()).extend(reply)
-        self._young_size += len(reply)
+        salt_hash, request = self._unfinished.pop(uid)
+        reply = [*request.token_ids[request.num_prompt_tokens :], _SEPARATOR]
+        reply = reply[-self._generation_capacity :]
+        if self._num_new_tokens + len(reply) > self._generation_capacity:
+            self._old = self._new
+            self._new = {}
+            self._num_new_tokens = 0
+        self._new.setdefault(salt_hash, SuffixIndex()).extend(reply)
+        self._num_new_tokens += len(reply)
+
+    def _longest_continuation(self, salt_hash: bytes, context: list[int]) -> Iterator[Match]:
+        """From the generation in which `context` has the longer match; of equals, the new one."""
+        best: Iterator[Match] = iter(())
+        best_length = 0
+        for generation in (self._new, self._old):
+            if salt_hash not in generation:
+                continue
+            matches = generation[salt_hash].continuation(context)
+            first = next(matches, None)
+            if first is not None and first.length > best_length:
+                best = chain([first], matches)
+                best_length = first.length
+        return best

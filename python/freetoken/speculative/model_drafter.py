@@ -1,5 +1,8 @@
-"""Drafting with a model, one batched pass at a time. A pass also checks the cheap drafters' guesses in rows that
-cost almost nothing, so it often settles several tokens."""
+"""Drafting with a model, one batched forward pass at a time: a smaller model, or a 4-bit copy of the target.
+
+The draft model itself decodes speculatively. Each pass also runs the first few tokens of the cheap drafters' tail, in
+rows that cost almost nothing, so one pass often adds several tokens to a draft's prefix.
+"""
 
 import math
 from bisect import bisect
@@ -9,133 +12,177 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from freetoken.engine.model_runner import Span
 from freetoken.kernels.interface import Kernels, SampledToken
-from freetoken.kv_cache.page_pool import Sequence
-from freetoken.sampling.batch import Line, pick_lines
-from freetoken.speculative.cost_model import Load, StepCost
+from freetoken.kv_cache.sequence import Sequence, TokenSpan
+from freetoken.sampling.batch import RequestRows, sample_batch
+from freetoken.speculative.cost_model import CostModel, Workload
 from freetoken.speculative.draft import Draft
-from freetoken.speculative.draft_cache import DraftCache, shared_length
-from freetoken.speculative.drafter import Guess, Query
-from freetoken.speculative.planner import Bid
+from freetoken.speculative.draft_cache import DraftCache, common_prefix_length
+from freetoken.speculative.drafter import DraftRequest, DraftToken
+from freetoken.speculative.planner import PassEstimate
 
-_MOST_PROBES = 3  # tokens of the tail that a pass checks
-_WORTH_PROBING = 0.15
-_HOPE = 0.85  # how often the model is taken to be right, until a request shows otherwise
-_JUDGING, _FORGIVING = 0.08, 0.008  # how fast that moves: with each of its tokens, and back with each idle step
-_LEADS = (0.15, 0.4, 0.8, 1.5, 3.0)  # the bounds of the classes in which its tokens are calibrated
+_MAX_TAIL_ROWS = 3  # tokens of the tail that a pass runs
+_MIN_TAIL_ROW_PROB = 0.15  # the prefix acceptance probability below which a token of the tail gets no row
+
+# A request's accuracy is a moving average of the acceptance probabilities of the model's tokens.
+_PRIOR_ACCURACY = 0.85
+_ACCURACY_UPDATE_RATE = 0.08  # for each token
+_ACCURACY_RECOVERY_RATE = 0.008  # towards the prior, for each step without a pass, so that the model is tried again
+
+_MARGIN_CLASS_BOUNDS = (0.15, 0.4, 0.8, 1.5, 3.0)  # tokens are calibrated by their top-2 margin, in these classes
+_MIN_INFORMATIVE_TAIL_PROB = 0.3  # a less likely token of the tail says nothing for or against the model's
+_BASE_LOG_ODDS = -0.3
+_MAX_LOG_ODDS = 5
 
 
 @dataclass
-class _State:
-    sequence: Sequence | None = None  # None: no more passes in this step
-    written: list[int] = field(default_factory=list)  # in this step, after the sequence's computed tokens
-    accuracy: float = _HOPE
+class _RequestState:
+    sequence: Sequence | None = None  # None: the request takes no more passes in this step
+    # The tokens whose keys this step's passes wrote after the sequence's computed tokens.
+    written_ids: list[int] = field(default_factory=list)
+    accuracy: float = _PRIOR_ACCURACY
 
 
 @dataclass
 class ModelDrafter:
-    model: Callable[[list[Span]], list[Tensor]]  # with the target's vocabulary
+    forward: Callable[[list[TokenSpan]], list[Tensor]]  # gives logits over the target's vocabulary
     kernels: Kernels
     cache: DraftCache
-    cost: StepCost
-    rows: int  # in one pass
-    context: int
-    sharpness: float  # log-odds of being right for each unit by which its token leads; calibration refines this
-    _states: defaultdict[int, _State] = field(default_factory=lambda: defaultdict(_State))
+    cost: CostModel
+    max_rows: int  # in one pass
+    max_model_len: int
+    log_odds_per_margin: float  # of being accepted, for each logit of top-2 margin; calibration refines this
+    _states: defaultdict[int, _RequestState] = field(default_factory=lambda: defaultdict(_RequestState))
 
-    def begin(self, draft: Draft) -> None:
-        state = self._states[draft.query.uid]
-        if not state.written:  # it sat the last step out, and must be given another chance some time
-            state.accuracy += _FORGIVING * max(_HOPE - state.accuracy, 0)
-        state.sequence, state.written = self.cache.resume(draft.query, state.written), []
+    def begin_step(self, draft: Draft) -> None:
+        state = self._states[draft.request.uid]
+        if not state.written_ids:
+            state.accuracy += _ACCURACY_RECOVERY_RATE * max(_PRIOR_ACCURACY - state.accuracy, 0)
+        state.sequence = self.cache.begin_step(draft.request, state.written_ids)
+        state.written_ids = []
 
     def can_extend(self, draft: Draft) -> bool:
-        length = len(draft.query.tokens) + len(draft.settled) + _MOST_PROBES
-        return draft.open and self._states[draft.query.uid].sequence is not None and length <= self.context
+        has_sequence = self._states[draft.request.uid].sequence is not None
+        num_tokens = len(draft.request.token_ids) + len(draft.prefix) + _MAX_TAIL_ROWS
+        return draft.can_grow and has_sequence and num_tokens <= self.max_model_len
 
-    def bid(self, draft: Draft, gain: float) -> Bid:
-        """A pass gains a token if it mends the tail's first mistake, unless that lies beyond the rows of the pass."""
-        state, position, probes = self._states[draft.query.uid], len(draft.query.tokens), len(_probes(draft))
-        assert state.sequence
-        unaided = math.prod(guess.chance for guess in draft.tail[: probes + 1]) if len(draft.tail) > probes else 0
-        behind = 0 if state.written else state.sequence.pending - 1
-        catching_up = self.cost(Load.at(position // 2, behind + 1)) - self.cost(Load.at(position // 2, 1))
-        return Bid(
-            draft.reach * state.accuracy * (1 - unaided),
-            Load.at(position, 1 + probes),
-            draft.load(1),
-            catching_up * gain / _tokens_to_come(draft.query),
+    def estimate_pass(self, draft: Draft, speedup: float) -> PassEstimate:
+        state = self._states[draft.request.uid]
+        assert state.sequence is not None
+        position = len(draft.request.token_ids)
+
+        # A pass gains one token by correcting the tail's first mistake. It gains none if the tail is right in all
+        # the rows that the pass sees.
+        num_rows = 1 + len(_tail_ids_to_run(draft))
+        tail_is_right_prob = 0.0
+        if len(draft.tail) >= num_rows:
+            tail_is_right_prob = math.prod(token.acceptance_prob for token in draft.tail[:num_rows])
+        expected_tokens = draft.prefix_acceptance_prob * state.accuracy * (1 - tail_is_right_prob)
+
+        # A separate draft model must first compute the tokens that it has missed. That cost is spread over the steps
+        # that the request is expected still to take.
+        num_missed = 0 if state.written_ids else state.sequence.num_pending_tokens - 1
+        with_missed = self.cost.seconds(Workload.of_rows(position // 2, num_missed + 1))
+        without_missed = self.cost.seconds(Workload.of_rows(position // 2, 1))
+        catch_up_seconds = (with_missed - without_missed) * speedup / _expected_remaining_tokens(draft.request)
+
+        draft_workload = Workload.of_rows(position, num_rows)
+        return PassEstimate(expected_tokens, draft_workload, draft.verification_workload(1), catch_up_seconds)
+
+    def run_pass(self, drafts: list[Draft], max_rows: int | None = None) -> None:
+        """Extend the drafts' prefixes. A draft that has missed more tokens than there are rows only catches up."""
+        num_free_rows = max_rows or self.max_rows
+        batch: list[Draft] = []
+        spans: list[TokenSpan] = []
+        for draft in drafts:
+            span = self._next_span(draft, num_free_rows)
+            if span is not None:
+                batch.append(draft)
+                spans.append(span)
+                num_free_rows -= len(span.token_ids)
+            if span is None or span.num_logits == 0:
+                self._states[draft.request.uid].sequence = None
+        if not batch:
+            return
+        with self.cost.measure(Workload.of_spans(spans)):
+            rows = [_rows_to_sample(draft, logits) for draft, logits in zip(batch, self.forward(spans), strict=True)]
+            for draft, sampled in zip(batch, sample_batch(self.kernels, rows), strict=True):
+                self._extend_prefix(draft, sampled)
+
+    def preempt(self, uid: int) -> None:
+        self.cache.free(uid)
+        if uid in self._states:
+            self._states[uid] = _RequestState(accuracy=self._states[uid].accuracy)
+
+    def free(self, uid: int) -> None:
+        self.cache.free(uid)
+        self._states.pop(uid, None)
+
+    def _next_span(self, draft: Draft, num_free_rows: int) -> TokenSpan | None:
+        """The tokens that the model has not run yet: missed ones, the draft's prefix, and the start of its tail."""
+        state = self._states[draft.request.uid]
+        sequence = state.sequence
+        assert sequence is not None
+        if num_free_rows == 0:
+            return None
+        known_ids = sequence.token_ids[sequence.num_computed_tokens :] + draft.prefix_ids
+        # Keys from this step's earlier passes are reused, but the last known token must run, for its logits.
+        num_reused = common_prefix_length(state.written_ids, known_ids[:-1])
+        written_ids = (known_ids + _tail_ids_to_run(draft))[: num_reused + num_free_rows]
+        if not self.cache.grow(sequence, sequence.num_computed_tokens + len(written_ids)):
+            return None
+        state.written_ids = written_ids
+        num_logits = max(0, len(written_ids) - len(known_ids) + 1)
+        return TokenSpan(
+            written_ids[num_reused:], sequence.num_computed_tokens + num_reused, sequence.pages, num_logits
         )
 
-    def extend(self, drafts: list[Draft], rows: int | None = None) -> None:
-        """One pass. A draft that is further behind than the pass has rows only catches up."""
-        jobs, rows = [], rows or self.rows
-        for draft in drafts:
-            if span := self._next_span(draft, rows):
-                jobs.append((draft, span))
-                rows -= len(span.tokens)
-            if not (span and span.logits):
-                self._states[draft.query.uid].sequence = None
-        if not jobs:
-            return
-        drafts, spans = [draft for draft, _ in jobs], [span for _, span in jobs]
-        with self.cost.timing(Load.of(spans)):
-            lines = list(map(_line, drafts, self.model(spans)))
-            for draft, picks in zip(drafts, pick_lines(self.kernels, lines), strict=True):
-                self._settle(draft, picks)
-
-    def forget(self, uid: int) -> None:
-        self._states.pop(uid, None)
-        self.cache.forget(uid)
-
-    def _next_span(self, draft: Draft, rows: int) -> Span | None:
-        state = self._states[draft.query.uid]
-        sequence = state.sequence
-        assert sequence
-        known = sequence.tokens[sequence.computed :] + draft.settled
-        kept = shared_length(state.written, known[:-1])
-        text = (known + _probes(draft))[: kept + rows]
-        if not rows or not self.cache.pool.grow(sequence, sequence.computed + len(text)):
-            return None
-        state.written = text
-        return Span(text[kept:], sequence.computed + kept, sequence.pages, max(0, len(text) - len(known) + 1))
-
-    def _settle(self, draft: Draft, picks: Iterator[SampledToken]) -> None:
-        state, before = self._states[draft.query.uid], len(draft.settled)
-        for guess in draft.settle(self._walk(draft, picks)):
-            state.accuracy += _JUDGING * (guess.chance - state.accuracy)
-        if len(draft.settled) == before:
+    def _extend_prefix(self, draft: Draft, sampled: Iterator[SampledToken]) -> None:
+        state = self._states[draft.request.uid]
+        added = draft.extend_prefix(self._draft_tokens(draft, sampled))
+        for token in added:
+            state.accuracy += _ACCURACY_UPDATE_RATE * (token.acceptance_prob - state.accuracy)
+        if not added:
             state.sequence = None
 
-    def _walk(self, draft: Draft, picks: Iterator[SampledToken]) -> Iterator[Guess]:
-        """The model's own tokens, for as long as the rows were computed from them."""
-        for row, (token, lead) in enumerate(picks):
-            if token < 0:
+    def _draft_tokens(self, draft: Draft, sampled: Iterator[SampledToken]) -> Iterator[DraftToken]:
+        """The model's tokens, up to the first that differs from the tail, from which the later rows were computed."""
+        for row, (token, margin) in enumerate(sampled):
+            if token < 0:  # the logits are not finite
                 return
-            lead *= draft.query.temperature
-            rival = draft.tail[row] if row < len(draft.tail) else Guess(-1, 0.0)
-            support = 0 if rival.chance < 0.3 else 1 if rival.token == token else -1
-            odds = math.exp(min(self.sharpness * lead + support - 0.3, 5))
-            yield Guess(token, odds / (1 + odds), "model", (bisect(_LEADS, lead), support))
-            if token != rival.token:
+            margin *= draft.request.temperature  # in the model's own logits
+            tail_token = draft.tail[row] if row < len(draft.tail) else None
+            agrees = tail_token is not None and tail_token.token == token
+            support = 0  # from the cheap drafters: +1, 0 or -1 in log-odds
+            if tail_token is not None and tail_token.acceptance_prob >= _MIN_INFORMATIVE_TAIL_PROB:
+                support = 1 if agrees else -1
+            odds = math.exp(min(self.log_odds_per_margin * margin + support + _BASE_LOG_ODDS, _MAX_LOG_ODDS))
+            yield DraftToken(token, odds / (1 + odds), "model", (bisect(_MARGIN_CLASS_BOUNDS, margin), support))
+            if not agrees:
                 return
 
 
-def _line(draft: Draft, logits: Tensor) -> Line:
-    tokens, settled = draft.tokens, len(draft.settled)
-    return Line(draft.query.choice(logits[row], tokens[: settled + row]) for row in range(logits.shape[0]))
+def _rows_to_sample(draft: Draft, logits: Tensor) -> RequestRows:
+    """`logits` is `[rows, vocab_size]`: row 0 follows the prefix, and each later row one more token of the tail."""
+    draft_ids = [token.token for token in draft.tokens]
+    prefix_length = len(draft.prefix)
+    prepare_row = draft.request.prepare_row
+    return RequestRows(prepare_row(logits[row], draft_ids[: prefix_length + row]) for row in range(logits.shape[0]))
 
 
-def _tokens_to_come(query: Query) -> int:
-    """Over which catching up must pay for itself. A reply that has gone on for long is likely to go on further."""
-    return min(query.room, 32 + 2 * (len(query.tokens) - query.prompt_length))
+def _expected_remaining_tokens(request: DraftRequest) -> int:
+    """An output that has gone on for long is likely to go on further."""
+    num_output_tokens = len(request.token_ids) - request.num_prompt_tokens
+    return min(request.num_remaining_tokens - 1, 32 + 2 * num_output_tokens)
 
 
-def _probes(draft: Draft) -> list[int]:
-    tokens, reach = [], 1.0
-    for guess in draft.tail[: min(_MOST_PROBES, draft.limit - len(draft.settled) - 1)]:
-        if (reach := reach * guess.chance) < _WORTH_PROBING:
+def _tail_ids_to_run(draft: Draft) -> list[int]:
+    max_rows = min(_MAX_TAIL_ROWS, draft.max_length - len(draft.prefix) - 1)  # the pass adds a token after them
+    token_ids = []
+    prefix_acceptance_prob = 1.0
+    for token in draft.tail[:max_rows]:
+        prefix_acceptance_prob *= token.acceptance_prob
+        if prefix_acceptance_prob < _MIN_TAIL_ROW_PROB:
             break
-        tokens.append(guess.token)
-    return tokens
+        token_ids.append(token.token)
+    return token_ids

@@ -1,104 +1,149 @@
-"""Which drafting is worth its time. Time has a price in tokens: the rate at which the engine is producing them.
+"""The planner decides how much drafting is worth its time.
 
-Whatever is expected to yield more tokens than its time is worth raises that rate, and nothing else does.
+The engine is producing tokens at some rate. Work that takes `s` seconds and is expected to yield `t` more tokens raises
+that rate exactly if `t - rate * s` is positive. The planner calls this the profit, and maximises it.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
-from operator import mul
 from typing import NamedTuple
 
-from freetoken.speculative.cost_model import Load, StepCost
+from freetoken.speculative.cost_model import CostModel, Workload
 
-_MEMORY = 16  # steps, roughly
-_LOOK_AHEAD = (1, 4, 16)  # extra rows; cost may rise in stairs, so the next row alone says too little
-_BARELY = 0.85
+_AVERAGING_STEPS = 16  # the span of the moving averages
+_PROBED_EXTRA_ROWS = (1, 4, 16)  # cost may rise in stairs, so the next row alone says too little
+_SATURATED_ROW_COST = 0.85  # in tokens: at this cost even a certain token barely pays for its row
 
 
-class Bid(NamedTuple):
-    """A request's case for a place in the next pass of the draft model."""
+class PassEstimate(NamedTuple):
+    """What it would gain and cost to include one request in the draft model's next pass."""
 
-    tokens: float  # expected to be gained
-    drafting: Load
-    verifying: Load
-    seconds: float = 0.0  # anything else that it would cost
+    expected_tokens: float
+    draft_workload: Workload  # added to the draft model's pass
+    target_workload: Workload  # added to the target's
+    extra_seconds: float = 0.0
 
 
 class _Option(NamedTuple):
-    load: Load = Load()
-    tokens: float = 0.0
+    expected_tokens: float = 0.0
     seconds: float = 0.0
 
 
 class Planner:
-    def __init__(self, cost: StepCost) -> None:
-        self.cost = cost
-        # Of recent steps, against plain decoding of the same requests.
-        self._tokens = 1.0
-        self._time = 1.0
+    def __init__(self, target_cost: CostModel) -> None:
+        self.target_cost = target_cost
+        # Moving averages of a step's tokens and time, relative to plain decoding of the same requests.
+        self._relative_tokens = 1.0
+        self._relative_time = 1.0
 
     @property
-    def gain(self) -> float:
-        return max(1.0, self._tokens / self._time)
+    def speedup(self) -> float:
+        """Of recent steps over plain decoding."""
+        return max(1.0, self._relative_tokens / self._relative_time)
 
-    def begin(self, requests: int, decoding: Load, load: Load) -> "Plan":
-        """For a step with this `load` before any drafts, of which `decoding` yields one token for each request."""
-        return Plan(self.cost, self.gain * requests / self.cost(decoding), requests, decoding, load)
+    def begin_step(self, num_requests: int, decode_workload: Workload, step_workload: Workload) -> "DraftPlan":
+        """`step_workload` is the step without drafts. Its part `decode_workload` yields a token for each request."""
+        decode_seconds = self.target_cost.seconds(decode_workload)
+        token_rate = self.speedup * num_requests / decode_seconds
+        return DraftPlan(self.target_cost, token_rate, num_requests, decode_seconds, step_workload)
 
-    def record(self, plan: "Plan") -> None:
-        self._tokens += (1 + plan.tokens / plan.requests - self._tokens) / _MEMORY
-        self._time += (1 + plan.seconds / self.cost(plan.decoding) - self._time) / _MEMORY
+    def end_step(self, plan: "DraftPlan") -> None:
+        relative_tokens = 1 + plan.expected_tokens / plan.num_requests
+        relative_time = 1 + plan.extra_seconds / plan.decode_seconds
+        self._relative_tokens += (relative_tokens - self._relative_tokens) / _AVERAGING_STEPS
+        self._relative_time += (relative_time - self._relative_time) / _AVERAGING_STEPS
 
 
-class Plan:
-    """The choices of one step."""
+class DraftPlan:
+    """The planner's choices within one step."""
 
-    def __init__(self, cost: StepCost, price: float, requests: int, decoding: Load, load: Load) -> None:
-        self.requests, self.decoding = requests, decoding
-        self.tokens = self.seconds = 0.0  # that drafts are expected to add
-        self._cost = cost
-        self._price = price
-        self._load = load
+    def __init__(
+        self,
+        target_cost: CostModel,
+        token_rate: float,
+        num_requests: int,
+        decode_seconds: float,
+        step_workload: Workload,
+    ) -> None:
+        self.num_requests = num_requests
+        self.decode_seconds = decode_seconds
+        # What the drafting chosen so far adds to the step.
+        self.expected_tokens = 0.0
+        self.extra_seconds = 0.0
+        self._target_cost = target_cost
+        self._token_rate = token_rate
+        self._step_workload = step_workload
 
-    def saturated(self) -> bool:
-        """Whether rows cost so much that even a sure token would barely pay, and guessing would cost more than that."""
-        before = self._cost(self._load)
-        return all(
-            self._price * (self._cost(self._load.plus(Load(rows))) - before) > _BARELY * rows for rows in _LOOK_AHEAD
-        )
+    def is_saturated(self) -> bool:
+        """Whether the step is so compute-bound that asking the drafters would cost more than any draft could gain."""
+        base_seconds = self._target_cost.seconds(self._step_workload)
+        for extra_rows in _PROBED_EXTRA_ROWS:
+            extra_seconds = self._target_cost.seconds(self._step_workload.plus(Workload(extra_rows))) - base_seconds
+            if self._token_rate * extra_seconds <= _SATURATED_ROW_COST * extra_rows:
+                return False
+        return True
 
-    def winners(self, bids: Sequence[Bid], drafted: Load, pass_cost: StepCost) -> list[int]:
-        """The bids to run a pass for, perhaps none, when the drafts so far would add `drafted` to the step."""
-        order = sorted(range(len(bids)), key=lambda index: self._price * bids[index].seconds - bids[index].tokens)
-        drafting, verifying = Load(), self._load.plus(drafted)
-        before, tokens, options = self._cost(verifying), 0.0, [_Option()]
-        for bid in (bids[index] for index in order):
-            drafting, verifying = drafting.plus(bid.drafting), verifying.plus(bid.verifying)
-            tokens += bid.tokens - self._price * bid.seconds
-            options.append(_Option(drafting, tokens, pass_cost(drafting) + self._cost(verifying) - before))
-        best = self._best(options)
-        self.seconds += pass_cost(options[best].load)
-        return order[:best]
+    def select_for_pass(self, estimates: Sequence[PassEstimate], drafted: Workload, draft_cost: CostModel) -> list[int]:
+        """The indices of the requests to run a draft pass for, perhaps none. `drafted` is the drafts so far."""
+        gains = [estimate.expected_tokens - self._token_rate * estimate.extra_seconds for estimate in estimates]
+        order = sorted(range(len(estimates)), key=lambda index: -gains[index])
 
-    def lengths(self, chances: Sequence[Sequence[float]], loads: Sequence[Load], fixed: Load, spare: int) -> list[int]:
-        """How much of each draft to verify, in `spare` rows beside the `fixed` ones. `loads` are for one token."""
-        # A token is worth the chance that the walk accepts it. That falls along a draft, so the best form prefixes.
-        worths = [(worth, draft) for draft, each in enumerate(chances) for worth in accumulate(each, mul)]
-        worths.sort(key=lambda pair: -pair[0] / loads[pair[1]].rows)
-        load = self._load.plus(fixed)
-        before, tokens, options = self._cost(load), 0.0, [_Option()]
-        for worth, draft in worths:
-            if (spare := spare - loads[draft].rows) < 0:
+        draft_workload = Workload()
+        target_workload = self._step_workload.plus(drafted)
+        base_seconds = self._target_cost.seconds(target_workload)
+        expected_tokens = 0.0
+        options = [_Option()]  # option n takes the n best requests
+        pass_seconds = [0.0]
+        for index in order:
+            draft_workload = draft_workload.plus(estimates[index].draft_workload)
+            target_workload = target_workload.plus(estimates[index].target_workload)
+            expected_tokens += gains[index]
+            pass_seconds.append(draft_cost.seconds(draft_workload))
+            seconds = pass_seconds[-1] + self._target_cost.seconds(target_workload) - base_seconds
+            options.append(_Option(expected_tokens, seconds))
+
+        num_selected = self._most_profitable(options)
+        self.extra_seconds += pass_seconds[num_selected]  # `choose_lengths` counts the tokens and their verification
+        return order[:num_selected]
+
+    def choose_lengths(
+        self,
+        acceptance_probs: Sequence[Sequence[float]],
+        token_workloads: Sequence[Workload],
+        fixed_workload: Workload,
+        num_spare_rows: int,
+    ) -> list[int]:
+        """How many tokens of each draft to verify, in `num_spare_rows` rows beside the drafts of fixed length.
+
+        Each draft has an acceptance probability for every token, and the workload of verifying one of its tokens.
+        """
+        # A token is worth its prefix acceptance probability. That falls along a draft, so the best form prefixes.
+        candidates: list[tuple[float, int]] = []
+        for draft_index, probs in enumerate(acceptance_probs):
+            prefix_acceptance_prob = 1.0
+            for prob in probs:
+                prefix_acceptance_prob *= prob
+                candidates.append((prefix_acceptance_prob, draft_index))
+        candidates.sort(key=lambda candidate: -candidate[0] / token_workloads[candidate[1]].num_rows)
+
+        workload = self._step_workload.plus(fixed_workload)
+        base_seconds = self._target_cost.seconds(workload)
+        expected_tokens = 0.0
+        options = [_Option()]  # option n takes the n best tokens
+        for prefix_acceptance_prob, draft_index in candidates:
+            num_spare_rows -= token_workloads[draft_index].num_rows
+            if num_spare_rows < 0:
                 break
-            load, tokens = load.plus(loads[draft]), tokens + worth
-            options.append(_Option(load, tokens, self._cost(load) - before))
-        best = self._best(options)
-        self.tokens += options[best].tokens
-        self.seconds += options[best].seconds
-        chosen = Counter(draft for _, draft in worths[:best])
-        return [chosen[draft] for draft in range(len(chances))]
+            workload = workload.plus(token_workloads[draft_index])
+            expected_tokens += prefix_acceptance_prob
+            options.append(_Option(expected_tokens, self._target_cost.seconds(workload) - base_seconds))
 
-    def _best(self, options: list[_Option]) -> int:
-        profits = [option.tokens - self._price * option.seconds for option in options]
+        num_tokens = self._most_profitable(options)
+        self.expected_tokens += options[num_tokens].expected_tokens
+        self.extra_seconds += options[num_tokens].seconds
+        lengths = Counter(draft_index for _, draft_index in candidates[:num_tokens])
+        return [lengths[draft_index] for draft_index in range(len(acceptance_probs))]
+
+    def _most_profitable(self, options: list[_Option]) -> int:
+        profits = [option.expected_tokens - self._token_rate * option.seconds for option in options]
         return profits.index(max(profits))

@@ -1,47 +1,58 @@
-"""OpenAI's Predicted Outputs: the client sends a text that it expects the reply to resemble."""
+"""Drafts from OpenAI's Predicted Outputs: the client sends a text that it expects the output to resemble."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from freetoken.speculative.drafter import Guess, Query
+from freetoken.speculative.drafter import DraftRequest, DraftToken
 
-_TRUSTED = 4  # tokens that must match in a row before a place is more than a guess
+_TRUSTED_MATCH_LENGTH = 4  # tokens that must match in a row before an alignment is trusted
+_MAX_MATCH_LENGTH = 32  # a longer match makes the next token no likelier
 
 
-class _Place(NamedTuple):
-    """Where a reply stands in its prediction."""
+class _Alignment(NamedTuple):
+    """Where the output stands in the prediction. At first it is trusted to start at the start."""
 
-    at: int = 0
-    run: int = _TRUSTED  # tokens that have matched on the way here; a reply is expected to start at the start
-    anchor: int = 0  # the last place that was trusted
-    recent: tuple[int, ...] = ()
+    position: int = 0  # of the next predicted token
+    match_length: int = _TRUSTED_MATCH_LENGTH  # tokens that have matched in a row on the way here
+    last_trusted_position: int = 0
+    recent_ids: tuple[int, ...] = ()  # the output's last tokens
 
 
 class _Prediction:
-    def __init__(self, tokens: tuple[int, ...]) -> None:
-        self.tokens = tokens
-        self.place = _Place()
-        self.followed = 0  # tokens of the reply that `place` accounts for
-        self._after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for end in range(1, len(tokens)):
-            for length in range(1, min(end, _TRUSTED) + 1):
-                self._after[tokens[end - length : end]].append(end)
+    def __init__(self, token_ids: tuple[int, ...]) -> None:
+        self.token_ids = token_ids
+        self.alignment = _Alignment()
+        self.num_aligned_tokens = 0  # of the output, which `alignment` accounts for
+        self._positions_after_ngram: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for end in range(1, len(token_ids)):
+            for length in range(1, min(end, _TRUSTED_MATCH_LENGTH) + 1):
+                self._positions_after_ngram[token_ids[end - length : end]].append(end)
 
-    def follow(self, place: _Place, tokens: list[int]) -> _Place:
-        for token in tokens:
-            recent = (*place.recent, token)[-_TRUSTED:]
-            run = place.run + 1 if self.tokens[place.at : place.at + 1] == (token,) else 0
-            at, run = self._find(recent, run, place.anchor) or (place.at + 1, run)  # else one token replaced another
-            place = _Place(at, run, at if run >= _TRUSTED else place.anchor, recent)
-        return place
+    def advance(self, alignment: _Alignment, output_ids: list[int]) -> _Alignment:
+        for token in output_ids:
+            recent_ids = (*alignment.recent_ids, token)[-_TRUSTED_MATCH_LENGTH:]
+            is_match = alignment.position < len(self.token_ids) and self.token_ids[alignment.position] == token
+            match_length = alignment.match_length + 1 if is_match else 0
+            position = alignment.position + 1  # after a mismatch, this assumes that one token replaced another
+            better = self._find_longer_match(recent_ids, match_length, alignment.last_trusted_position)
+            if better is not None:
+                position, match_length = better
+            is_trusted = match_length >= _TRUSTED_MATCH_LENGTH
+            last_trusted_position = position if is_trusted else alignment.last_trusted_position
+            alignment = _Alignment(position, match_length, last_trusted_position, recent_ids)
+        return alignment
 
-    def _find(self, recent: tuple[int, ...], to_beat: int, anchor: int) -> tuple[int, int] | None:
-        """The place and length of a longer match. Edits are mostly small and go forward, so the nearest ahead wins."""
-        for length in range(len(recent), to_beat, -1):
-            if places := self._after.get(recent[-length:]):
-                return places[min(bisect_left(places, anchor), len(places) - 1)], length
+    def _find_longer_match(
+        self, recent_ids: tuple[int, ...], length_to_beat: int, last_trusted_position: int
+    ) -> tuple[int, int] | None:
+        """Its position and length. Edits are mostly small and go forward, so the nearest match ahead wins."""
+        for length in range(len(recent_ids), length_to_beat, -1):
+            positions = self._positions_after_ngram.get(recent_ids[-length:])
+            if positions:
+                nearest_ahead = min(bisect_left(positions, last_trusted_position), len(positions) - 1)
+                return positions[nearest_ahead], length
         return None
 
 
@@ -49,19 +60,24 @@ class PredictionDrafter:
     def __init__(self) -> None:
         self._predictions: dict[int, _Prediction] = {}
 
-    def guess(self, query: Query, draft: list[int]) -> Iterator[Guess]:
-        if not query.prediction:
+    def propose(self, request: DraftRequest, draft_ids: list[int]) -> Iterator[DraftToken]:
+        if not request.prediction_ids:
             return
-        if query.uid not in self._predictions:
-            self._predictions[query.uid] = _Prediction(query.prediction)
-        prediction = self._predictions[query.uid]
-        new = query.tokens[query.prompt_length + prediction.followed :]
-        prediction.place = prediction.follow(prediction.place, new)
-        prediction.followed += len(new)
+        if request.uid not in self._predictions:
+            self._predictions[request.uid] = _Prediction(request.prediction_ids)
+        prediction = self._predictions[request.uid]
+        new_ids = request.token_ids[request.num_prompt_tokens + prediction.num_aligned_tokens :]
+        prediction.alignment = prediction.advance(prediction.alignment, new_ids)
+        prediction.num_aligned_tokens += len(new_ids)
 
-        place = prediction.follow(prediction.place, draft)
-        for run, at in enumerate(range(place.at, len(prediction.tokens)), start=min(place.run, 32)):
-            yield Guess(prediction.tokens[at], (run + 0.3) / (run + 1.5), "prediction", (run.bit_length(),))
+        alignment = prediction.advance(prediction.alignment, draft_ids)
+        match_length = min(alignment.match_length, _MAX_MATCH_LENGTH)
+        for position in range(alignment.position, len(prediction.token_ids)):
+            acceptance_prob = (match_length + 0.3) / (match_length + 1.5)  # a first estimate, which is calibrated
+            yield DraftToken(
+                prediction.token_ids[position], acceptance_prob, "prediction", (match_length.bit_length(),)
+            )
+            match_length += 1
 
-    def forget(self, uid: int) -> None:
+    def free(self, uid: int) -> None:
         self._predictions.pop(uid, None)

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 
 
-def walk(draft: Sequence[int], commit: Callable[[int], int], must_pause: Callable[[], bool]) -> list[int]:
-    """Returns the drafts that were accepted, and then one token of the target's own.
+def verify_draft(draft_ids: Sequence[int], commit_next: Callable[[], int], must_stop: Callable[[], bool]) -> list[int]:
+    """Returns the draft tokens that were accepted, and then one token of the target's own.
 
-    `commit(row)` samples from that row of the step's logits, exactly as plain decoding would, and adds the token
-    to the reply. Row i + 1 was computed as if draft i had been chosen, so the walk goes on only if it was.
-    A draft thus decides how far a step gets, and never which token comes next; so may `must_pause`.
+    `commit_next()` samples from the next row of the step's logits, exactly as plain decoding would, and adds the token
+    to the output. Row i + 1 was computed as if draft token i had been sampled, so it is used only if that is so.
+
+    There is no rejection sampling. A draft decides how far a step gets, and never which token comes next. For the same
+    reason `must_stop()` may end the step at any row.
     """
-    tokens = [commit(0)]
-    for row, guess in enumerate(draft, start=1):
-        if tokens[-1] != guess or must_pause():
+    token_ids = [commit_next()]
+    for draft_id in draft_ids:
+        if token_ids[-1] != draft_id or must_stop():
             break
-        tokens.append(commit(row))
-    return tokens
+        token_ids.append(commit_next())
+    return token_ids

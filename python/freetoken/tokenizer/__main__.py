@@ -1,14 +1,17 @@
 """The tokenizer process."""
 
 import asyncio
+import json
 import os
 import sys
 
 import uvloop
 
+from freetoken.message import HfConfigsMsg, TokenizerLoadedMsg
+from freetoken.models.hf_config import read_hf_configs
 from freetoken.runtime.child import Post, loading, run_child
 from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
-from freetoken.runtime.transport import Inbox, Outbox
+from freetoken.runtime.transport import Inbox, Outbox, tokenizer_name
 from freetoken.settings import EngineSettings
 from freetoken.tokenizer.load import load_for
 from freetoken.tokenizer.worker import TokenizerWorker
@@ -23,11 +26,23 @@ def _slim_down_transformers() -> None:
 
 async def serve(settings: EngineSettings, post: Post) -> None:
     _slim_down_transformers()
-    inbox, heartbeat = Inbox(post.folder, post.name), Heartbeat(post.heartbeat)
-    server, scheduler = Outbox(post.folder, "server"), Outbox(post.folder, "scheduler")
+    inbox = Inbox(post.folder, post.name)
+    server = Outbox(post.folder, "server")
+    scheduler = Outbox(post.folder, "scheduler")
+    heartbeat = Heartbeat(post.heartbeat)
+
+    is_first_worker = post.name == tokenizer_name(0)
+    if is_first_worker:  # before the tokenizer, because the scheduler cannot start to load weights without it
+        with loading("the model's config"):
+            scheduler.send([HfConfigsMsg(json.dumps(read_hf_configs(settings)))])
     with loading("the tokenizer"):
-        worker = TokenizerWorker(*load_for(settings), server.send, scheduler.send)
-    arrived, loop = asyncio.Event(), asyncio.get_running_loop()
+        tokenizer, dialect = load_for(settings)
+        worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
+    if is_first_worker:
+        scheduler.send([TokenizerLoadedMsg(tokenizer.eos_token_id)])
+
+    arrived = asyncio.Event()
+    loop = asyncio.get_running_loop()
     loop.add_reader(inbox.fileno(), arrived.set)
     while True:
         heartbeat.beat()

@@ -46,7 +46,8 @@ class Encoder:
 
     def __call__(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Outline]]:
         """One for each choice of each prompt."""
-        params, guided = self._complete(msg.params), msg.params.guidance_scale != 1
+        self._check_params(msg.params)
+        params, guided = msg.params, msg.params.guidance_scale != 1
         needed = int(params.max_tokens != 0)  # the reply needs a place too
         negative: list[int] = []
         if guided and msg.negative_prompt:
@@ -97,17 +98,12 @@ class Encoder:
         self._check_ids("prediction", ids)
         return tuple(ids[: self._ready.max_model_len]), len(ids)
 
-    def _complete(self, params: SamplingParams) -> SamplingParams:
-        """Check what depends on the vocabulary, and add what only this process knows."""
+    def _check_params(self, params: SamplingParams) -> None:
+        """Check what depends on the vocabulary."""
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         if params.min_tokens and len(set(params.stop_token_ids)) > self._ready.vocab_size // 2:
             raise RequestError("stop_token_ids: too many to rule out with min_tokens", "stop_token_ids")
-        # Fine-tuned models often name the token that ends a turn only in the tokenizer, and not in their configs.
-        eos = self._tokenizer.eos_token_id
-        if not params.ignore_eos and isinstance(eos, int) and eos < self._ready.vocab_size:
-            return replace(params, stop_token_ids=[*params.stop_token_ids, eos])
-        return params
 
     def _calling(self, prompt: Prompt, constraint: Constraint | None) -> Calling | None:
         if not isinstance(prompt, Chat) or not (tools := prompt.callable_tools()):

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from freetoken.engine.build import build_scheduler
+from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.cuda import backend
@@ -77,7 +77,7 @@ def start(small, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "The card")
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
         monkeypatch.setattr(backend, "CudaKernels", lambda device: back_end())
-        return build_scheduler(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256, **settings))
+        return build_engine(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256, **settings))
 
     return start
 
@@ -111,8 +111,8 @@ def broken_driver():
     ],
 )
 def test_after_a_failed_check_torch_serves_without_drafts_and_says_so(start, caplog, kernels, capability, reason):
-    scheduler, ready = start(kernels, capability)
-    (result,) = run(scheduler, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
+    engine, ready = start(kernels, capability)
+    (result,) = run(engine, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
     assert re.search(f"THE GPU KERNELS FAILED THEIR CHECK .*{reason}", caplog.text)
     assert "Drafts are off" in caplog.text
     assert "torch kernels" in ready.summary

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from freetoken.chat.outline import translate
-from freetoken.engine.model_runner import Runner, Span
+from freetoken.engine.model_runner import ModelRunner
 from freetoken.kernels.cuda.backend import CudaKernels
+from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
 from tests.support.device import DEVICE
-from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
+from tests.support.engine import drafting, fix_costs, real_engine, request, run
 from tests.support.models import FAMILIES, save_tiny_llama, save_watermark
 
 pytestmark = pytest.mark.gpu
@@ -20,53 +21,57 @@ PLAIN = [ask(0, [1, 2, 3] * 6), ask(1, [4, 5] * 6, temperature=0.9, top_k=4, log
 
 
 @pytest.fixture(scope="module")
-def scheduler(small, triton):
-    return partial(real_scheduler, small, triton, max_num_batched_tokens=12)
+def engine(small, triton):
+    return partial(real_engine, small, triton, max_num_batched_tokens=12)
 
 
 @pytest.fixture(scope="module")
-def expected(scheduler):
-    return alone(scheduler(max_num_batched_tokens=32), PLAIN)
+def expected(engine):
+    return alone(engine(max_num_batched_tokens=32), PLAIN)
 
 
-def alone(scheduler, requests):
-    results = [run(scheduler, msg)[0] for msg in requests]
-    assert not scheduler.totals.drafted
+def alone(engine, requests):
+    results = [run(engine, msg)[0] for msg in requests]
+    assert not engine.scheduler.totals.drafted
     return results
 
 
 def right_then_wrong(requests, results):
     texts = {msg.uid: msg.prompt_ids + result.tokens for msg, result in zip(requests, results, strict=True)}
-    return drafting(lambda query: [t ^ (i == 2) for i, t in enumerate(texts[query.uid][len(query.tokens) :][:3])])
+    return drafting(
+        lambda draft_request: [
+            t ^ (i == 2) for i, t in enumerate(texts[draft_request.uid][len(draft_request.token_ids) :][:3])
+        ]
+    )
 
 
-def test_replies_are_those_of_the_reference(small, scheduler, twin):
-    ours, theirs = run(scheduler(dtype="float32"), *PLAIN), run(real_scheduler(small, twin, dtype="float32"), *PLAIN)
+def test_replies_are_those_of_the_reference(small, engine, twin):
+    ours, theirs = run(engine(dtype="float32"), *PLAIN), run(real_engine(small, twin, dtype="float32"), *PLAIN)
     for our, their in zip(ours, theirs, strict=True):
         assert our.tokens == their.tokens
         assert [each.chosen for each in our.logprobs] == pytest.approx([e.chosen for e in their.logprobs], abs=1e-4)
 
 
 @pytest.mark.parametrize(("drafter", "length"), [("lookup", 3), ("self", 3), ("model", 3), ("auto", None)])
-def test_no_drafter_changes_a_bit(small, scheduler, expected, drafter, length):
+def test_no_drafter_changes_a_bit(small, engine, expected, drafter, length):
     draft_model = str(small) if drafter == "model" else None
-    engine = fix_costs(scheduler(drafter=drafter, draft_model=draft_model, draft_tokens=length))
-    assert run(engine, *PLAIN) == expected
-    assert engine.totals.accepted
+    drafted = fix_costs(engine(drafter=drafter, draft_model=draft_model, draft_tokens=length))
+    assert run(drafted, *PLAIN) == expected
+    assert drafted.scheduler.totals.accepted
 
 
-def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(scheduler, expected):
-    tight = scheduler(right_then_wrong(PLAIN, expected), kv_cache_tokens=48)
+def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(engine, expected):
+    tight = engine(right_then_wrong(PLAIN, expected), kv_cache_tokens=48)
     assert run(tight, *PLAIN[::-1]) == expected[::-1]
     (again,) = run(tight, PLAIN[0])
     assert again == expected[0]
     assert again.steps[0].cached_tokens
-    assert tight.totals.preemptions
-    assert 0 < tight.totals.accepted < tight.totals.drafted
+    assert tight.scheduler.totals.preemptions
+    assert 0 < tight.scheduler.totals.accepted < tight.scheduler.totals.drafted
 
 
 @pytest.mark.parametrize("marked", [False, True])
-def test_every_processor_is_exact_with_drafts(scheduler, tmp_path, marked):
+def test_every_processor_is_exact_with_drafts(engine, tmp_path, marked):
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5}
     grammar = translate(Constraint("regex", "([a-f]{2} and ){9}", "regex"))
     requests = [
@@ -74,15 +79,15 @@ def test_every_processor_is_exact_with_drafts(scheduler, tmp_path, marked):
         ask(1, [4, 5, 6], temperature=1.0, grammar=grammar, min_tokens=4, logit_bias={64: 1.0}, prompt_logprobs=True),
     ]
     watermark = save_watermark(tmp_path) if marked else None
-    expected = alone(scheduler(watermark=watermark), requests)
-    results = run(scheduler(right_then_wrong(requests, expected), watermark=watermark), *requests)
+    expected = alone(engine(watermark=watermark), requests)
+    results = run(engine(right_then_wrong(requests, expected), watermark=watermark), *requests)
     assert results == expected
     assert all(result.accepted and result.rejected for result in results)
 
 
-def test_a_quantized_target_is_exact_with_drafts(scheduler):
-    expected = alone(scheduler(quantization="int4"), PLAIN[1:])
-    (result,) = run(scheduler(right_then_wrong(PLAIN[1:], expected), quantization="int4"), PLAIN[1])
+def test_a_quantized_target_is_exact_with_drafts(engine):
+    expected = alone(engine(quantization="int4"), PLAIN[1:])
+    (result,) = run(engine(right_then_wrong(PLAIN[1:], expected), quantization="int4"), PLAIN[1])
     assert [result] == expected
     assert result.accepted and result.rejected
 
@@ -98,7 +103,7 @@ def test_a_quantized_target_is_exact_with_drafts(scheduler):
 def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, twin, variant):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     folder, msg = save_tiny_llama(tmp_path, dtype=torch.float32, **variant | shape), ask(0, [1, 2, 3, 4], max_tokens=6)
-    engine = partial(real_scheduler, folder, max_num_batched_tokens=4)
+    engine = partial(real_engine, folder, max_num_batched_tokens=4)
     (plain,), (theirs,) = run(engine(triton), msg), run(engine(twin), msg)
     assert plain.tokens == theirs.tokens
     assert [each.chosen for each in plain.logprobs] == pytest.approx([e.chosen for e in theirs.logprobs], abs=1e-4)
@@ -117,19 +122,19 @@ class Unpadded(CudaKernels):
 
 def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(small, triton):
     steps = [
-        [Span([1, 2, 3, 4, 5], 0, [3], 2), Span([6, 7], 0, [1], 2)],
-        [Span([8], 2, [1], 1), Span([9, 10], 5, [3], 2)],
-        [Span([11, 12, 13, 14, 15], 3, [1], 5)],
+        [TokenSpan([1, 2, 3, 4, 5], 0, [3], 2), TokenSpan([6, 7], 0, [1], 2)],
+        [TokenSpan([8], 2, [1], 1), TokenSpan([9, 10], 5, [3], 2)],
+        [TokenSpan([11, 12, 13, 14, 15], 3, [1], 5)],
     ]
 
     def logits(kernels):
         decoder = ModelSource(small).load(kernels, 32)
-        runner = Runner(decoder, decoder.new_cache(4), 7)
+        runner = ModelRunner(decoder, decoder.new_cache(4), 7)
         for buffer in vars(runner._activations).values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
-        return torch.cat([torch.cat(runner(spans)) for spans in steps]), runner
+        return torch.cat([torch.cat(runner.forward(spans)) for spans in steps]), runner
 
     (padded, runner), (exact, _) = logits(triton), logits(Unpadded(DEVICE))
-    assert sorted(runner._steps) == [1, 2, 4, 8]
+    assert sorted(runner._captured) == [1, 2, 4, 8]
     assert padded.isfinite().all()
     assert torch.equal(padded, exact)

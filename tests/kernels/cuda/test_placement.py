@@ -11,7 +11,7 @@ from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
 from freetoken.sampling.synthid import Watermark
-from tests.support.engine import drafting, fix_costs, real_scheduler, request, run
+from tests.support.engine import drafting, fix_costs, real_engine, request, run
 from tests.support.fake_gpu import ANSWER, CARD, fake_card
 from tests.support.models import save_watermark
 
@@ -25,8 +25,8 @@ CONTROLS = {
 }
 
 
-def on_card(folder, speculator=None, **settings):
-    return real_scheduler(folder, CudaKernels(CARD), speculator, **settings)
+def on_gpu(folder, speculator=None, **settings):
+    return real_engine(folder, CudaKernels(CARD), speculator, **settings)
 
 
 def test_the_fake_card_catches_host_tensors():
@@ -51,19 +51,19 @@ def test_no_host_tensor_strays_into_a_device_operation(small, tmp_path, drafter,
     ]
     settings = {"drafter": drafter, "draft_model": str(small) if drafter == "model" else None}
     with fake_card():
-        scheduler = on_card(small, **settings, quantization=quantization, watermark="loaded")
-        results = run(fix_costs(scheduler), *requests)
+        engine = on_gpu(small, **settings, quantization=quantization, watermark="loaded")
+        results = run(fix_costs(engine), *requests)
     assert all(result.tokens == [ANSWER] * 9 and result.accepted for result in results)
 
 
-def test_a_verify_step_waits_for_the_card_once(small):
+def test_a_verify_step_waits_for_the_gpu_once(small):
     with fake_card() as card:
-        scheduler = on_card(small, drafting(lambda query: [ANSWER, ANSWER, 0]))
+        engine = on_gpu(small, drafting(lambda draft_request: [ANSWER, ANSWER, 0]))
         for msg in [request(0, [1, 2]), request(1, [3], **CONTROLS), request(2, [4], [5], guidance_scale=2.0)]:
-            scheduler.add(msg)
-        scheduler.step()
+            engine.add_request(msg)
+        engine.step()
         before = card.waits
-        messages = scheduler.step()
+        messages = engine.step()
         assert card.waits - before == 1
     assert [(type(msg), msg.drafted, len(msg.token_ids)) for msg in messages] == [(DetokenizeMsg, 3, 3)] * 3
 
@@ -81,31 +81,31 @@ def test_a_processor_that_fails_ends_its_own_request_and_only_if_its_row_is_reac
     def failing(by_token, device):
         return lambda logits, reply: 1 / 0 if by_token.keys() & reply else logits
 
-    monkeypatch.setattr("freetoken.sampling.sampler.bias", failing)
+    monkeypatch.setattr("freetoken.sampling.processors.logit_bias", failing)
     with fake_card():
-        scheduler = on_card(small, drafting(lambda query: [9, 9]))
-        scheduler.add(request(0, [1], logit_bias={ANSWER: 1.0}))
-        scheduler.add(request(1, [2], logit_bias={9: 1.0}))
-        scheduler.step()
-        failed, spared = scheduler.step()
+        engine = on_gpu(small, drafting(lambda draft_request: [9, 9]))
+        engine.add_request(request(0, [1], logit_bias={ANSWER: 1.0}))
+        engine.add_request(request(1, [2], logit_bias={9: 1.0}))
+        engine.step()
+        failed, spared = engine.step()
     assert isinstance(failed, ErrorMsg)
     assert (spared.token_ids, spared.drafted) == ([ANSWER], 2)
 
 
 def test_every_graph_is_captured_before_the_first_request(small):
     with fake_card():
-        scheduler = on_card(small, max_num_batched_tokens=300)
+        engine = on_gpu(small, max_num_batched_tokens=300)
         captured = torch.cuda.CUDAGraph.call_count
-        run(scheduler, *(request(uid, [uid] * 41 * uid or [0], max_tokens=3) for uid in range(6)))
+        run(engine, *(request(uid, [uid] * 41 * uid or [0], max_tokens=3) for uid in range(6)))
         assert torch.cuda.CUDAGraph.call_count == captured == 10  # for 1, 2, 4 ... 128, 256 and 384 rows
         assert torch.cuda.CUDAGraph().replay.called
 
 
-def test_the_cache_takes_the_share_of_the_card_that_it_is_given(small):
+def test_the_cache_takes_the_share_of_the_gpu_that_it_is_given(small):
     def cache_bytes(share, free=1 << 30):
         with fake_card(free + (512 << 20), total=1 << 30):
-            scheduler = on_card(small, gpu_memory_utilization=share, kv_cache_tokens=None, dtype="float32")
-        return scheduler.limits.pages * PAGE_SIZE * 2 * 16 * 4
+            engine = on_gpu(small, gpu_memory_utilization=share, kv_cache_tokens=None, dtype="float32")
+        return engine.scheduler.config.num_pages * PAGE_SIZE * 2 * 16 * 4
 
     assert cache_bytes(0.8) - cache_bytes(0.7) == pytest.approx(0.1 * 2**30, rel=1e-3)
     assert cache_bytes(0.8) < 0.8 * 2**30
@@ -115,7 +115,7 @@ def test_the_cache_takes_the_share_of_the_card_that_it_is_given(small):
 def test_too_little_memory_names_the_flag(small):
     message = r"not enough memory .* 0\.4 GB short with --gpu-memory-utilization 0\.1"
     with fake_card(1 << 30, 1 << 30), pytest.raises(StartupError, match=message):
-        on_card(small, gpu_memory_utilization=0.1, kv_cache_tokens=None)
+        on_gpu(small, gpu_memory_utilization=0.1, kv_cache_tokens=None)
 
 
 def test_running_out_while_loading_names_the_flag(small, monkeypatch):
@@ -124,4 +124,4 @@ def test_running_out_while_loading_names_the_flag(small, monkeypatch):
 
     monkeypatch.setattr(CudaKernels, "new_kv_layer", fail)
     with fake_card(), pytest.raises(StartupError, match=r"ran out of memory .* --gpu-memory-utilization"):
-        on_card(small)
+        on_gpu(small)

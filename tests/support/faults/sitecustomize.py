@@ -22,13 +22,17 @@ def work_for(seconds):
 
 
 if "freetoken.scheduler" in sys.orig_argv:
-    from freetoken.engine.model_runner import Runner
+    from freetoken.engine.model_runner import ModelRunner
     from freetoken.models.loading import ModelSource
     from freetoken.speculative.lookup import RequestLookup
 
     before(ModelSource, "load", lambda *args: fail(os.environ["FAULTS"] == "load", OSError("disk on\nfire")))
-    before(RequestLookup, "guess", lambda _, query, draft: fail(query.sequence.salt == "unlucky", KeyError()))
-    before(Runner, "__call__", lambda _, spans: work_for(SLOW_S * any(s.tokens[:2] == [SLOW_TOKEN] * 2 for s in spans)))
+    before(RequestLookup, "propose", lambda _, request, draft: fail(request.cache_salt == "unlucky", KeyError()))
+    before(
+        ModelRunner,
+        "forward",
+        lambda _, spans: work_for(SLOW_S * any(s.token_ids[:2] == [SLOW_TOKEN] * 2 for s in spans)),
+    )
 
 if "freetoken.tokenizer" in sys.orig_argv:
     from freetoken.tokenizer.detokenize import Reply

@@ -1,0 +1,77 @@
+"""The engine's step: schedule, execute, update. The scheduler process and `LLM` both drive this class."""
+
+import time
+from typing import Generic, Protocol, TypeVar
+
+from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
+from freetoken.runtime.logs import failure
+from freetoken.scheduler.plan import StepOutput, StepPlan
+from freetoken.scheduler.scheduler import Scheduler
+
+_GRAMMAR_POLL_S = 0.001
+
+
+class PlanExecutor(Protocol):
+    """What runs the scheduler's plans. `executor.Executor` does it with tensors; tests of policy do it without."""
+
+    def add_request(self, msg: GenerateMsg) -> None: ...
+
+    def remove_request(self, uid: int) -> None: ...
+
+    def can_sample(self, uid: int) -> bool: ...
+
+    def execute(self, plan: StepPlan) -> StepOutput: ...
+
+
+ExecutorT = TypeVar("ExecutorT", bound=PlanExecutor)
+
+
+class EngineCore(Generic[ExecutorT]):
+    """Every request that is added ends with exactly one terminal message: a finished DetokenizeMsg or an ErrorMsg."""
+
+    def __init__(self, scheduler: Scheduler, executor: ExecutorT) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.scheduler.requests)
+
+    def step(self) -> list[Message]:
+        plan = self.scheduler.schedule(self.executor.can_sample)
+        output = self.executor.execute(plan)
+        messages = self.scheduler.update(plan, output)
+
+        for msg in messages:
+            if isinstance(msg, ErrorMsg) or msg.finished:
+                self.executor.remove_request(msg.uid)
+        if not plan.requests:  # every request is waiting for its grammar mask
+            time.sleep(_GRAMMAR_POLL_S)
+        return list(messages)
+
+    def add_request(self, msg: GenerateMsg) -> list[Message]:
+        """Returns the request's terminal message if it fails at once."""
+        try:
+            self.executor.add_request(msg)
+        except Exception as error:
+            return [failure(msg.uid, msg.request_id, error)]
+        self.scheduler.add_request(msg)
+        return []
+
+    def abort_request(self, uid: int) -> list[Message]:
+        """Returns the request's terminal message, unless it has had one already."""
+        if uid not in self.scheduler.requests:
+            return []
+        self._remove_request(uid)
+        return [DetokenizeMsg(uid, [], finished=True, finish_reason="abort")]
+
+    def expire_requests(self, arrived_before: float) -> list[Message]:
+        """Refuse the requests that have waited since then and have never run."""
+        uids = self.scheduler.find_timed_out(arrived_before)
+        for uid in uids:
+            self._remove_request(uid)
+        return [ErrorMsg.waited(uid) for uid in uids]
+
+    def _remove_request(self, uid: int) -> None:
+        self.scheduler.remove_request(uid)
+        self.executor.remove_request(uid)

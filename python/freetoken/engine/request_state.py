@@ -1,0 +1,106 @@
+"""The executor's state for a request: its tokens so far, its sampler and its grammar."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from freetoken.errors import RequestError
+from freetoken.kernels.interface import RowToSample, SampledToken
+from freetoken.message import GenerateMsg, Logprobs
+from freetoken.sampling.batch import RequestRows
+from freetoken.sampling.sampler import Sampler, SamplingContext, compute_logprobs
+from freetoken.scheduler.plan import ScheduledRequest
+from freetoken.speculative.drafter import DraftRequest
+from freetoken.speculative.verify import verify_draft
+
+
+class RequestState:
+    def __init__(self, msg: GenerateMsg, sampling: SamplingContext) -> None:
+        self.uid = msg.uid
+        self.request_id = msg.request_id
+        self.hit_stop_token = False
+        self._params = msg.params
+        self._num_prompt_tokens = len(msg.prompt_ids)
+        self._num_scored_tokens = 0
+        self._token_ids = list(msg.prompt_ids)  # the prompt and the output
+        self._output_ids: list[int] = []
+        self._prediction_ids = msg.prediction_ids
+        self._kernels = sampling.kernels
+        self._sampler = Sampler(msg.params, sampling, msg.prompt_ids)
+
+    def can_sample(self) -> bool:
+        grammar = self._sampler.grammar
+        return grammar is None or grammar.wait_for_mask()
+
+    def draft_request(self, scheduled: ScheduledRequest) -> DraftRequest:
+        sampler = self._sampler
+        return DraftRequest(
+            uid=self.uid,
+            token_ids=self._token_ids,
+            num_prompt_tokens=self._num_prompt_tokens,
+            num_remaining_tokens=scheduled.num_remaining_tokens,
+            max_draft_tokens=scheduled.max_draft_tokens,
+            fixed_length=self._params.speculation,
+            rows_per_token=len(scheduled.spans),
+            target_pages=scheduled.spans[0].pages,
+            cache_salt=self._params.cache_salt,
+            stop_ids=sampler.stop_ids,
+            forced_ids=sampler.grammar.forced_ids() if sampler.grammar else (),
+            prediction_ids=self._prediction_ids,
+            temperature=sampler.temperature,
+            prepare_row=lambda logits, draft_ids: sampler.prepare_draft_row(logits, self._output_ids, draft_ids),
+        )
+
+    def rows_to_sample(self, draft_ids: list[int], logits: list[Tensor]) -> RequestRows:
+        """`logits` has `[1 + len(draft_ids), vocab_size]` for the sequence, and then for the unconditional one."""
+        if self._params.max_tokens == 0:  # the request only scores its prompt
+            return RequestRows()
+        num_output_tokens = len(self._output_ids)
+        output_with_draft = self._output_ids + draft_ids
+
+        def prepare(row: int) -> RowToSample:
+            unconditional = logits[1][row] if len(logits) > 1 else None
+            return self._sampler.prepare_row(
+                logits[0][row], output_with_draft[: num_output_tokens + row], unconditional
+            )
+
+        return RequestRows(map(prepare, range(len(draft_ids) + 1)), sequential=self._sampler.grammar is not None)
+
+    def verify(self, draft_ids: list[int], sampled: Iterator[SampledToken]) -> list[int]:
+        """Commit the tokens sampled from `rows_to_sample`, for as long as they agree with the draft."""
+        if self._params.max_tokens == 0:
+            return []
+        return verify_draft(
+            draft_ids,
+            commit_next=lambda: self._commit(next(sampled).token),
+            must_stop=lambda: self.hit_stop_token or not self.can_sample(),
+        )
+
+    def score_prompt(self, logits: Tensor) -> list[Logprobs]:
+        """`logits` is `[rows, vocab_size]`, for the next unscored positions. Each row scores the token after it."""
+        if not logits.amax(dim=1).isfinite().all():  # a single NaN makes its row's maximum NaN
+            raise _logits_not_finite()
+        first = self._num_scored_tokens + 1
+        self._num_scored_tokens += len(logits)
+        return self.logprobs(logits, self._token_ids[first : first + len(logits)])
+
+    def logprobs(self, logits: Tensor, token_ids: list[int]) -> list[Logprobs]:
+        num_top = self._params.logprobs
+        if num_top is None:
+            return []
+        return [compute_logprobs(logits[row], token, num_top, self._kernels) for row, token in enumerate(token_ids)]
+
+    def _commit(self, token: int) -> int:
+        if token < 0:
+            raise _logits_not_finite()
+        self._token_ids.append(token)
+        self._output_ids.append(token)
+        if token in self._sampler.stop_ids:
+            self.hit_stop_token = True
+        elif self._sampler.grammar:
+            self._sampler.grammar.advance(token)
+        return token
+
+
+def _logits_not_finite() -> RequestError:
+    return RequestError("the model's logits are not finite", code="model_failed", status=500)

@@ -1,0 +1,67 @@
+"""A sequence of tokens with its pages of the KV cache, and the part of it that one forward pass computes."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from freetoken.kv_cache import PAGE_SIZE
+
+
+def pages_for(num_tokens: int) -> int:
+    return (num_tokens + PAGE_SIZE - 1) // PAGE_SIZE
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, and the pages that hold the keys and values of the first `num_computed_tokens` of them."""
+
+    token_ids: list[int]
+    cache_salt: str = ""
+    num_computed_tokens: int = 0
+    pages: list[int] = field(default_factory=list)
+    num_cached_pages: int = 0  # leading pages that have been offered to the prefix cache
+    _page_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def num_pending_tokens(self) -> int:
+        """Tokens that are known but not yet computed: the rest of a prompt, or the last sampled token."""
+        return len(self.token_ids) - self.num_computed_tokens
+
+    def starts_with(self, other: "Sequence") -> bool:
+        return self.cache_salt == other.cache_salt and self.token_ids[: len(other.token_ids)] == other.token_ids
+
+    def is_prefilling_prefix_of(self, other: "Sequence") -> bool:
+        """Whether this sequence is about to compute what `other` could then share: a page, or its whole prompt."""
+        next_page = self.num_computed_tokens // PAGE_SIZE
+        # A sequence always computes its own last token, so that one cannot be shared.
+        num_shareable_pages = (min(len(self.token_ids), len(other.token_ids)) - 1) // PAGE_SIZE
+        if next_page < num_shareable_pages:
+            return self.page_hash(next_page) == other.page_hash(next_page)
+        return self.num_computed_tokens < len(other.token_ids) - 1 and self.starts_with(other)
+
+    def page_hash(self, page_index: int) -> bytes:
+        """The prefix cache's key for a full page: a chained hash of the salt and every token up to the page's end.
+
+        It is SHA-256 so that a client cannot craft a collision and read another client's keys and values.
+        """
+        while len(self._page_hashes) <= page_index:
+            if self._page_hashes:
+                parent_hash = self._page_hashes[-1]
+            else:
+                parent_hash = hashlib.sha256(b"salt " + self.cache_salt.encode()).digest()
+            start = len(self._page_hashes) * PAGE_SIZE
+            page_tokens = array("i", self.token_ids[start : start + PAGE_SIZE])
+            self._page_hashes.append(hashlib.sha256(b"page " + parent_hash + page_tokens.tobytes()).digest())
+        return self._page_hashes[page_index]
+
+
+class TokenSpan(NamedTuple):
+    """Consecutive tokens of one sequence to run through a model. Its earlier tokens are in the KV cache already."""
+
+    token_ids: list[int]
+    start: int  # the position of the first token
+    pages: list[int]  # the whole sequence's page table
+    num_logits: int  # how many of the last tokens need logits
+    # The request's uid and the sequence's index in it, for a model runner whose cache is not paged.
+    owner: tuple[int, int] = (-1, 0)

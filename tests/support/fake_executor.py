@@ -1,0 +1,118 @@
+"""An executor with no tensors, for testing the scheduler's policy. Nothing here may import torch."""
+
+import zlib
+
+from freetoken.engine.core import EngineCore
+from freetoken.kv_cache import PAGE_SIZE
+from freetoken.message import ErrorMsg, Logprobs
+from freetoken.scheduler.config import SchedulerConfig
+from freetoken.scheduler.plan import RequestOutput, StepOutput
+from freetoken.scheduler.scheduler import Scheduler
+
+VOCAB_SIZE = 50
+
+
+def next_token(*contexts):
+    """The fake model: a hash of every token that it attends to, in each of a request's sequences."""
+    return zlib.crc32(repr(contexts).encode()) % VOCAB_SIZE
+
+
+def true_output(msg, num_tokens):
+    """What a request must generate, however it is scheduled."""
+    prompts = [msg.prompt_ids, msg.negative_ids] if msg.negative_ids else [msg.prompt_ids]
+    output = []
+    while len(output) < num_tokens and not (output and output[-1] in msg.params.stop_token_ids):
+        output.append(next_token(*(prompt + output for prompt in prompts)))
+    return output
+
+
+class FakeExecutor:
+    """Its KV cache holds token ids, and its model reads its context from there through each span's page table.
+
+    So a page that is wrongly shared, copied, freed or skipped changes the tokens, as it would in a real engine.
+    """
+
+    def __init__(self, propose):
+        self.propose = propose  # (GenerateMsg, the output so far) -> draft token ids
+        self.blocked_uids = set()  # their grammar masks are not ready
+        self.failing_uids = set()
+        self.requests = {}
+        self.plans = []
+        self.rows = []  # for each step, the rows of each span, drafts included
+        self._outputs = {}
+        self._slots = {}  # (page, offset) -> (cache salt, token id)
+
+    def add_request(self, msg):
+        self.requests[msg.uid] = msg
+        self._outputs[msg.uid] = []
+
+    def remove_request(self, uid):
+        del self.requests[uid], self._outputs[uid]
+
+    def can_sample(self, uid):
+        return uid not in self.blocked_uids
+
+    def execute(self, plan):
+        self.plans.append(plan)
+        for source, target in plan.page_copies:
+            for offset in range(PAGE_SIZE):
+                self._slots[target, offset] = self._slots.get((source, offset))
+        drafts = self._draft(plan)
+        self.rows.append([len(span.token_ids) + len(drafts[each.uid]) for each in plan.requests for span in each.spans])
+        # As in a real pass, every row is written before any is read.
+        for scheduled in plan.requests:
+            salt = self.requests[scheduled.uid].params.cache_salt
+            for span in scheduled.spans:
+                for position, token in enumerate(span.token_ids + drafts[scheduled.uid], span.start):
+                    self._slots[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = (salt, token)
+        return StepOutput([self._output(scheduled, drafts[scheduled.uid]) for scheduled in plan.requests])
+
+    def _draft(self, plan):
+        drafts = {}
+        spare_rows = plan.num_spare_rows
+        for scheduled in plan.requests:
+            length = min(scheduled.max_draft_tokens, spare_rows // len(scheduled.spans))
+            drafts[scheduled.uid] = self.propose(self.requests[scheduled.uid], self._outputs[scheduled.uid])[:length]
+            spare_rows -= len(drafts[scheduled.uid]) * len(scheduled.spans)
+        return drafts
+
+    def _context(self, msg, span, length):
+        slots = [self._slots[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] for position in range(length)]
+        assert {salt for salt, _ in slots} == {msg.params.cache_salt}
+        return [token for _, token in slots]
+
+    def _output(self, scheduled, draft):
+        msg = self.requests[scheduled.uid]
+        if msg.uid in self.failing_uids:
+            return ErrorMsg(msg.uid, "it failed", code="model_failed")
+        output = RequestOutput(draft_sources=["fake"] * len(draft))
+        span = scheduled.spans[0]
+        first_with_logits = span.start + len(span.token_ids) - span.num_logits
+        for position in range(first_with_logits, first_with_logits + scheduled.num_scored_tokens):
+            output.prompt_logprobs.append(Logprobs(next_token(self._context(msg, span, position + 1)), []))
+        if not scheduled.samples or msg.params.max_tokens == 0:
+            return output
+
+        assert msg.uid not in self.blocked_uids
+        for row, draft_token in enumerate([*draft, None]):
+            contexts = [self._context(msg, span, span.start + len(span.token_ids) + row) for span in scheduled.spans]
+            token = next_token(*contexts)
+            output.token_ids.append(token)
+            output.hit_stop_token = token in msg.params.stop_token_ids
+            if token != draft_token or output.hit_stop_token:
+                break
+        self._outputs[msg.uid] += output.token_ids
+        return output
+
+
+def no_drafts(msg, output):
+    return []
+
+
+def right_drafts(length):
+    return lambda msg, output: true_output(msg, len(output) + length)[len(output) :]
+
+
+def fake_engine(propose=no_drafts, **config):
+    defaults = {"max_model_len": 128, "num_pages": 32, "max_num_seqs": 8, "max_num_batched_tokens": 64}
+    return EngineCore(Scheduler(SchedulerConfig(**defaults | config, num_lookahead_tokens=32)), FakeExecutor(propose))
