@@ -209,3 +209,12 @@ def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, cap
         _, ready = build_engine(EngineSettings(model=str(tiny), kv_cache_tokens=256, **flags), cpu)
     assert f"drafter {chosen}," in ready.summary
     assert ("Self-drafting is off" in caplog.text) == (free < 10**9)
+
+
+def test_a_preempted_request_gives_its_draft_pages_to_those_that_run(tiny):
+    engine = real_engine(tiny, drafter="model", draft_model=str(tiny), draft_tokens=3, kv_cache_tokens=160)
+    old, _ = run(engine, *(request(uid, [uid + 1] * 40, max_tokens=110, ignore_eos=True) for uid in range(2)))
+    assert engine.scheduler.totals.preemptions
+    # Only the first and last steps, and those in which no page is free just before the preemption, go without.
+    assert sum(step.drafted == 0 for step in old.steps) <= 4
+    engine.executor.speculator.model_drafter.cache.pool.assert_no_leaks()

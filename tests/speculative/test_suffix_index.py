@@ -4,7 +4,7 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freetoken.speculative.suffix_index import LONGEST, Match, SuffixIndex
+from freetoken.speculative.suffix_index import MAX_MATCH_LENGTH, Match, SuffixIndex
 
 # Few letters in repeated phrases, so that matches run past the longest that is counted.
 phrases = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 12))
@@ -12,7 +12,7 @@ texts = st.lists(phrases, max_size=6).map(lambda parts: [token for each, times i
 
 
 def by_brute_force(text, context):
-    for length in range(min(len(context), LONGEST), 0, -1):
+    for length in range(min(len(context), MAX_MATCH_LENGTH), 0, -1):
         followers = [text[end] for end in range(length, len(text)) if text[end - length : end] == context[-length:]]
         if followers:
             token, votes = Counter(reversed(followers)).most_common(1)[0]
@@ -46,4 +46,4 @@ def test_the_work_for_a_token_does_not_grow_with_a_text_that_only_repeats():
     index = SuffixIndex()
     index._link = Counting(index._link)
     index.extend([7] * 5000)
-    assert index._link.reads < 5000 * 3 * LONGEST
+    assert index._link.reads < 5000 * 3 * MAX_MATCH_LENGTH

@@ -1,0 +1,66 @@
+"""Faults within a step end the request that they belong to, and no other."""
+
+import pytest
+import torch
+
+from freetoken.chat.outline import translate
+from freetoken.message import Constraint, ErrorMsg
+from tests.support.engine import real_engine, request, run
+from tests.support.models import save_watermark
+
+EOS = 256
+GRAMMAR = translate(Constraint("regex", "[a-z]+", "regex"))
+SCORING = {"prompt_logprobs": True, "logprobs": 1}
+
+
+def poison(engine, uid, token, value):
+    """Make one logit of every row of one request `value`."""
+    forward = engine.executor.runner.forward
+
+    def poisoned(spans):
+        logits = forward(spans)
+        for span, rows in zip(spans, logits, strict=True):
+            if span.owner[0] == uid:
+                rows[:, token] = value
+        return logits
+
+    engine.executor.runner.forward = poisoned
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("params", "watermarked"),
+    [
+        ({}, False),
+        ({"temperature": 1.0, "top_k": 3, "top_p": 0.5}, False),
+        ({"temperature": 1.0}, True),
+        ({"min_tokens": 5}, False),
+        ({"negative": [5], "guidance_scale": 2.0}, False),
+        ({"max_tokens": 0, **SCORING}, False),
+        ({"max_tokens": 0, **SCORING, "logprobs": 0}, False),
+    ],
+    ids=["greedy", "truncated", "watermarked", "banned", "guided", "scored", "scored without alternatives"],
+)
+def test_one_logit_that_is_not_finite_fails_its_request_alone(
+    tiny_bytes, kernels, tmp_path, params, watermarked, value
+):
+    engine = real_engine(tiny_bytes, kernels, watermark=save_watermark(tmp_path) if watermarked else None)
+    assert_fails_alone(engine, params, value)
+
+
+def test_a_grammar_does_not_hide_a_nan_in_a_token_that_it_bans(tiny_bytes, kernels, monkeypatch):
+    monkeypatch.setattr("freetoken.grammar.state._MAX_WAIT_S", 60)
+    assert_fails_alone(real_engine(tiny_bytes, kernels), {"grammar": GRAMMAR}, torch.nan)
+
+
+def assert_fails_alone(engine, params, value):
+    bystander = request(1, [4, 5, 6], max_tokens=1)
+    (expected,) = run(engine, bystander)
+    poison(engine, uid=0, token=EOS, value=value)
+    engine.add_request(request(0, [1, 2, 3], **params))
+    engine.add_request(bystander)
+    failed, served = engine.step()
+    assert isinstance(failed, ErrorMsg)
+    assert (failed.uid, failed.status, failed.code) == (0, 500, "model_failed")
+    assert served.token_ids == expected.tokens
+    engine.scheduler.pool.assert_no_leaks()
