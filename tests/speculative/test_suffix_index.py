@@ -44,6 +44,6 @@ def test_the_work_for_a_token_does_not_grow_with_a_text_that_only_repeats():
             return super().__getitem__(index)
 
     index = SuffixIndex()
-    index._link = Counting(index._link)
+    index._suffix_link = Counting(index._suffix_link)
     index.extend([7] * 5000)
-    assert index._link.reads < 5000 * 3 * MAX_MATCH_LENGTH
+    assert index._suffix_link.reads < 5000 * 3 * MAX_MATCH_LENGTH
