@@ -7,8 +7,7 @@ from typer.testing import CliRunner
 
 from benchmark.chart import draw
 from freetoken.cli import app
-from freetoken.client.bench import OWN_PROMPTS, spread
-from freetoken.client.figures import Figures, Timing
+from freetoken.client.bench import OWN_PROMPTS, Figures, Timing, spread
 from freetoken.client.prompts import read_prompts
 
 TEXT = [{"choices": [{"delta": {"content": "a\u2028b"}}]}] * 4

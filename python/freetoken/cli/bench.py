@@ -12,7 +12,7 @@ from freetoken.cli.failure import one_line_failures
 from freetoken.settings import DEFAULT_URL
 
 if TYPE_CHECKING:
-    from freetoken.client.figures import Figures
+    from freetoken.client.bench import Figures
 
 
 def bench(
