@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f docker/Dockerfile --target cpu -t freetoken .
-# The targets are cpu (the default), cuda and router. docs/deployment.md has the rest.
+# The targets are cpu (the default), cuda and router. See docs/deployment.md.
 
-# It needs apt, and a python3 of 3.11 or newer there.
+# The base image needs apt, and its python3 package must be 3.11 or newer.
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS base
@@ -30,7 +30,7 @@ FROM tools AS router-packages
 RUN pip install --constraint /src/constraints.txt vllm-router
 
 FROM tools AS packages
-# First, so that a change to our source leaves this layer in the cache.
+# torch has a layer of its own, which stays cached when the source changes.
 RUN pip install --constraint /src/constraints.txt torch
 COPY README.md pyproject.toml /src/
 COPY python /src/python
@@ -42,7 +42,8 @@ COPY --from=router-packages /opt/venv /opt/venv
 USER 10001
 HEALTHCHECK --interval=10s --start-period=10m CMD ["python", "-c", \
     "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/readiness'); exit(c.getresponse().status != 200)"]
-# A request is tried five times, but on the replica with its cache until that is shut out, by default after ten failures.
+# The router tries a request five times, always on the replica that has its prefix, until that replica's circuit breaker
+# opens. The default threshold is ten failures, so it is lowered to let a retry reach another replica.
 ENTRYPOINT ["vllm-router", "--host=0.0.0.0", "--port=8000", "--policy=cache_aware", \
     "--cb-failure-threshold=3", "--cb-timeout-duration-secs=15", \
     "--health-check-interval-secs=5", "--worker-startup-check-interval=1"]
@@ -58,7 +59,7 @@ HEALTHCHECK --interval=10s --start-period=10m CMD ["python", "-c", \
 ENTRYPOINT ["freetoken", "serve"]
 
 FROM server AS cuda
-# torch brings CUDA and Triton, and the container runtime brings the driver. Triton compiles C as it starts.
+# torch brings CUDA and Triton, and the container runtime brings the driver. Triton needs a C compiler at run time.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/* \

@@ -9,10 +9,10 @@ x-replica: &replica
     args: [PIP_EXTRA_INDEX_URL]
   environment:
     FREETOKEN_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
-    # For the playground. The router passes a page's Origin on, but replaces its Host.
+    # The playground needs these: the router forwards its Origin header but replaces Host, so it looks cross-origin.
     FREETOKEN_ALLOWED_ORIGINS: http://127.0.0.1:8000,http://localhost:8000
     HF_TOKEN:
-  cpus: ${CPUS:-1} # each takes as many threads; together they should not have more than there are cores
+  cpus: ${CPUS:-1} # also the thread count; the replicas' total should not exceed the number of cores
   volumes: [models:/cache]
   restart: unless-stopped
 
@@ -26,7 +26,7 @@ services:
     depends_on:
       replica-a: {condition: service_healthy}
       replica-b: {condition: service_healthy}
-    ports: ["127.0.0.1:8000:8000"] # it asks for no key, even to add and remove replicas
+    ports: ["127.0.0.1:8000:8000"] # loopback only: the router needs no key, even to add and remove replicas
     restart: unless-stopped
 
 volumes:

@@ -7,7 +7,7 @@ metadata:
 spec:
   replicas: 2
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # there may be no spare card for an extra replica
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # there may be no spare GPU for an extra replica
   selector:
     matchLabels: {app: freetoken}
   template:
@@ -44,7 +44,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 3
-          livenessProbe: # of the front end; if another process fails, the server exits by itself
+          livenessProbe: # checks the front end; if a child process fails, the server exits by itself
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
             failureThreshold: 6

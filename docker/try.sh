@@ -11,20 +11,27 @@ done
 ((EUID == 0)) || { echo "debootstrap needs root" >&2; exit 1; }
 export STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot BUILDAH_FORMAT=docker # OCI's format has no HEALTHCHECK
 
-work=$(mktemp -d) container= running=
-stop() { # as an engine would: SIGTERM to the server alone, which lies under buildah's own processes
-  local process=$running
-  until [[ $(ps -o comm= -p "$process") == freetoken ]]; do process=$(pgrep --oldest --parent "$process") || return; done
+work=$(mktemp -d)
+container=
+buildah_pid=
+
+# Like a container engine, send SIGTERM only to the server, which is a descendant of buildah's own processes.
+stop() {
+  local process=$buildah_pid
+  until [[ $(ps -o comm= -p "$process") == freetoken ]]; do
+    process=$(pgrep --oldest --parent "$process") || return
+  done
   kill "$process"
-  wait "$running"
-  running=
+  wait "$buildah_pid"
+  buildah_pid=
 }
-finish() {
-  [[ -z $running ]] || stop || true
+
+clean_up() {
+  [[ -z $buildah_pid ]] || stop || true
   [[ -z $container ]] || buildah rm "$container" >/dev/null
   rm -rf "$work"
 }
-trap finish EXIT
+trap clean_up EXIT
 
 base=localhost/freetoken-base
 if ! buildah inspect --type image $base &>/dev/null; then
@@ -35,37 +42,39 @@ if ! buildah inspect --type image $base &>/dev/null; then
   container=
 fi
 
-# pip and the hub's client work in the container as they do out here, through any mirror or proxy.
-building=() serving=()
+# Pass the host's pip and Hugging Face settings into the container, so that any mirror or proxy applies there too.
+build_flags=()
+run_flags=()
 for name in PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_CERT; do
   value=${!name:-}
   if [[ -e $value ]]; then
-    building+=(--volume "$(realpath "$value"):/run/$name:ro" --build-arg "$name=/run/$name")
+    build_flags+=(--volume "$(realpath "$value"):/run/$name:ro" --build-arg "$name=/run/$name")
   elif [[ $value ]]; then
-    building+=(--build-arg "$name=$value")
+    build_flags+=(--build-arg "$name=$value")
   fi
 done
 for name in HF_ENDPOINT "${!HF_HUB_@}"; do
-  [[ -z ${!name:-} || $name == HF_HUB_CACHE ]] || serving+=(--env "$name=${!name}")
+  [[ -z ${!name:-} || $name == HF_HUB_CACHE ]] || run_flags+=(--env "$name=${!name}")
 done
-[[ -z ${SSL_CERT_FILE:-} ]] || serving+=(--volume "$SSL_CERT_FILE:/run/ca.crt:ro" --env SSL_CERT_FILE=/run/ca.crt)
+[[ -z ${SSL_CERT_FILE:-} ]] || run_flags+=(--volume "$SSL_CERT_FILE:/run/ca.crt:ro" --env SSL_CERT_FILE=/run/ca.crt)
 
-buildah build --file docker/Dockerfile --target cpu --tag freetoken --build-arg BASE=$base "${building[@]}" .
+buildah build --file docker/Dockerfile --target cpu --tag freetoken --build-arg BASE=$base "${build_flags[@]}" .
 
-# `buildah run` keeps the image's user and environment, but leaves the rest of its configuration to us.
-configured() { buildah inspect --type image freetoken | jq -r ".Docker.config.$1[]"; }
-mapfile -t entrypoint < <(configured Entrypoint)
-mapfile -t healthcheck < <(configured 'Healthcheck.Test[1:]')
-port=${PORT:-8000} container=$(buildah from --pull-never freetoken)
-inside=(buildah run --env FREETOKEN_HOST=127.0.0.1 --env "FREETOKEN_PORT=$port" "${serving[@]}" "$container" --)
-if "${inside[@]}" "${healthcheck[@]}" 2>/dev/null; then
+# `buildah run` keeps the image's user and environment, but ignores its entrypoint and health check.
+image_config() { buildah inspect --type image freetoken | jq -r ".Docker.config.$1[]"; }
+mapfile -t entrypoint < <(image_config Entrypoint)
+mapfile -t healthcheck < <(image_config 'Healthcheck.Test[1:]')
+port=${PORT:-8000}
+container=$(buildah from --pull-never freetoken)
+in_container=(buildah run --env FREETOKEN_HOST=127.0.0.1 --env "FREETOKEN_PORT=$port" "${run_flags[@]}" "$container" --)
+if "${in_container[@]}" "${healthcheck[@]}" 2>/dev/null; then
   echo "another server has port $port: set PORT" >&2
   exit 1
 fi
-"${inside[@]}" "${entrypoint[@]}" "$model" &
-running=$!
-until "${inside[@]}" "${healthcheck[@]}" 2>/dev/null; do
-  kill -0 "$running"
+"${in_container[@]}" "${entrypoint[@]}" "$model" &
+buildah_pid=$!
+until "${in_container[@]}" "${healthcheck[@]}" 2>/dev/null; do
+  kill -0 "$buildah_pid"
   sleep 2
 done
 
