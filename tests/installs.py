@@ -1,4 +1,7 @@
-"""`make installs`: each way of installing, into a new environment outside the checkout. Git's takes the last commit."""
+"""`make installs`: install from an sdist, a wheel and git, each into a new environment outside the checkout.
+
+The git install uses the last commit, not the working tree.
+"""
 
 import subprocess
 import sys

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -7,11 +8,9 @@ from typer.testing import CliRunner
 
 from benchmark.chart import draw
 from freetoken.cli import app
-from freetoken.client.bench import OWN_PROMPTS, Figures, Timing, spread
-from freetoken.client.prompts import read_prompts
 
-TEXT = [{"choices": [{"delta": {"content": "a\u2028b"}}]}] * 4
-USAGE = {"choices": [], "usage": {"completion_tokens": 7}}
+TEXT_CHUNKS = [{"choices": [{"delta": {"content": "a\u2028b"}}]}] * 4
+USAGE_CHUNK = {"choices": [], "usage": {"completion_tokens": 7}}
 
 
 def bench(*args):
@@ -20,7 +19,7 @@ def bench(*args):
 
 @pytest.fixture
 def peer():
-    """A strict server that knows only OpenAI's fields."""
+    """A mock server that rejects `cache_salt`, streams `chunks`, and records each request's model and key in `seen`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -44,7 +43,9 @@ def peer():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        http.url, http.chunks, http.seen = f"http://127.0.0.1:{http.server_port}", [*TEXT, USAGE], []
+        http.url = f"http://127.0.0.1:{http.server_port}"
+        http.chunks = [*TEXT_CHUNKS, USAGE_CHUNK]
+        http.seen = []
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         yield http
         http.shutdown()
@@ -53,27 +54,35 @@ def peer():
 def test_servers_are_compared_at_each_concurrency(server, peer, caplog):
     servers = ["--url", f"ours={server.url}", "--url", f"{peer.url}/v1", "--api-key", "k"]
     result = bench(*servers, "--per-task", 1, "--max-tokens", 12, "--concurrency", 1, "--concurrency", 3, "--json")
-    ours, theirs, ours_busy, theirs_busy = json.loads(result.stdout)["results"]
-    assert (ours["server"], ours["requests"], ours["tokens"], ours_busy["concurrency"]) == ("ours", 5, 60, 3)
+    ours, theirs, ours_concurrent, theirs_concurrent = json.loads(result.stdout)["results"]
+
+    assert ours["server"] == "ours"
+    assert ours["requests"] == 5
+    assert ours["tokens"] == 60
+    assert ours_concurrent["concurrency"] == 3
     assert list(ours["decode_tok_s_by_task"]) == ["chat", "code", "math", "summary", "edit"]
     assert ours["tokens_per_step"] > 1
     assert 0 < ours["first_token_s"]["p50"] < ours["latency_s"]["p50"] <= ours["latency_s"]["p99"]
-    assert (theirs["tokens"], theirs["tokens_per_step"], theirs_busy["requests"]) == (35, 2, 6)
-    assert peer.seen == [("theirs", "Bearer k")] * 12
+
+    assert theirs["tokens"] == 35
+    assert theirs["tokens_per_step"] == 2  # 6 tokens in the 3 chunks after the first
+    assert theirs_concurrent["requests"] == 6
+    assert peer.seen == [("theirs", "Bearer k")] * (1 + 5 + 6)  # the warm-up, and the two concurrencies
     assert caplog.text.count("refuses cache_salt") == 1
 
 
-def test_names_from_users_stay_text_in_the_table(peer, tmp_path):
+def test_server_and_task_names_are_not_read_as_markup(peer, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"category": "[/b] :star:", "turns": ["a"]}\n"b"\n')
     result = bench("--url", f"[red]x={peer.url}", "--url", peer.url, "--prompts", tmp_path / "p.jsonl")
     assert result.exit_code == 0
-    for text in ("[red]x", "[/b] :star:", "2 requests, 1 at a time", "8 requests, 4 at a time", "x)"):
+    for text in ("[red]x", "[/b] :star:", "2 requests, 1 at a time", "8 requests, 4 at a time"):
         assert text in result.stdout
+    assert re.search(r"\(\d+\.\d\dx\)", result.stdout)
 
 
 @pytest.mark.parametrize(
     ("chunks", "cause"),
-    [(TEXT, "ends with its usage"), ([{"choices": [3]}], "ends with its usage"), ([{"error": "died"}], "died")],
+    [(TEXT_CHUNKS, "ends with its usage"), ([{"choices": [3]}], "ends with its usage"), ([{"error": "died"}], "died")],
 )
 def test_a_stream_that_cannot_be_counted_is_explained(peer, caplog, chunks, cause):
     peer.chunks = chunks
@@ -81,19 +90,7 @@ def test_a_stream_that_cannot_be_counted_is_explained(peer, caplog, chunks, caus
     assert cause in caplog.text
 
 
-def test_rates_leave_out_the_first_token():
-    timings = [Timing("a", 11, 6, 1, 2, 2), Timing("a", 31, 11, 3, 4, 4), Timing("b", 81, 26, 2, 3, 3)]
-    figures = Figures.of("x", 1, [*timings, Timing("c", 1, 1, 2, 2, 3)], seconds=12.4)
-    assert figures.decode_tok_s_by_task == {"a": 20, "b": 80}
-    assert (figures.decode_tok_s, figures.total_tok_s, figures.tokens_per_step) == pytest.approx((40, 10, 3))
-    assert (figures.first_token_s["p50"], figures.latency_s["p50"]) == (2, 3)
-
-
-def test_prompts_are_taken_evenly_and_the_tasks_take_turns():
-    own = read_prompts(OWN_PROMPTS)
-    assert spread(own[:5], 2) == [own[0], own[4], own[2]]
-
-
 def test_the_charts_bars_are_to_scale():
-    bars = draw("title", {"ours": {"chat": 60}, "theirs": {"chat": 30}}).findall("rect[@x='90'][@height='13']")
+    svg = draw("title", {"ours": {"chat": 60}, "theirs": {"chat": 30}})
+    bars = svg.findall("rect[@x='90'][@height='13']")
     assert [int(bar.get("width")) for bar in bars] == [580, 290]

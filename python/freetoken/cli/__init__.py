@@ -1,4 +1,4 @@
-"""The command line: one file for each command, which imports what it needs only when it runs."""
+"""The command line: one module for each command. Commands import slow libraries only when they run."""
 
 from typing import Annotated, Any
 
@@ -13,16 +13,17 @@ from freetoken.cli.serve import serve
 from freetoken.cli.verify import verify
 
 
-class _Commands(TyperGroup):
+class _CommandGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args[:1] == ["--version"]:  # here, since Typer imports pydantic to parse any option, which doubles the wait
+        # Handled before parsing: Typer imports pydantic to parse any option, which would double the wait.
+        if args[:1] == ["--version"]:
             print(f"freetoken {__version__}")
             raise typer.Exit
         return super().parse_args(ctx, args)
 
 
 app = typer.Typer(
-    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=_CommandGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (serve, chat, bench, verify, detect):
     app.command(context_settings={"auto_envvar_prefix": "FREETOKEN"})(command)

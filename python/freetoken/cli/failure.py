@@ -1,4 +1,4 @@
-"""How a command ends when it cannot do its job."""
+"""Error handling that every command shares."""
 
 import contextlib
 import logging
@@ -10,7 +10,8 @@ from freetoken.errors import StartupError
 
 
 @contextlib.contextmanager
-def one_line_failures(status: int, log_in_background: bool = False) -> Iterator[None]:
+def exit_on_error(exit_code: int, log_in_background: bool = False) -> Iterator[None]:
+    """Set up logging. On a StartupError, log its message without a traceback and exit with `exit_code`."""
     from freetoken.runtime.logs import configure_logging
 
     configure_logging(log_in_background)
@@ -18,4 +19,4 @@ def one_line_failures(status: int, log_in_background: bool = False) -> Iterator[
         yield
     except StartupError as error:
         logging.getLogger(__name__).error("%s", error)
-        raise typer.Exit(status) from error
+        raise typer.Exit(exit_code) from error

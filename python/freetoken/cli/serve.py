@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from freetoken.cli.failure import one_line_failures
+from freetoken.cli.failure import exit_on_error
 from freetoken.settings import (
     CPU_ROWS,
     DEFAULT_MODEL,
@@ -25,53 +25,71 @@ from freetoken.settings import (
     ToolCallsName,
 )
 
-_DEFAULTS = EngineSettings()
-_SERVER = ServerSettings()
-
-
-def _seconds(purpose: str, least: float = 1) -> Any:
-    return Option(min=least, max=10**6, help=f"Seconds {purpose}.")
+_ENGINE_DEFAULTS = EngineSettings()
+_SERVER_DEFAULTS = ServerSettings()
+_MAX_TIMEOUT_S = 10**6
 
 
 def serve(
     model_argument: Annotated[
         str | None, Argument(metavar="MODEL", help="A hub id or a local folder.", show_default=DEFAULT_MODEL)
     ] = None,
-    model: Annotated[str, Option(help="The same as MODEL, which wins.", show_default=False)] = DEFAULT_MODEL,
+    model: Annotated[
+        str, Option(help="The same as MODEL, which takes precedence.", show_default=False)
+    ] = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
-    served_model_name: Annotated[str | None, Option(help="Answer to this model name, and to no other.")] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = _SERVER.host,
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = _SERVER.port,
-    api_key: Annotated[str | None, Option(help="Demand this of clients. FREETOKEN_API_KEY keeps it out of ps.")] = None,
-    allowed_origins: Annotated[str, Option(help="Web pages that may call, with commas between, or *.")] = "",
-    allowed_hosts: Annotated[str, Option(help="Further names of a keyless loopback server, likewise.")] = "",
-    device: Annotated[str, Option(help="auto, cpu, or a torch device such as cuda:1.")] = _DEFAULTS.device,
-    kernels: Annotated[KernelsName, Option(help="torch is slow, for a device on which ours fail.")] = _DEFAULTS.kernels,
-    dtype: Annotated[DtypeName, Option(help="Of weights and the KV cache; auto is the model's.")] = _DEFAULTS.dtype,
-    quantization: Annotated[QuantizationName | None, Option(help="Of the weights, done at load.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The only model name that requests may use.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = _SERVER_DEFAULTS.host,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")
+    ] = _SERVER_DEFAULTS.port,
+    api_key: Annotated[
+        str | None, Option(help="Require this key of clients. FREETOKEN_API_KEY keeps it out of ps.")
+    ] = None,
+    allowed_origins: Annotated[str, Option(help="CORS origins, separated by commas, or *.")] = "",
+    allowed_hosts: Annotated[
+        str, Option(help="Extra Host names for a loopback server without a key, separated by commas, or *.")
+    ] = "",
+    device: Annotated[str, Option(help="auto, cpu, or a torch device such as cuda:1.")] = _ENGINE_DEFAULTS.device,
+    kernels: Annotated[
+        KernelsName, Option(help="torch is a slow fallback, for a device on which the native kernels fail.")
+    ] = _ENGINE_DEFAULTS.kernels,
+    dtype: Annotated[
+        DtypeName, Option(help="The type of the weights and the KV cache; auto is the checkpoint's.")
+    ] = _ENGINE_DEFAULTS.dtype,
+    quantization: Annotated[QuantizationName | None, Option(help="Quantize the weights as they load.")] = None,
     threads: Annotated[
         int | None, Option(min=1, max=MAX_THREADS, show_default="physical cores", help="CPU threads.")
     ] = None,
     max_model_len: Annotated[
-        int | None, Option(min=2, show_default="the model's", help="Tokens in a prompt and its reply together.")
+        int | None,
+        Option(min=2, show_default="the model's", help="The context length: prompt and output tokens together."),
     ] = None,
-    max_num_seqs: Annotated[int, Option(min=1, help="Requests that run at once.")] = _DEFAULTS.max_num_seqs,
+    max_num_seqs: Annotated[
+        int, Option(min=1, help="The most sequences that run at once.")
+    ] = _ENGINE_DEFAULTS.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int | None,
-        Option(min=1, max=MAX_ROWS, show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU", help="Tokens in one step."),
+        Option(
+            min=1,
+            max=MAX_ROWS,
+            show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU",
+            help="The token budget of one step.",
+        ),
     ] = None,
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU's memory to use; the KV cache takes what the weights leave.")
-    ] = _DEFAULTS.gpu_memory_utilization,
+    ] = _ENGINE_DEFAULTS.gpu_memory_utilization,
     kv_cache_tokens: Annotated[
-        int | None, Option(min=2, show_default="from the context and free memory", help="The KV cache's size.")
+        int | None,
+        Option(min=2, show_default="from the context and free memory", help="The KV cache's size in tokens."),
     ] = None,
     drafter: Annotated[
-        DrafterName, Option(help="auto adds self to lookup, or model if one is given.")
-    ] = _DEFAULTS.drafter,
+        DrafterName, Option(help="auto is n-gram lookup plus the draft model, or else the self-draft.")
+    ] = _ENGINE_DEFAULTS.drafter,
     draft_model: Annotated[str | None, Option(help="A smaller model with the same vocabulary.")] = None,
     draft_tokens: Annotated[
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")
@@ -79,15 +97,34 @@ def serve(
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", show_default="the model's", help="A Jinja chat template.")
     ] = None,
-    reasoning_parser: Annotated[ReasoningName, Option(help="How thinking is marked; auto asks the template.")] = "auto",
-    tool_call_parser: Annotated[ToolCallsName, Option(help="How calls are written; auto asks the template.")] = "auto",
-    watermark: Annotated[Path | None, Option(metavar="FILE", help="Mark every reply with SynthID.")] = None,
-    tokenizer_workers: Annotated[int, Option(min=1, max=64, help="Processes.")] = _DEFAULTS.tokenizer_workers,
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait; more get a 429.")] = _SERVER.max_queue,
-    queue_timeout: Annotated[float, _seconds("that a request may wait")] = _DEFAULTS.queue_timeout,
-    client_timeout: Annotated[float, _seconds("to send a request, or to pause reading")] = _SERVER.client_timeout,
-    stall_timeout: Annotated[float, _seconds("that a process may do nothing")] = _SERVER.stall_timeout,
-    drain_timeout: Annotated[float, _seconds("for open requests after SIGTERM", 0)] = _SERVER.drain_timeout,
+    reasoning_parser: Annotated[
+        ReasoningName, Option(help="The format of reasoning; auto infers it from the chat template.")
+    ] = "auto",
+    tool_call_parser: Annotated[
+        ToolCallsName, Option(help="The format of tool calls; auto infers it from the chat template.")
+    ] = "auto",
+    watermark: Annotated[
+        Path | None, Option(metavar="FILE", help="Watermark every reply with this SynthID config.")
+    ] = None,
+    tokenizer_workers: Annotated[
+        int, Option(min=1, max=64, help="Processes that tokenize and detokenize.")
+    ] = _ENGINE_DEFAULTS.tokenizer_workers,
+    max_queue: Annotated[
+        int, Option(min=0, help="The most requests that may wait; more get a 429.")
+    ] = _SERVER_DEFAULTS.max_queue,
+    queue_timeout: Annotated[
+        float, Option(min=1, max=_MAX_TIMEOUT_S, help="Seconds that a request may wait in the queue.")
+    ] = _ENGINE_DEFAULTS.queue_timeout,
+    client_timeout: Annotated[
+        float,
+        Option(min=1, max=_MAX_TIMEOUT_S, help="Seconds that a client may take to send a request, or stop reading."),
+    ] = _SERVER_DEFAULTS.client_timeout,
+    stall_timeout: Annotated[
+        float, Option(min=1, max=_MAX_TIMEOUT_S, help="Seconds without progress before a child process has stalled.")
+    ] = _SERVER_DEFAULTS.stall_timeout,
+    drain_timeout: Annotated[
+        float, Option(min=0, max=_MAX_TIMEOUT_S, help="Seconds that open requests get to finish after SIGTERM.")
+    ] = _SERVER_DEFAULTS.drain_timeout,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
     from freetoken.runtime.launch import launch
@@ -121,8 +158,8 @@ def serve(
         port=port,
         served_model_name=served_model_name,
         api_key=api_key,
-        allowed_origins=_listed(allowed_origins),
-        allowed_hosts=_listed(allowed_hosts),
+        allowed_origins=_parse_list(allowed_origins),
+        allowed_hosts=_parse_list(allowed_hosts),
         max_queue=max_queue,
         client_timeout=client_timeout,
         stall_timeout=stall_timeout,
@@ -133,11 +170,14 @@ def serve(
     if any(origin != "*" and "://" not in origin for origin in server.allowed_origins):
         raise typer.BadParameter("each must be like https://example.com, or *", param_hint="--allowed-origins")
     if problem := settings.problem():
-        raise typer.BadParameter(problem[1], param_hint=f"--{problem[0].replace('_', '-')}")
-    with one_line_failures(status=1, log_in_background=True):
+        field, reason = problem
+        raise typer.BadParameter(reason, param_hint="--" + field.replace("_", "-"))
+    with exit_on_error(exit_code=1, log_in_background=True):
         raise typer.Exit(launch(settings, server))
 
 
-def _listed(names: str) -> tuple[str, ...]:
-    """A JSON list, as vLLM takes, reads the same."""
-    return tuple(name.rstrip("/") for name in re.findall(r'[^\s,"]+', names.strip().lower().strip("[]")))
+def _parse_list(value: str) -> tuple[str, ...]:
+    """Parse origins or hosts, given as `a,b` or as the JSON list `["a", "b"]` that vLLM takes."""
+    without_brackets = value.strip().strip("[]")
+    items = re.findall(r'[^\s,"]+', without_brackets)
+    return tuple(item.lower().rstrip("/") for item in items)

@@ -10,18 +10,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from freetoken.cli.failure import one_line_failures
+from freetoken.cli.failure import exit_on_error
 from freetoken.settings import DEFAULT_URL
 
 if TYPE_CHECKING:
-    from freetoken.client.verify import Row
+    from freetoken.client.verify import Difference, Row
+
+_EXIT_DIFFERENT = 1
+_EXIT_NOT_CHECKED = 2
+_VERDICT_COLOURS = {"identical": "green", "different": "red", "showed nothing": "yellow"}
 
 
 def verify(
     url: Annotated[str, Option(help="The server to check.")] = DEFAULT_URL,
     prompts: Annotated[Path | None, Option(metavar="FILE", help="One prompt a line, or JSON Lines.")] = None,
     max_tokens: Annotated[int, Option(min=2, help="The length of each reply.")] = 32,
-    api_key: Annotated[str | None, Option(help="If the server demands one.")] = None,
+    api_key: Annotated[str | None, Option(help="If the server requires one.")] = None,
     as_json: Annotated[bool, Option("--json", envvar="FREETOKEN_JSON", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Check that a running server gives the same answers with speculation on and off.
@@ -34,23 +38,30 @@ def verify(
     from freetoken.client.prompts import read_prompts
     from freetoken.client.verify import CONTROLS, DECODINGS, PROMPTS, Verifier
 
-    with one_line_failures(status=2):
-        texts = [each.text for each in read_prompts(prompts)] if prompts else PROMPTS
+    with exit_on_error(exit_code=_EXIT_NOT_CHECKED):
+        texts = [prompt.text for prompt in read_prompts(prompts)] if prompts else PROMPTS
         verifier = Verifier(url, texts, max_tokens, api_key)
         console = Console(stderr=True)
-        cases = track(list(product(CONTROLS, DECODINGS)), "Verifying", console=console, disable=not console.is_terminal)
-        rows = [row for case in cases for row in verifier.rows(*case)]
+        cases = list(product(CONTROLS, DECODINGS))
+        rows: list[Row] = []
+        for control, decoding in track(cases, "Verifying", console=console, disable=not console.is_terminal):
+            rows += verifier.rows(control, decoding)
 
     verdicts = Counter(row.verdict for row in rows)
     if as_json:
-        print(json.dumps({"model": verifier.model, "verdicts": verdicts, "rows": list(map(asdict, rows))}, indent=2))
+        report = {"model": verifier.model, "verdicts": verdicts, "rows": [asdict(row) for row in rows]}
+        print(json.dumps(report, indent=2))
     else:
         _print_table(rows)
         print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
         if verdicts["showed nothing"]:
             hint = "Try more --max-tokens, or --prompts." if any(row.drafted for row in rows) else "Is the drafter on?"
             print(f"A row shows nothing unless drafts were both accepted and rejected. {hint}")
-    raise typer.Exit(1 if verdicts["different"] else 0 if verdicts["identical"] else 2)
+
+    if verdicts["different"]:
+        raise typer.Exit(_EXIT_DIFFERENT)
+    if not verdicts["identical"]:
+        raise typer.Exit(_EXIT_NOT_CHECKED)
 
 
 def _print_table(rows: "list[Row]") -> None:
@@ -60,11 +71,20 @@ def _print_table(rows: "list[Row]") -> None:
 
     table = Table("control", "decoding", "batch", "result", "accepted", "speed-up", box=None)
     for row in rows:
-        result: str = row.verdict
-        if at := row.difference:
-            what = f"{at.expected!a} became {at.got!a}" if at.expected or at.got else "same tokens, another reply"
-            result = f"prompt {at.prompt}, choice {at.choice}, token {at.token}: {what}"
-        style = {"identical": "green", "different": "red", "showed nothing": "yellow"}[row.verdict]
-        batch, accepted = "batched" if row.batched else "alone", f"{row.accepted}/{row.drafted}"
-        table.add_row(row.control, row.decoding, batch, Text(result, style), accepted, f"{row.speedup:.2f}x")
+        result = _describe_difference(row.difference) if row.difference else row.verdict
+        table.add_row(
+            row.control,
+            row.decoding,
+            "batched" if row.batched else "alone",
+            Text(result, _VERDICT_COLOURS[row.verdict]),
+            f"{row.accepted}/{row.drafted}",
+            f"{row.speedup:.2f}x",
+        )
     Console().print(table)
+
+
+def _describe_difference(difference: "Difference") -> str:
+    location = f"prompt {difference.prompt}, choice {difference.choice}, token {difference.token}"
+    if difference.expected is None and difference.got is None:
+        return f"{location}: same tokens, another reply"
+    return f"{location}: {difference.expected!a} became {difference.got!a}"

@@ -1,4 +1,4 @@
-"""A conversation with a server, shown on a terminal as it is written."""
+"""A conversation with a server, streamed to the terminal."""
 
 import re
 
@@ -7,66 +7,80 @@ from rich.console import Console
 from freetoken.client.connection import Connection, Json
 from freetoken.errors import StartupError
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
-def printable(text: str) -> str:
-    """A model must not be able to move the cursor, retitle the window or set the clipboard."""
-    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+def escape_control_characters(text: str) -> str:
+    """A model's output must not be able to move the cursor, retitle the window or set the clipboard."""
+    text = text.replace("\r", "")
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class Conversation:
-    def __init__(self, server: Connection, fields: Json, system: str | None) -> None:
+    """Only the assistant's answers go to standard output. Reasoning and notes go to standard error."""
+
+    def __init__(self, server: Connection, fields: Json, system_prompt: str | None) -> None:
         self._server = server
         self._fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._turns: list[Json] = []
-        self._asides = Console(stderr=True)
+        self._system_messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._history: list[Json] = []
+        self._stderr = Console(stderr=True)
 
     def clear(self) -> None:
-        self._turns.clear()
+        self._history.clear()
 
-    def aside(self, text: str, end: str = "\n") -> None:
-        """All but the answers go to standard error."""
-        self._asides.out(printable(text), style="dim", end=end, highlight=False)
+    def print_note(self, text: str, end: str = "\n") -> None:
+        self._stderr.out(escape_control_characters(text), style="dim", end=end, highlight=False)
 
-    def say(self, text: str) -> None:
-        """If the reply is interrupted, what came of it is kept. A message that got no answer is forgotten."""
-        asked, answer = {"role": "user", "content": text}, list[str]()
+    def send(self, text: str) -> None:
+        """Send a user message and print the reply.
+
+        An interrupted reply stays in the history as far as it got. A message that got no answer is left out.
+        """
+        user_message = {"role": "user", "content": text}
+        answer_parts: list[str] = []
         try:
-            ending = self._stream([*self._opening, *self._turns, asked], answer)
+            summary = self._stream_reply([*self._system_messages, *self._history, user_message], answer_parts)
         finally:
-            if answer:
-                self._turns += [asked, {"role": "assistant", "content": "".join(answer)}]
+            if answer_parts:
+                self._history.append(user_message)
+                self._history.append({"role": "assistant", "content": "".join(answer_parts)})
                 print(flush=True)
-        self.aside(f"[{ending}]")
+        self.print_note(f"[{summary}]")
 
-    def _stream(self, messages: list[Json], answer: list[str]) -> str:
-        """Returns the line that follows the reply."""
+    def _stream_reply(self, messages: list[Json], answer_parts: list[str]) -> str:
+        """Print the reply as it arrives, appending its content to `answer_parts`. Returns a one-line summary."""
         timings: Json = {}
-        finish_reason, thinking = None, False
+        finish_reason = None
+        in_reasoning = False
         for chunk in self._server.stream("/v1/chat/completions", self._fields | {"messages": messages}):
             timings = chunk.get("timings") or timings
             for choice in chunk.get("choices") or ():
-                delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason
-                if thought := delta.get("reasoning_content"):
-                    self.aside(thought, end="")
-                    thinking = True
-                if thinking and (delta.get("content") or finish_reason):
-                    self.aside("\n")
-                    thinking = False
-                if content := delta.get("content"):
-                    answer.append(content)
-                    print(printable(content), end="", flush=True)  # Rich would turn tabs into spaces
+                finish_reason = choice.get("finish_reason") or finish_reason
+                delta = choice.get("delta") or {}
+                reasoning = delta.get("reasoning_content")
+                content = delta.get("content")
+                if reasoning:
+                    self.print_note(reasoning, end="")
+                    in_reasoning = True
+                if in_reasoning and (content or finish_reason):
+                    self.print_note("\n")
+                    in_reasoning = False
+                if content:
+                    answer_parts.append(content)
+                    print(escape_control_characters(content), end="", flush=True)  # Rich would turn tabs into spaces
         if not finish_reason:
             raise StartupError(f"{self._server.url} ended the stream before the reply")
-        return ", ".join(_figures(timings) + ["cut off at its limit"] * (finish_reason == "length")) or finish_reason
+        return _summarize_reply(timings, finish_reason)
 
 
-def _figures(timings: Json) -> list[str]:
-    figures = []
+def _summarize_reply(timings: Json, finish_reason: str) -> str:
+    parts = []
     if "predicted_per_second" in timings:
-        figures += [f"{timings.get('predicted_n')} tokens", f"{timings['predicted_per_second']:.1f} tok/s"]
+        parts.append(f"{timings.get('predicted_n')} tokens")
+        parts.append(f"{timings['predicted_per_second']:.1f} tok/s")
     if timings.get("draft_n"):
-        figures.append(f"{timings.get('draft_n_accepted')} of {timings['draft_n']} drafts accepted")
-    return figures
+        parts.append(f"{timings.get('draft_n_accepted')} of {timings['draft_n']} drafts accepted")
+    if finish_reason == "length":
+        parts.append("cut off at its limit")
+    return ", ".join(parts) or finish_reason

@@ -1,4 +1,4 @@
-"""A file of prompts."""
+"""Reading the prompt files that `freetoken bench` and `freetoken verify` take."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import NamedTuple
 from freetoken.errors import StartupError
 from freetoken.runtime.files import read_text
 
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
 
 class Prompt(NamedTuple):
     text: str
@@ -14,24 +16,34 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """One on each line. In a .jsonl file each is a string, or an object with `prompt` or Spec-Bench's `turns`.
+    """Read one prompt from each line that is not blank.
 
-    A prompt's task is its `category`, or else the file's name.
+    In JSON Lines, a line is a string, or an object with `prompt` or Spec-Bench's `turns`. A prompt's task is its
+    `category`, or else the file's name.
     """
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), start=1) if line.strip()]
-    if not lines:
+    is_json_lines = path.suffix.lower() in _JSON_LINES_SUFFIXES
+    prompts = []
+    # splitlines() would also break at characters that a prompt may contain, such as U+2028.
+    for line_number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        if is_json_lines:
+            prompts.append(_parse_json_line(line, f"{path}, line {line_number}", default_task=path.stem))
+        else:
+            prompts.append(Prompt(line, task=path.stem))
+    if not prompts:
         raise StartupError(f"{path} has no prompts")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [Prompt(line, path.stem) for _, line in lines]
-    return [_from_json(line, f"{path}, line {number}", path.stem) for number, line in lines]
+    return prompts
 
 
-def _from_json(line: str, place: str, task: str) -> Prompt:
+def _parse_json_line(line: str, location: str, default_task: str) -> Prompt:
     try:
         record = json.loads(line)
     except ValueError as error:
-        raise StartupError(f"{place} is not one JSON value: {error}") from error
+        raise StartupError(f"{location} is not one JSON value: {error}") from error
     match record:
-        case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt:
-            return Prompt(prompt, str(record.get("category") or task) if isinstance(record, dict) else task)
-    raise StartupError(f'{place} has no prompt: give a string, {{"prompt": "..."}} or {{"turns": ["..."]}}')
+        case str(text) if text:
+            return Prompt(text, default_task)
+        case {"prompt": str(text)} | {"turns": [str(text), *_]} if text:
+            return Prompt(text, str(record.get("category") or default_task))
+    raise StartupError(f'{location} has no prompt: give a string, {{"prompt": "..."}} or {{"turns": ["..."]}}')

@@ -1,4 +1,4 @@
-"""Checking, from outside, that a server's answers are the same with speculation on and off."""
+"""Checks, over HTTP, that a server's answers are the same with speculation on and off."""
 
 import time
 import uuid
@@ -12,7 +12,7 @@ from freetoken.client.connection import Connection, Json
 
 Verdict: TypeAlias = Literal["identical", "different", "showed nothing"]
 
-# Each repeats itself in part, so that some drafts are right and some are wrong.
+# Each prompt partly repeats itself, so that some drafts are accepted and some are rejected.
 PROMPTS = [
     'Stock list:\n{"items": ["red pen", "red cup", "blue pen"]}\n{"items": ["red hat", "blue cup", "red pen"]}\n',
     "def area(w, h):\n    return w * h\n\ndef perimeter(w, h):\n    return 2 * (w + h)\n\ndef diagonal(w,",
@@ -21,31 +21,43 @@ PROMPTS = [
 
 _PENALTIES = {"repetition_penalty": 1.05, "presence_penalty": 0.1, "frequency_penalty": 0.05}
 _GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Nothing happened."}
-_LIST = {"type": "array", "items": {"type": "string"}, "minItems": 4}
-_OBJECT = {"type": "object", "properties": {"items": _LIST}, "required": ["items"], "additionalProperties": False}
-_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "list", "schema": _OBJECT}}}
+_LIST_SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 4}
+_OBJECT_SCHEMA = {
+    "type": "object",
+    "properties": {"items": _LIST_SCHEMA},
+    "required": ["items"],
+    "additionalProperties": False,
+}
+_JSON_OUTPUT = {"response_format": {"type": "json_schema", "json_schema": {"name": "list", "schema": _OBJECT_SCHEMA}}}
+
+# Request fields by name. Every entry of CONTROLS is checked with every entry of DECODINGS.
 CONTROLS: dict[str, Json] = {
     "none": {},
     "logit_bias": {"logit_bias": {"13": 2, "30": -2, "100": 3}},
     "penalties": _PENALTIES,
-    "min_tokens": {"min_tokens": 1},  # raised to max_tokens
+    "min_tokens": {"min_tokens": 1},  # Verifier.rows raises it to max_tokens
     "n": {"n": 2},
     "guidance": {"guidance_scale": 1.5},
     "negative_prompt": _GUIDANCE,
-    "json_schema": _SCHEMA,
+    "json_schema": _JSON_OUTPUT,
     "regex": {"structured_outputs": {"regex": r"( [a-z]+){40}"}},
-    "combined": _PENALTIES | _GUIDANCE | _SCHEMA,
+    "combined": _PENALTIES | _GUIDANCE | _JSON_OUTPUT,
 }
 DECODINGS: dict[str, Json] = {
     "greedy": {"temperature": 0},
     "sampled": {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "min_p": 0.01},
 }
 DRAFT_LENGTH = 4
+_MAX_CONCURRENCY = 16
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a reply first departs from that of a plain request running alone. Tokens come with their logprobs."""
+    """Where a response first differs from the baseline.
+
+    `expected` and `got` are (token, logprob), or None past the end of a reply. Both are None if the tokens match and
+    something else differs.
+    """
 
     prompt: int
     choice: int
@@ -56,6 +68,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the result table. The field names are the keys of `freetoken verify --json`."""
+
     control: str
     decoding: str
     batched: bool
@@ -74,51 +88,88 @@ class Verifier:
         self.model = self._server.first_model()
 
     def rows(self, control: str, decoding: str) -> Iterator[Row]:
-        """Alone, and then batched."""
+        """Yield one row for requests sent one at a time, and one for requests sent concurrently.
+
+        The baseline for both is the requests sent one at a time without speculation.
+        """
         fields = CONTROLS[control] | DECODINGS[decoding]
         if "min_tokens" in fields:
             fields["min_tokens"] = self._max_tokens
-        expected: list[Json] = []
+        baseline: list[Json] = []
         for batched in (False, True):
-            plain, plain_s = self._run(fields | {"speculation": False}, batched)
-            drafting, drafting_s = self._run(fields | {"speculation": DRAFT_LENGTH}, batched)
-            expected = expected or plain
-            difference = _first_difference(expected, drafting) or _first_difference(expected, plain)
-            drafted, accepted = (_total(drafting, name) for name in ("draft_n", "draft_n_accepted"))
-            # Drafts that a stop token cut off were not accepted, but nor were they rejected.
-            stops = sum(choice["finish_reason"] == "stop" for reply in drafting for choice in reply["choices"])
-            shown = accepted > 0 and drafted - accepted > DRAFT_LENGTH * stops and not _total(plain, "draft_n")
-            verdict: Verdict = "different" if difference else "identical" if shown else "showed nothing"
-            yield Row(control, decoding, batched, verdict, difference, drafted, accepted, plain_s / drafting_s)
+            plain, plain_s = self._run_prompts(fields | {"speculation": False}, batched)
+            speculative, speculative_s = self._run_prompts(fields | {"speculation": DRAFT_LENGTH}, batched)
+            if not batched:
+                baseline = plain
+            difference = _first_difference(baseline, speculative) or _first_difference(baseline, plain)
 
-    def _run(self, fields: Json, batched: bool) -> tuple[list[Json], float]:
-        """A fresh salt on each request keeps one run from helping the next."""
-        common = {"model": self.model, "max_tokens": self._max_tokens, "logprobs": 1} | fields
-        bodies = [
-            common | {"prompt": prompt, "seed": seed, "cache_salt": uuid.uuid4().hex}
-            for seed, prompt in enumerate(self._prompts)
-        ]
-        # One prompt alone would be no batch, so it is sent twice.
-        sent = bodies + [bodies[0] | {"cache_salt": uuid.uuid4().hex}] * (batched and len(bodies) == 1)
+            verdict: Verdict
+            if difference:
+                verdict = "different"
+            elif _has_accepted_and_rejected_drafts(speculative) and _sum_timings(plain, "draft_n") == 0:
+                verdict = "identical"
+            else:
+                verdict = "showed nothing"
+            yield Row(
+                control=control,
+                decoding=decoding,
+                batched=batched,
+                verdict=verdict,
+                difference=difference,
+                drafted=_sum_timings(speculative, "draft_n"),
+                accepted=_sum_timings(speculative, "draft_n_accepted"),
+                speedup=plain_s / speculative_s,
+            )
+
+    def _run_prompts(self, fields: Json, batched: bool) -> tuple[list[Json], float]:
+        """Returns each prompt's response, and the seconds that they took together."""
+        bodies = [self._request_body(index, fields) for index in range(len(self._prompts))]
+        if batched and len(bodies) == 1:  # a batch needs two requests
+            bodies.append(self._request_body(0, fields))
+        concurrency = min(len(bodies), _MAX_CONCURRENCY) if batched else 1
         start = time.perf_counter()
-        with ThreadPoolExecutor(min(len(sent), 16) if batched else 1) as pool:
-            replies = list(pool.map(lambda body: self._server.request("POST", "/v1/completions", body), sent))
-        return replies[: len(bodies)], time.perf_counter() - start
+        with ThreadPoolExecutor(concurrency) as pool:
+            responses = list(pool.map(lambda body: self._server.request("POST", "/v1/completions", body), bodies))
+        return responses[: len(self._prompts)], time.perf_counter() - start
+
+    def _request_body(self, prompt_index: int, fields: Json) -> Json:
+        return {
+            "model": self.model,
+            "prompt": self._prompts[prompt_index],
+            "max_tokens": self._max_tokens,
+            "logprobs": 1,
+            "seed": prompt_index,
+            "cache_salt": uuid.uuid4().hex,  # no prefix-cache hits, and no drafts from an earlier run's reply
+            **fields,
+        }
 
 
-def _total(replies: list[Json], name: str) -> int:
-    return sum(reply.get("timings", {}).get(name, 0) for reply in replies)
+def _sum_timings(responses: list[Json], key: str) -> int:
+    return sum(response.get("timings", {}).get(key, 0) for response in responses)
 
 
-def _first_difference(expected: list[Json], got: list[Json]) -> Difference | None:
-    def tokens(choice: Json) -> Iterator[tuple[str, float]]:
-        return zip(choice["logprobs"]["tokens"], choice["logprobs"]["token_logprobs"], strict=True)
+def _has_accepted_and_rejected_drafts(responses: list[Json]) -> bool:
+    num_accepted = _sum_timings(responses, "draft_n_accepted")
+    num_not_accepted = _sum_timings(responses, "draft_n") - num_accepted
+    # A stop can cut off up to DRAFT_LENGTH drafts, which were neither accepted nor rejected.
+    num_stopped = sum(choice["finish_reason"] == "stop" for response in responses for choice in response["choices"])
+    return num_accepted > 0 and num_not_accepted > DRAFT_LENGTH * num_stopped
 
-    for prompt, replies in enumerate(zip(expected, got, strict=True)):
-        for choice, (a, b) in enumerate(zip(*(reply["choices"] for reply in replies), strict=True)):
-            for token, (left, right) in enumerate(zip_longest(tokens(a), tokens(b))):
-                if left != right:
-                    return Difference(prompt, choice, token, left, right)
-            if a != b:  # the text, the reason for ending, or the alternatives
-                return Difference(prompt, choice, len(a["logprobs"]["tokens"]), None, None)
+
+def _first_difference(baseline: list[Json], responses: list[Json]) -> Difference | None:
+    for prompt_index, (expected_response, response) in enumerate(zip(baseline, responses, strict=True)):
+        choice_pairs = zip(expected_response["choices"], response["choices"], strict=True)
+        for choice_index, (expected_choice, choice) in enumerate(choice_pairs):
+            expected_tokens = _tokens_with_logprobs(expected_choice)
+            tokens = _tokens_with_logprobs(choice)
+            for position, (expected, got) in enumerate(zip_longest(expected_tokens, tokens)):
+                if expected != got:
+                    return Difference(prompt_index, choice_index, position, expected, got)
+            if expected_choice != choice:  # in the text, the finish reason or the top logprobs
+                return Difference(prompt_index, choice_index, len(expected_tokens), None, None)
     return None
+
+
+def _tokens_with_logprobs(choice: Json) -> list[tuple[str, float]]:
+    logprobs = choice["logprobs"]
+    return list(zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True))
