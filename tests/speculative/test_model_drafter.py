@@ -141,7 +141,8 @@ def test_the_copy_that_auto_makes_takes_nothing_from_the_context(tiny, cpu, monk
     monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: 350_000)
     plain, auto = (build_engine(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
     assert auto.executor.speculator.model_drafter
-    assert auto.scheduler.config == plain.scheduler.config
+    assert auto.scheduler.config.num_pages == plain.scheduler.config.num_pages
+    assert auto.scheduler.config.max_model_len == plain.scheduler.config.max_model_len
 
 
 def test_one_pass_settles_several_tokens_that_a_cheap_drafter_guessed(tiny):

@@ -1,5 +1,6 @@
 """The executor's state for a request: its tokens so far, its sampler and its grammar."""
 
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -78,7 +79,8 @@ class RequestState:
 
     def score_prompt(self, logits: Tensor) -> list[Logprobs]:
         """`logits` is `[rows, vocab_size]`, for the next unscored positions. Each row scores the token after it."""
-        if not logits.amax(dim=1).isfinite().all():  # a single NaN makes its row's maximum NaN
+        row_maxima = logits.amax(dim=1).tolist()  # a single NaN makes its row's maximum NaN
+        if not all(map(math.isfinite, row_maxima)):
             raise _logits_not_finite()
         first = self._num_scored_tokens + 1
         self._num_scored_tokens += len(logits)
