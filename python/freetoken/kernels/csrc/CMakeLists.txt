@@ -20,7 +20,7 @@ set(exact_flags -O3 -ffp-contract=off -Wall -Wextra)
 target_compile_options(_native PRIVATE ${exact_flags})
 
 function(add_isa name)
-  add_library(${name} OBJECT simd/table.cpp)
+  add_library(${name} OBJECT simd/isa_table.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
   target_compile_options(${name} PRIVATE ${exact_flags} ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

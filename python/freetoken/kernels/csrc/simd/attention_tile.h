@@ -2,7 +2,7 @@
 // every sum runs over absolute key positions in order. A query's neighbours only share its loads.
 #pragma once
 
-#include "rows.h"
+#include "row_ops.h"
 
 namespace freetoken {
 namespace {

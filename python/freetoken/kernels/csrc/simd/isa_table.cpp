@@ -3,7 +3,7 @@
 #include "integer_tile.h"
 #include "matmul_tile.h"
 #include "quantize.h"
-#include "rows.h"
+#include "row_ops.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
