@@ -1,41 +1,57 @@
-// Ways of reading memory as fast as possible, for steps.py. Which is fastest depends on the machine.
+// Measures peak memory bandwidth for steps.py. The fastest access pattern depends on the machine, so there are several.
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <thread>
 #include <vector>
 
-// Two halves, because a vector wider than the machine's would be summed through memory.
-using Half = uint64_t __attribute__((vector_size(32)));
-struct Line {
-  Half low, high;
+// A cache line is read as two vectors, because a vector wider than the machine's would be summed through memory.
+using HalfLine = uint64_t __attribute__((vector_size(32)));
+
+struct CacheLine {
+  HalfLine low;
+  HalfLine high;
 };
 
-template <int Streams, int Ahead>
-static uint64_t sum(const Line* lines, size_t count) {
-  const size_t stride = count / Streams;
-  Half total = {};
-  for (size_t i = 0; i < stride; ++i) {
-    for (int s = 0; s < Streams; ++s) {
-      if (Ahead) __builtin_prefetch(lines + s * stride + i + Ahead, 0, 2);
-      total += lines[s * stride + i].low ^ lines[s * stride + i].high;
+// Reads the lines as `NumStreams` interleaved sequential streams. `PrefetchDistance` is in lines, and 0 means none.
+template <int NumStreams, int PrefetchDistance>
+static uint64_t checksum(const CacheLine* lines, size_t num_lines) {
+  const size_t lines_per_stream = num_lines / NumStreams;
+  HalfLine sum = {};
+  for (size_t i = 0; i < lines_per_stream; ++i) {
+    for (int stream = 0; stream < NumStreams; ++stream) {
+      const CacheLine* line = lines + stream * lines_per_stream + i;
+      if (PrefetchDistance > 0) __builtin_prefetch(line + PrefetchDistance, 0, 2);
+      sum += line->low ^ line->high;
     }
   }
-  return total[0] + total[1] + total[2] + total[3];
+  return sum[0] + sum[1] + sum[2] + sum[3];
 }
 
-static constexpr uint64_t (*kWays[])(const Line*, size_t) = {sum<1, 0>,  sum<2, 0>,  sum<4, 0>,  sum<8, 0>,
-                                                             sum<1, 64>, sum<2, 32>, sum<4, 16>, sum<8, 16>};
+using AccessPattern = uint64_t (*)(const CacheLine* lines, size_t num_lines);
 
-extern "C" int ways() { return std::size(kWays); }
+static constexpr AccessPattern kAccessPatterns[] = {
+    checksum<1, 0>,  checksum<2, 0>,  checksum<4, 0>,  checksum<8, 0>,
+    checksum<1, 64>, checksum<2, 32>, checksum<4, 16>, checksum<8, 16>,
+};
 
-extern "C" void read_all(int way, int threads, const Line* lines, size_t bytes) {
-  const size_t share = bytes / sizeof(Line) / threads;
+// The number of access patterns.
+extern "C" int ways() { return std::size(kAccessPatterns); }
+
+// Reads the buffer once, split evenly between the threads.
+extern "C" void read_all(int pattern, int num_threads, const CacheLine* lines, size_t num_bytes) {
+  const size_t lines_per_thread = num_bytes / sizeof(CacheLine) / num_threads;
   const auto read = [=](int thread) {
-    [[maybe_unused]] volatile uint64_t kept = kWays[way](lines + thread * share, share);
+    // The volatile store keeps the compiler from removing the reads.
+    [[maybe_unused]] volatile uint64_t result =
+        kAccessPatterns[pattern](lines + thread * lines_per_thread, lines_per_thread);
   };
-  std::vector<std::thread> helpers;
-  for (int thread = 1; thread < threads; ++thread) helpers.emplace_back(read, thread);
+  std::vector<std::thread> workers;
+  for (int thread = 1; thread < num_threads; ++thread) {
+    workers.emplace_back(read, thread);
+  }
   read(0);
-  for (std::thread& helper : helpers) helper.join();
+  for (std::thread& worker : workers) {
+    worker.join();
+  }
 }

@@ -66,10 +66,11 @@ def test_one_bad_logit_is_found_in_a_real_vocabulary(backend, bad_value, positio
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, math.inf])
-def test_a_row_with_nothing_finite_samples_no_token(backend, value):
+@pytest.mark.parametrize("max_margin", [0.0, 5.0])
+def test_a_row_with_nothing_finite_samples_no_token(backend, value, max_margin):
     logits = torch.full((VOCAB_SIZE,), value)
     for params in SAMPLING_PARAMS:
-        rows = [RowToSample(logits, None, params), RowToSample(logits, 7, params)]
+        rows = [RowToSample(logits, None, params, max_margin), RowToSample(logits, 7, params, max_margin)]
         assert [sampled.token for sampled in backend.sample(rows)] == [-1, -1]
 
 

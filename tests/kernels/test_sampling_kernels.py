@@ -1,40 +1,50 @@
+"""The sampling kernels of the C++ and reference back ends, on valid rows."""
+
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from freetoken.kernels.interface import RowToSample
 from freetoken.kernels.reference import gumbel_noise
 from freetoken.sampling.noise import noise_key
-from tests.support.sampling import pick
 
-VOCAB = 49152
-
-
-def row(seed=0, size=VOCAB, spread=3.0):
-    return torch.randn(size, generator=torch.Generator().manual_seed(seed)) * spread
+VOCAB_SIZE = 49152
 
 
-@pytest.mark.parametrize("size", [1, 17, VOCAB, 151_937])
-def test_log_softmax_matches_float64_wherever_the_row_lies(native, size):
-    logits = row(size=size)
-    result = native.log_softmax(logits)
-    assert_close(result, logits.double().log_softmax(0).float(), atol=2e-5, rtol=0)
-    assert torch.equal(native.log_softmax(torch.cat([torch.zeros(3), logits])[3:]), result)
+def random_logits(seed=0, vocab_size=VOCAB_SIZE, std=3.0):
+    return torch.randn(vocab_size, generator=torch.Generator().manual_seed(seed)) * std
+
+
+def sample_row(kernels, logits, key=None, max_margin=0.0):
+    (sampled,) = kernels.sample([RowToSample(logits, key, max_margin=max_margin)])
+    return sampled
+
+
+@pytest.mark.parametrize("vocab_size", [1, 17, VOCAB_SIZE, 151_937])
+def test_log_softmax_matches_float64_and_is_invariant_to_alignment(native, vocab_size):
+    logits = random_logits(vocab_size=vocab_size)
+    logprobs = native.log_softmax(logits)
+    assert_close(logprobs, logits.double().log_softmax(0).float(), atol=2e-5, rtol=0)
+    misaligned = torch.cat([torch.zeros(3), logits])[3:]
+    assert torch.equal(native.log_softmax(misaligned), logprobs)
 
 
 def test_ties_go_to_the_lowest_id(kernels):
     logits = torch.tensor([1.0, 3, 2, 3, 2, 0])
-    assert pick(kernels, logits).token == 1
+    assert sample_row(kernels, logits).token == 1
+    assert sample_row(kernels, logits, max_margin=1.0) == (1, 0.0)
     assert kernels.top_tokens(logits, 3) == [1, 3, 2]
     assert kernels.top_tokens(logits, 0) == []
     assert kernels.top_tokens(logits, 9) == [1, 3, 2, 4, 0, 5]
 
 
-def test_top_tokens_of_a_real_vocabulary(native):
-    assert native.top_tokens(row(), 20) == row().topk(20).indices.tolist()
+def test_top_tokens_matches_topk(native):
+    logits = random_logits()
+    assert native.top_tokens(logits, 20) == logits.topk(20).indices.tolist()
 
 
-@pytest.mark.parametrize("spread", [3.0, 40.0])
+@pytest.mark.parametrize("std", [3.0, 40.0])
 @pytest.mark.parametrize(
     ("top_k", "top_p", "min_p"),
     [
@@ -49,43 +59,65 @@ def test_top_tokens_of_a_real_vocabulary(native):
         (40, 0.8, 0.1),
     ],
 )
-def test_truncation_keeps_what_transformers_keeps(kernels, spread, top_k, top_p, min_p):
+def test_truncation_keeps_what_transformers_keeps(kernels, std, top_k, top_p, min_p):
     for seed in range(3):
-        logits = row(seed, spread=spread)
+        logits = random_logits(seed, std=std)
         expected = logits[None].double()
-        for warper in (TopKLogitsWarper(top_k or VOCAB), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        for warper in (TopKLogitsWarper(top_k or VOCAB_SIZE), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
             expected = warper(None, expected)
         assert torch.equal(kernels.truncate(logits, top_k, top_p, min_p), expected[0].float())
 
 
-def test_truncation_keeps_ties_and_copes_with_masked_tokens(kernels):
+def test_truncation_keeps_ties_and_handles_masked_tokens(kernels):
     logits = torch.tensor([2.0, -torch.inf, 1, 1, 0])
     assert kernels.truncate(logits, 2, 1, 0).isfinite().tolist() == [True, False, True, True, False]
     assert torch.equal(kernels.truncate(logits, 5, 0.9999, 0), logits)
 
 
-@pytest.mark.parametrize("spread", [0.0, 3.0])
-def test_draws_use_the_reference_noise(native, reference, spread):
-    logits, keys = row(spread=spread), [noise_key(1, index) for index in range(100)] + [0, 2**64 - 1]
-    assert [pick(native, logits, key) for key in keys] == [pick(reference, logits, key) for key in keys]
+@pytest.mark.parametrize("vocab_size", [5, 39, VOCAB_SIZE])
+def test_the_tournament_matches_the_reference(native, reference, vocab_size):
+    logits = random_logits(vocab_size=vocab_size, std=1.0)
+    g_values = torch.randint(0, 2, (4, vocab_size), dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
+    expected = reference.tournament(logits.double(), g_values).exp().float()
+    assert_close(native.tournament(logits, g_values).exp(), expected, atol=1e-7, rtol=1e-3)
+
+
+@pytest.mark.parametrize("std", [0.0, 3.0])
+def test_sampling_uses_the_reference_noise(native, reference, std):
+    logits = random_logits(std=std)
+    keys = [noise_key(1, position) for position in range(100)]
+    for key in [*keys, 0, 2**64 - 1]:
+        assert sample_row(native, logits, key) == sample_row(reference, logits, key)
+
+
+def inverse_fmix32(x):
+    x = (x ^ (x >> 16)) * pow(0xC2B2AE35, -1, 2**32) % 2**32
+    x = (x ^ (x >> 13) ^ (x >> 26)) * pow(0x85EBCA6B, -1, 2**32) % 2**32
+    return x ^ (x >> 16)
 
 
 def test_the_smallest_and_largest_uniforms_give_finite_noise():
-    assert 22 < gumbel_noise(0, 1)[0] < 23  # key 0 gives token 0 the bits 0
-    # The scrambler maps this number to all ones.
-    all_ones = 0xFFFFFFFF
-    x = (all_ones ^ all_ones >> 16) * pow(0xC2B2AE35, -1, 2**32) % 2**32
-    x = (x ^ x >> 13 ^ x >> 26) * pow(0x85EBCA6B, -1, 2**32) % 2**32
-    assert -3.2 < gumbel_noise((x ^ x >> 16) << 32, 1)[0] < -3.1
+    # For token 0 and a key whose low half is 0, the random bits are fmix32 of the key's high half.
+    key_for_all_zeros = inverse_fmix32(0) << 32
+    key_for_all_ones = inverse_fmix32(0xFFFFFFFF) << 32
+    assert 22 < gumbel_noise(key_for_all_zeros, 1)[0] < 23
+    assert -3.2 < gumbel_noise(key_for_all_ones, 1)[0] < -3.1
 
 
-@pytest.mark.parametrize("noisy", [False, True])
-def test_lead_is_the_winner_and_its_margin(cpu, reference, noisy):
+@pytest.mark.parametrize("greedy", [True, False])
+def test_the_margin_matches_the_reference_and_does_not_change_the_token(cpu, reference, greedy):
     for seed in range(30):
-        logits, key = row(seed), noise_key(seed, 0) if noisy else None
-        token, lead = pick(cpu, logits, key, 1.0)
-        assert token == pick(cpu, logits, key).token
-        assert (token, lead) == pytest.approx(pick(reference, logits, key, 1.0), abs=1e-5)
-    for kernels in (cpu, reference):
-        assert pick(kernels, torch.tensor([-torch.inf, 2.0]), key, 3.0) == pytest.approx((1, 3.0))
-        assert pick(kernels, torch.full([4], -torch.inf), key, 3.0).token == -1
+        logits = random_logits(seed)
+        key = None if greedy else noise_key(seed, 0)
+        sampled = sample_row(cpu, logits, key, max_margin=1.0)
+        expected = sample_row(reference, logits, key, max_margin=1.0)
+        assert sampled.token == expected.token
+        assert sampled.margin == pytest.approx(expected.margin, abs=1e-5)
+        assert sampled.token == sample_row(cpu, logits, key).token
+
+
+@pytest.mark.parametrize("key", [None, 7])
+def test_the_only_unmasked_token_wins_by_the_maximum_margin(kernels, key):
+    sampled = sample_row(kernels, torch.tensor([-torch.inf, 2.0]), key, max_margin=3.0)
+    assert sampled.token == 1
+    assert sampled.margin == pytest.approx(3.0)

@@ -1,67 +1,112 @@
-"""Checks that serve for every back end."""
+"""Helpers and assertions that the tests of every kernel back end share."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 from freetoken.kernels.interface import EXPERT_ALIGN
 
-# Each reads x, which is twice as wide as out, and leaves its result in one of the two.
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+
+# Calls of the pointwise kernels. `x` is [num_rows, 2 * width], `weights` is [2, width] and `out` is [num_rows, width].
+# Each call leaves its result in `x` or in `out`.
 POINTWISE = {
-    "affine": lambda k, x, weights, out: k.affine(x, 1.5, weights.flatten()),
-    "rms_norm": lambda k, x, weights, out: k.rms_norm(out.clone(), weights[0], 1e-5, out),
-    "rms_norm added": lambda k, x, weights, out: k.rms_norm(out.flip(1), weights[0], 1e-5, out, accumulate=True),
-    "one head normed": lambda k, x, weights, out: k.qk_norm(x, weights[:1], 1e-5),
-    "two heads normed": lambda k, x, weights, out: k.qk_norm(x, weights, 1e-5),
-    "silu": lambda k, x, weights, out: k.glu(x, out),
-    "gelu": lambda k, x, weights, out: k.glu(x, out, gelu=True),
+    "affine": lambda kernels, x, weights, out: kernels.affine(x, 1.5, weights.flatten()),
+    "rms_norm": lambda kernels, x, weights, out: kernels.rms_norm(out.clone(), weights[0], 1e-5, out),
+    "rms_norm accumulated": lambda kernels, x, weights, out: kernels.rms_norm(out.flip(1), weights[0], 1e-5, out, True),
+    "qk_norm of one head": lambda kernels, x, weights, out: kernels.qk_norm(x, weights[:1], 1e-5),
+    "qk_norm of two heads": lambda kernels, x, weights, out: kernels.qk_norm(x, weights, 1e-5),
+    "silu": lambda kernels, x, weights, out: kernels.glu(x, out),
+    "gelu": lambda kernels, x, weights, out: kernels.glu(x, out, gelu=True),
 }
 
 
-def assert_pointwise_is_right(kernels, reference, name, rows, width):
-    x, weights = (torch.randn(rows, 2 * width) * 5).to(kernels.device), torch.randn(2, width).to(kernels.device)
-    x[0] *= 100  # past the range of exp
-
-    def apply(kernels, x):
-        x, out = x.clone(), x[:, :width].clone()
-        POINTWISE[name](kernels, x, weights, out)
-        return torch.cat([x, out], 1)
-
-    assert_close(apply(kernels, x), apply(reference, x), atol=2e-5, rtol=1e-5)
-    assert torch.equal(apply(kernels, x), torch.cat([apply(kernels, row[None]) for row in x]))
+def int32(values):
+    return torch.tensor(list(values), dtype=torch.int32)
 
 
-def assert_experts_are_right(kernels, reference, dtype, bits, rows, total, taken, normalize):
-    """Through two matrices, as a layer goes: the first takes a row for all its experts, and the second one for each."""
-    device, widths = kernels.device, (40, 130, 33)
-    x, logits = torch.randn(rows, widths[0]).to(device), torch.randn(rows, total).to(device)
-    weights = [
-        F.pad(torch.randn(total, outputs, inputs) / inputs**0.5, (0, 0, 0, -outputs % EXPERT_ALIGN)).flatten(0, 1)
-        for inputs, outputs in (widths[:2], widths[1:])
-    ]
-    packed = {each: [each.pack(part.to(dtype), bits=bits) for part in weights] for each in (kernels, reference)}
+def run_matmul(kernels, x, matrix, num_outputs):
+    """`out` starts as NaN, so an element that the kernel fails to write cannot go unnoticed."""
+    out = torch.full((len(x), num_outputs), torch.nan, device=x.device)
+    kernels.matmul(x, matrix, out)
+    return out
 
-    def apply(kernels, x, logits):
-        new = lambda *shape: torch.ones(shape, device=device)  # noqa: E731
-        chosen, shares, out = new(len(x), taken).int(), new(len(x), taken), new(len(x), widths[2])
-        inner, outer = (new(len(x) * taken, width) for width in widths[1:])
-        kernels.topk_softmax(logits, normalize, chosen, shares)
-        kernels.moe_matmul(x, packed[kernels][0], chosen, inner)
-        kernels.moe_matmul(inner, packed[kernels][1], chosen, outer)
-        kernels.moe_sum(outer, shares, out)
-        return torch.cat([chosen, shares, out], 1)
 
-    whole = apply(kernels, x, logits)
-    assert_close(
-        whole, apply(reference, x, logits), atol=0.05 if bits else 1e-4 if dtype.itemsize == 4 else 0.02, rtol=0
-    )
-    for part in (slice(0, 1), slice(-1, None), slice(0, rows // 3 + 1)):
-        assert torch.equal(apply(kernels, x[part], logits[part]), whole[part])
+def assert_pointwise_is_right(kernels, reference, name, num_rows, width):
+    """The kernel matches the reference, and is batch-invariant."""
+    x = (torch.randn(num_rows, 2 * width) * 5).to(kernels.device)
+    x[0] *= 100  # beyond the range of exp
+    weights = torch.randn(2, width).to(kernels.device)
+
+    def run(backend, rows):
+        rows = rows.clone()
+        out = rows[:, :width].clone()
+        POINTWISE[name](backend, rows, weights, out)
+        return torch.cat([rows, out], dim=1)
+
+    in_one_batch = run(kernels, x)
+    assert_close(in_one_batch, run(reference, x), atol=2e-5, rtol=1e-5)
+    row_by_row = torch.cat([run(kernels, row[None]) for row in x])
+    assert torch.equal(row_by_row, in_one_batch)
+
+
+def _stacked_expert_weights(num_experts, num_outputs, num_inputs):
+    weights = torch.randn(num_experts, num_outputs, num_inputs) / num_inputs**0.5
+    padding = -num_outputs % EXPERT_ALIGN
+    return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
+
+
+def assert_experts_are_right(kernels, reference, dtype, bits, num_rows, num_experts, top_k, renormalize):
+    """The MoE kernels match the reference, and are batch-invariant.
+
+    As in a real layer, the up projection takes one row per token, and the down projection one per token and expert.
+    """
+    device = kernels.device
+    input_size = 40
+    intermediate_size = 130
+    output_size = 33
+    x = torch.randn(num_rows, input_size).to(device)
+    router_logits = torch.randn(num_rows, num_experts).to(device)
+    up_weights = _stacked_expert_weights(num_experts, intermediate_size, input_size).to(dtype)
+    down_weights = _stacked_expert_weights(num_experts, output_size, intermediate_size).to(dtype)
+    up = {backend: backend.pack(up_weights, bits=bits) for backend in (kernels, reference)}
+    down = {backend: backend.pack(down_weights, bits=bits) for backend in (kernels, reference)}
+
+    def run(backend, rows):
+        batch_size = len(x[rows])
+        topk_ids = torch.ones(batch_size, top_k, dtype=torch.int32, device=device)
+        topk_weights = torch.ones(batch_size, top_k, device=device)
+        intermediate = torch.ones(batch_size * top_k, intermediate_size, device=device)
+        expert_outputs = torch.ones(batch_size * top_k, output_size, device=device)
+        out = torch.ones(batch_size, output_size, device=device)
+        backend.topk_softmax(router_logits[rows], renormalize, topk_ids, topk_weights)
+        backend.moe_matmul(x[rows], up[backend], topk_ids, intermediate)
+        backend.moe_matmul(intermediate, down[backend], topk_ids, expert_outputs)
+        backend.moe_sum(expert_outputs, topk_weights, out)
+        return torch.cat([topk_ids, topk_weights, out], dim=1)
+
+    if bits:
+        tolerance = 0.05
+    elif dtype == torch.float32:
+        tolerance = 1e-4
+    else:
+        tolerance = 0.02
+    all_rows = slice(None)
+    in_one_batch = run(kernels, all_rows)
+    assert_close(in_one_batch, run(reference, all_rows), atol=tolerance, rtol=0)
+    for rows in (slice(0, 1), slice(-1, None), slice(0, num_rows // 3 + 1)):
+        assert torch.equal(run(kernels, rows), in_one_batch[rows])
 
 
 def assert_routes_ties_and_nan(kernels):
-    logits = torch.tensor([[1.0, 2, 2, 0, 2], [torch.nan] * 5, [-torch.inf] * 4 + [0]], device=kernels.device)
-    chosen, shares = torch.zeros_like(logits[:, :3], dtype=torch.int32), torch.zeros_like(logits[:, :3])
-    kernels.topk_softmax(logits, True, chosen, shares)
-    assert chosen.tolist() == [[1, 2, 4], [0, 1, 2], [4, 0, 1]]
-    assert shares[1].isnan().all()
+    """Every row gets distinct, valid expert ids, whatever its router logits."""
+    tied = [1.0, 2, 2, 0, 2]
+    all_nan = [torch.nan] * 5
+    one_finite = [-torch.inf] * 4 + [0]
+    router_logits = torch.tensor([tied, all_nan, one_finite], device=kernels.device)
+    topk_ids = torch.zeros(3, 3, dtype=torch.int32, device=kernels.device)
+    topk_weights = torch.zeros(3, 3, device=kernels.device)
+    kernels.topk_softmax(router_logits, True, topk_ids, topk_weights)
+    assert topk_ids.tolist() == [[1, 2, 4], [0, 1, 2], [4, 0, 1]]
+    assert topk_weights[1].isnan().all()

@@ -1,1 +1,1 @@
-"""One small interface, and its back ends."""
+"""The kernel interface (`interface.py`) and its back ends: C++ (`cpu.py`), Triton (`cuda/`), torch (`reference.py`)."""

@@ -1,7 +1,6 @@
-"""The check at start: a back end must agree with the reference, and give a row the same bits in any batch."""
+"""The self-test at start-up: a back end must agree with the reference, and must be batch-invariant."""
 
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,143 +8,227 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, ForwardBatch, Kernels, RowSamplingParams, RowToSample
+from freetoken.kernels.interface import (
+    EXPERT_ALIGN,
+    NO_WINDOW,
+    ForwardBatch,
+    Kernels,
+    KvLayer,
+    RowSamplingParams,
+    RowToSample,
+)
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kv_cache import PAGE_SIZE
 
-# Where rows are cut into batches. The many meet every size of tile, and both ways of going through splits.
-_FEW, _MANY = (0, 1, 5), (0, 100, 200, 233, 250, 251, 272)
-_SECOND = 240  # the row at which a second sequence begins
-_TOLERANCE = 0.04  # of a row's length, which leaves room for activations rounded to 8 bits
-
-Rows = Callable[[Kernels, int, int], Tensor]  # one back end's results for rows `first` to `end`
+# The largest relative L2 error of a row. It leaves room for the reference's rounding of activations to 8 bits.
+_TOLERANCE = 0.04
 
 
 class ModelShape(NamedTuple):
-    """What a model's kernels are compiled for."""
+    """The properties of a model that decide which kernel variants get compiled, and so which ones to test."""
 
     dtype: torch.dtype
     heads: int
     kv_heads: int
     head_dim: int
     vocab_size: int
-    windowed: bool = False
-    experts: bool = False
+    windowed: bool = False  # whether any layer has a sliding window
+    experts: bool = False  # whether any layer is a mixture of experts
 
 
-class KernelFault(Exception):
-    pass
+class KernelCheckError(Exception):
+    """A back end cannot be trusted on this machine."""
 
 
 def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
-    reference, trial = ReferenceKernels(kernels.device), _Trial(shape, kernels.device)
-    cases: dict[str, tuple[Rows, tuple[int, ...]]] = {"attention": (trial.attention(), _MANY)}
+    """Raise `KernelCheckError` unless `kernels` pass on random inputs."""
+    reference = ReferenceKernels(kernels.device)
+    inputs = _Inputs(kernels.device)
+
+    cases: dict[str, _Case] = {"attention": _AttentionCase(inputs, shape)}
     for bits in (None, 8, 4):
-        kind = f"int{bits}" if bits else shape.dtype
-        cases[f"matmul of {kind}"] = (trial.matmul(bits), _MANY)
-        cases[f"embedding of {kind}, activation or norm"] = (trial.others(bits), _FEW)
+        weight_format = f"int{bits}" if bits else shape.dtype
+        cases[f"matmul of {weight_format}"] = _MatmulCase(inputs, shape.dtype, bits)
+        cases[f"embedding of {weight_format}, activation or norm"] = _PointwiseCase(inputs, shape.dtype, bits)
         if shape.experts:
-            cases[f"a mixture of experts of {kind}"] = (trial.experts(bits), _MANY)
-    for name, (rows, cuts) in cases.items():
-        pieces = torch.cat([rows(kernels, first, end) for first, end in pairwise(cuts)])
-        _compare(name, pieces, rows(reference, 0, cuts[-1]))
-        if not torch.equal(pieces, rows(kernels, 0, cuts[-1])):
-            raise KernelFault(f"{name} gives a row other bits in another batch")
-    _check_sampling(kernels, reference, trial.random(3, shape.vocab_size) * 3)
+            cases[f"a mixture of experts of {weight_format}"] = _MoeCase(inputs, shape.dtype, bits)
+    for name, case in cases.items():
+        _check_case(name, case, kernels, reference)
+
+    logits = inputs.randn(3, shape.vocab_size) * 3
+    _check_sample(kernels, reference, logits)
+    _check_logprobs(kernels, reference, logits)
 
 
-def _compare(name: str, result: Tensor, expected: Tensor) -> None:
-    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    if not error < _TOLERANCE:
-        raise KernelFault(f"{name} differs from the reference by {error:.0%}")
+class _Inputs:
+    """Makes test inputs on a device. The random ones are the same on every run and every device."""
 
-
-def _check_sampling(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
-    shapings = (RowSamplingParams(), RowSamplingParams(0.7, top_p=0.9), RowSamplingParams(1.5, top_k=40, min_p=0.01))
-    choices = list(map(RowToSample, logits, (None, 2**63 + 5, 7), shapings))
-    together = kernels.sample(choices)
-    if together != [kernels.sample([choice])[0] for choice in choices] or together != reference.sample(choices):
-        raise KernelFault("sampling draws other tokens than the reference does")
-    bits = (logits > 0).to(torch.uint8)[1:]
-    result, expected = (
-        torch.stack([each.log_softmax(logits[0]), each.tournament(each.truncate(logits[0], 50, 1, 0), bits).exp()])
-        for each in (kernels, reference)
-    )
-    if not torch.allclose(result, expected, atol=1e-4):
-        raise KernelFault("a sum over the vocabulary differs from the reference")
-
-
-class _Trial:
-    def __init__(self, shape: ModelShape, device: torch.device) -> None:
-        self._shape = shape
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self._generator = torch.Generator().manual_seed(0)
 
-    def random(self, *size: int) -> Tensor:
+    def randn(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator, dtype=torch.float32).to(self._device)
 
-    def matmul(self, bits: int | None) -> Rows:
-        x, weights = self.random(_MANY[-1], 1024), self.random(128, 1024).to(self._shape.dtype)
+    def arange(self, end: int) -> Tensor:
+        return torch.arange(end, dtype=torch.int32, device=self._device)
 
-        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            out = x.new_zeros(end - first, len(weights))
-            step = partial(kernels.matmul, x[first:end], kernels.pack(weights, bits=bits), out, accumulate=True)
-            replay = kernels.capture(step) if first == 0 else step
-            out.fill_(10)
-            replay()
-            return out
 
-        return rows
+class _Case(ABC):
+    """Fixed inputs for some kernels, whose rows can be run as one batch or as several."""
 
-    def others(self, bits: int | None) -> Rows:
-        table, gain = self.random(_FEW[-1], 512).to(self._shape.dtype), self.random(512)
+    # Where the rows are cut into batches. Between them, these batches and the whole one reach every tile size of the
+    # Triton kernels, and both ways in which those kernels run a split reduction.
+    batch_boundaries: tuple[int, ...] = (0, 100, 200, 233, 250, 251, 272)
 
-        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            new = partial(gain.new_empty, end - first)
-            embedded, gated, normed = new(512), new(256), new(256, dtype=kernels.operand_dtype(table.dtype))
-            kernels.embed(self._range(first, end), kernels.pack(table, bits=bits), embedded)
-            kernels.qk_norm(embedded, gain[:128].view(2, -1), 1e-5)
-            kernels.affine(embedded, 2.0, gain)
-            kernels.glu(embedded, gated, gelu=bits == 8)
-            kernels.rms_norm(gated, gain[:256], 1e-5, normed)
-            return normed.float()
+    @property
+    def num_rows(self) -> int:
+        return self.batch_boundaries[-1]
 
-        return rows
+    @abstractmethod
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        """The float32 results for rows `[start, end)`. Batches are run in order, beginning at row 0."""
 
-    def experts(self, bits: int | None) -> Rows:
-        x, logits = self.random(_MANY[-1], 256), self.random(_MANY[-1], 3)
-        weights = self.random(3 * EXPERT_ALIGN, 256).to(self._shape.dtype)
 
-        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            new = partial(x.new_zeros, end - first)
-            chosen, shares, products, out = new(2, dtype=torch.int32), new(2), new(2, 100).flatten(0, 1), new(100)
-            kernels.topk_softmax(logits[first:end], True, chosen, shares)
-            kernels.moe_matmul(x[first:end], kernels.pack(weights, bits=bits), chosen, products)
-            kernels.moe_sum(products, shares, out)
-            return out
+def _check_case(name: str, case: _Case, kernels: Kernels, reference: Kernels) -> None:
+    in_batches = torch.cat([case.run(kernels, start, end) for start, end in pairwise(case.batch_boundaries)])
 
-        return rows
+    expected = case.run(reference, 0, case.num_rows)
+    row_errors = (in_batches - expected).norm(dim=-1) / expected.norm(dim=-1)
+    error = float(row_errors.max())
+    if not error < _TOLERANCE:  # written so that NaN fails
+        raise KernelCheckError(f"{name} differs from the reference by {error:.0%}")
 
-    def attention(self) -> Rows:
-        (dtype, heads, kv_heads, head_dim), window = self._shape[:4], 150 if self._shape.windowed else NO_WINDOW
-        length, pages = _MANY[-1], _SECOND // PAGE_SIZE
-        qkv, angles = self.random(length, (heads + 2 * kv_heads) * head_dim), self.random(length, head_dim // 2)
-        rotations, page_table = torch.cat([angles.cos(), angles.sin()], 1), self._range(0, 2 * pages).view(-1, 2).T
-        caches = {}
+    in_one_batch = case.run(kernels, 0, case.num_rows)
+    if not torch.equal(in_batches, in_one_batch):
+        raise KernelCheckError(f"{name} gives a row other bits in another batch")
 
-        def rows(kernels: Kernels, first: int, end: int) -> Tensor:
-            if first == 0:
-                caches[kernels] = kernels.new_kv_layer(2 * pages, kv_heads, head_dim, dtype)
-            index, padding = self._range(first, end), (0, kernels.bucket(end - first) - (end - first))
-            positions, sequences = (F.pad(each, padding, value=-1) for each in (index % _SECOND, index // _SECOND))
-            batch = ForwardBatch(positions, positions, sequences, page_table.contiguous())
-            own = F.pad(qkv[first:end].clone(), (0, 0, *padding))
-            out = torch.empty(len(own), heads * head_dim, dtype=kernels.operand_dtype(dtype), device=self._device)
-            kernels.rope_and_cache(own, rotations, batch, caches[kernels])
-            kernels.attention(own, batch, caches[kernels], head_dim**-0.5, out, window)
-            return out[: end - first].float()
 
-        return rows
+class _MatmulCase(_Case):
+    """The matmul, and `capture`."""
 
-    def _range(self, first: int, end: int) -> Tensor:
-        return torch.arange(first, end, dtype=torch.int32, device=self._device)
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
+        self._x = inputs.randn(self.num_rows, 1024)
+        self._weights = inputs.randn(128, 1024).to(dtype)
+        self._bits = bits
+
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        x = self._x[start:end]
+        matrix = kernels.pack(self._weights, bits=self._bits)
+        out = x.new_zeros(len(x), len(self._weights))
+
+        def step() -> None:
+            kernels.matmul(x, matrix, out, accumulate=True)
+
+        # `out` is filled after the capture, so a replay that does nothing or reads stale data gives a wrong result.
+        replay = kernels.capture(step) if start == 0 else step
+        out.fill_(10)
+        replay()
+        return out
+
+
+class _PointwiseCase(_Case):
+    """The embedding, followed by a chain of all the pointwise kernels."""
+
+    batch_boundaries = (0, 1, 5)
+
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
+        self._table = inputs.randn(self.num_rows, 512).to(dtype)
+        self._vector = inputs.randn(512)  # serves as the bias and as the norms' weights
+        self._bits = bits
+
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        num_rows = end - start
+        tokens = torch.arange(start, end, dtype=torch.int32, device=self._table.device)
+        hidden = self._vector.new_empty(num_rows, 512)
+        activated = self._vector.new_empty(num_rows, 256)
+        normed = self._vector.new_empty(num_rows, 256, dtype=kernels.operand_dtype(self._table.dtype))
+        kernels.embed(tokens, kernels.pack(self._table, bits=self._bits), hidden)
+        kernels.qk_norm(hidden, self._vector[:128].view(2, 64), 1e-5)
+        kernels.affine(hidden, 2.0, self._vector)
+        kernels.glu(hidden, activated, gelu=self._bits == 8)  # one of the three cases covers GELU
+        kernels.rms_norm(activated, self._vector[:256], 1e-5, normed)
+        return normed.float()
+
+
+class _MoeCase(_Case):
+    _NUM_EXPERTS = 3
+    _TOP_K = 2
+    _NUM_OUTPUTS = 100
+
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
+        self._x = inputs.randn(self.num_rows, 256)
+        self._router_logits = inputs.randn(self.num_rows, self._NUM_EXPERTS)
+        self._weights = inputs.randn(self._NUM_EXPERTS * EXPERT_ALIGN, 256).to(dtype)
+        self._bits = bits
+
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        x = self._x[start:end]
+        topk_ids = x.new_zeros(len(x), self._TOP_K, dtype=torch.int32)
+        topk_weights = x.new_zeros(len(x), self._TOP_K)
+        expert_outputs = x.new_zeros(len(x) * self._TOP_K, self._NUM_OUTPUTS)
+        out = x.new_zeros(len(x), self._NUM_OUTPUTS)
+        kernels.topk_softmax(self._router_logits[start:end], True, topk_ids, topk_weights)
+        kernels.moe_matmul(x, kernels.pack(self._weights, bits=self._bits), topk_ids, expert_outputs)
+        kernels.moe_sum(expert_outputs, topk_weights, out)
+        return out
+
+
+class _AttentionCase(_Case):
+    """RoPE and attention, for two sequences whose pages are interleaved. The second begins in the middle of a batch."""
+
+    _FIRST_SEQ_LEN = 240
+    _NUM_PAGES = 2 * _FIRST_SEQ_LEN // PAGE_SIZE
+
+    def __init__(self, inputs: _Inputs, shape: ModelShape) -> None:
+        self._shape = shape
+        self._window = 150 if shape.windowed else NO_WINDOW
+        self._qkv = inputs.randn(self.num_rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        angles = inputs.randn(self.num_rows, shape.head_dim // 2)
+        self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self._positions = inputs.arange(self.num_rows) % self._FIRST_SEQ_LEN
+        self._sequences = inputs.arange(self.num_rows) // self._FIRST_SEQ_LEN
+        self._page_table = inputs.arange(self._NUM_PAGES).view(-1, 2).T.contiguous()
+        self._cache: KvLayer = None
+
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        shape = self._shape
+        if start == 0:
+            self._cache = kernels.new_kv_layer(self._NUM_PAGES, shape.kv_heads, shape.head_dim, shape.dtype)
+
+        num_rows = end - start
+        num_padding_rows = kernels.bucket(num_rows) - num_rows
+        positions = F.pad(self._positions[start:end], (0, num_padding_rows), value=-1)
+        sequences = F.pad(self._sequences[start:end], (0, num_padding_rows), value=-1)
+        batch = ForwardBatch(torch.zeros_like(positions), positions, sequences, self._page_table)
+        qkv = F.pad(self._qkv[start:end].clone(), (0, 0, 0, num_padding_rows))  # a copy, because RoPE works in place
+        out = qkv.new_empty(len(qkv), shape.heads * shape.head_dim, dtype=kernels.operand_dtype(shape.dtype))
+
+        kernels.rope_and_cache(qkv, self._cos_sin, batch, self._cache)
+        kernels.attention(qkv, batch, self._cache, shape.head_dim**-0.5, out, self._window)
+        return out[:num_rows].float()
+
+
+def _check_sample(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
+    rows = [
+        RowToSample(logits[0]),
+        RowToSample(logits[1], noise_key=2**63 + 5, params=RowSamplingParams(temperature=0.7, top_p=0.9)),
+        RowToSample(logits[2], noise_key=7, params=RowSamplingParams(temperature=1.5, top_k=40, min_p=0.01)),
+    ]
+    together = kernels.sample(rows)
+    one_by_one = [kernels.sample([row])[0] for row in rows]
+    if together != one_by_one or together != reference.sample(rows):
+        raise KernelCheckError("sampling draws other tokens than the reference does")
+
+
+def _check_logprobs(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
+    g_values = (logits[1:] > 0).to(torch.uint8)
+
+    def run(backend: Kernels) -> Tensor:
+        logprobs = backend.log_softmax(logits[0])
+        truncated = backend.truncate(logits[0], 50, 1, 0)
+        watermarked_probs = backend.tournament(truncated, g_values).exp()
+        return torch.stack([logprobs, watermarked_probs])
+
+    if not torch.allclose(run(kernels), run(reference), atol=1e-4):
+        raise KernelCheckError("a sum over the vocabulary differs from the reference")

@@ -1,4 +1,7 @@
-"""The C++ kernels in csrc/, which see tensors as NumPy arrays and so need no particular build of torch."""
+"""The CPU back end: a thin wrapper around the C++ kernels in csrc/.
+
+Tensors are passed as NumPy views, so the extension is not linked against torch and works with any build of it.
+"""
 
 import contextlib
 import mmap
@@ -14,59 +17,75 @@ from freetoken.kernels import _native
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, SampledToken
 from freetoken.kernels.synchronous import SynchronousKernels
 
-_DTYPES = {
+_NATIVE_DTYPES = {
     torch.float32: _native.Dtype.float32,
     torch.float16: _native.Dtype.float16,
     torch.bfloat16: _native.Dtype.bfloat16,
 }
-_CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
-_SLAB = 256 << 20
+_CACHE_LINE_BYTES = 64
+_HUGE_PAGE_BYTES = 2 << 20
+_MIN_MAPPING_BYTES = 256 << 20
 
 
 class _Arena:
-    """Zeroed memory that becomes resident only once it is written, on huge pages where the system has them.
+    """A bump allocator for weights and the KV cache. Its memory is zeroed, and becomes resident only when written.
 
-    Most matrices are no larger than a huge page or two, so they are cut from shared slabs.
+    Most matrices are no larger than a huge page or two, so they share large mappings in order to get huge pages.
     """
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
 
-    def take(self, size: int) -> NDArray[np.uint8]:
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            whole = np.frombuffer(slab, np.uint8)
-            self._free = whole[-whole.ctypes.data % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
-        return taken
+    def allocate(self, num_bytes: int) -> NDArray[np.uint8]:
+        """A buffer that is aligned to a cache line."""
+        if num_bytes > len(self._free):
+            self._free = _map_huge_pages(max(num_bytes, _MIN_MAPPING_BYTES))
+        buffer = self._free[:num_bytes]
+        padding = -num_bytes % _CACHE_LINE_BYTES
+        self._free = self._free[num_bytes + padding :]
+        return buffer
 
 
-def _placement(batch: ForwardBatch) -> _native.Placement:
-    return _native.Placement(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
+def _map_huge_pages(num_bytes: int) -> NDArray[np.uint8]:
+    """At least `num_bytes` of anonymous memory, aligned to a huge page."""
+    mapping = mmap.mmap(-1, num_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has transparent huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    padding = -memory.ctypes.data % _HUGE_PAGE_BYTES
+    return memory[padding:]
+
+
+def _attention_metadata(batch: ForwardBatch) -> _native.AttentionMetadata:
+    return _native.AttentionMetadata(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
 
 class CpuKernels(SynchronousKernels):
     device = torch.device("cpu")
     batch_invariant = True
 
-    def __init__(self, threads: int, isa: str | None = None) -> None:
+    def __init__(self, num_threads: int, isa: str | None = None) -> None:
+        """`isa` names an instruction set. The default is the fastest that this processor supports."""
         isa = isa or _native.supported_isas()[0]
         self.name = f"cpu-{isa}"
-        self._backend = _native.Backend(isa, threads)
+        self._backend = _native.Backend(isa, num_threads)
         self._arena = _Arena()
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> _native.Matrix:
-        layout = (self._backend, _DTYPES[parts[0].dtype], bits or 0, sum(map(len, parts)), parts[0].shape[1])
-        matrix = _native.Matrix(*layout, self._arena.take(_native.Matrix.bytes(*layout)))
+        dtype = _NATIVE_DTYPES[parts[0].dtype]
+        num_outputs = sum(len(part) for part in parts)
+        num_inputs = parts[0].shape[1]
+        layout = (self._backend, dtype, bits or 0, num_outputs, num_inputs)
+        buffer = self._arena.allocate(_native.Matrix.num_bytes(*layout))
+        matrix = _native.Matrix(*layout, buffer)
+        # NumPy has no bfloat16, so the weights are passed as bytes.
         self._backend.pack([part.view(torch.uint8).numpy() for part in parts], matrix)
         return matrix
 
-    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> _native.KvLayer:
-        layout = (_DTYPES[dtype], pages, heads, head_dim)
-        return _native.KvLayer(*layout, self._arena.take(_native.KvLayer.bytes(*layout)))
+    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> _native.KvLayer:
+        layout = (_NATIVE_DTYPES[dtype], num_pages, num_kv_heads, head_dim)
+        buffer = self._arena.allocate(_native.KvLayer.num_bytes(*layout))
+        return _native.KvLayer(*layout, buffer)
 
     def copy_page(self, cache: _native.KvLayer, source: int, target: int) -> None:
         cache.copy_page(source, target)
@@ -87,22 +106,22 @@ class CpuKernels(SynchronousKernels):
         self._backend.matmul(x.numpy(), matrix, out.numpy(), accumulate)
 
     def refine_top_logits(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
-        self._backend.refine(x.numpy(), matrix, count, out.numpy())
+        self._backend.refine_top_logits(x.numpy(), matrix, count, out.numpy())
 
-    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
-        self._backend.affine(x.numpy(), factor, bias.numpy())
+    def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
+        self._backend.affine(x.numpy(), scale, bias.numpy())
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
         self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy(), accumulate)
 
     def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
-        self._backend.norm_heads(qkv.numpy(), weights.numpy(), eps)
+        self._backend.qk_norm(qkv.numpy(), weights.numpy(), eps)
 
     def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         self._backend.glu(gate_up.numpy(), out.numpy(), gelu)
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: _native.KvLayer) -> None:
-        self._backend.rope_store(qkv.numpy(), rotations.numpy(), _placement(batch), cache)
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: _native.KvLayer) -> None:
+        self._backend.rope_and_cache(qkv.numpy(), cos_sin.numpy(), _attention_metadata(batch), cache)
 
     def attention(
         self,
@@ -113,16 +132,16 @@ class CpuKernels(SynchronousKernels):
         out: Tensor,
         window: int = NO_WINDOW,
     ) -> None:
-        self._backend.attention(qkv.numpy(), _placement(batch), cache, scale, out.numpy(), window)
+        self._backend.attention(qkv.numpy(), _attention_metadata(batch), cache, scale, out.numpy(), window)
 
-    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
-        self._backend.route(logits.numpy(), normalize, chosen.numpy(), shares.numpy())
+    def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        self._backend.topk_softmax(router_logits.numpy(), renormalize, topk_ids.numpy(), topk_weights.numpy())
 
-    def moe_matmul(self, x: Tensor, matrix: _native.Matrix, chosen: Tensor, out: Tensor) -> None:
-        self._backend.matmul_experts(x.numpy(), matrix, chosen.numpy(), out.numpy())
+    def moe_matmul(self, x: Tensor, matrix: _native.Matrix, topk_ids: Tensor, out: Tensor) -> None:
+        self._backend.moe_matmul(x.numpy(), matrix, topk_ids.numpy(), out.numpy())
 
-    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
-        self._backend.mix_experts(x.numpy(), shares.numpy(), out.numpy())
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+        self._backend.moe_sum(x.numpy(), topk_weights.numpy(), out.numpy())
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
@@ -137,10 +156,11 @@ class CpuKernels(SynchronousKernels):
         self._backend.truncate(logits.numpy(), top_k, top_p, min_p, out.numpy())
         return out
 
-    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
+    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
         out = torch.empty_like(logits)
-        self._backend.tournament(logits.numpy(), bits.contiguous().numpy(), out.numpy())
+        self._backend.tournament(logits.numpy(), g_values.contiguous().numpy(), out.numpy())
         return out
 
-    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken:
-        return SampledToken(*self._backend.lead(logits.numpy(), key, most))
+    def _sample_row(self, logits: Tensor, noise_key: int | None, max_margin: float) -> SampledToken:
+        token, margin = self._backend.sample_row(logits.numpy(), noise_key, max_margin)
+        return SampledToken(token, margin)

@@ -1,4 +1,4 @@
-"""What a back end provides. `reference.py` is the same in plain torch, and the one to read for meaning."""
+"""The kernels that a back end provides. `reference.py` implements each one in plain torch, and defines its meaning."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,35 +7,42 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-GROUP_SIZE = 32  # neighbouring inputs that share a scale in a quantized matrix
-EXPERT_ALIGN = 128  # in a matrix that stacks experts, each is padded to a multiple of so many outputs
+# In a quantized matrix, this many consecutive inputs share a scale.
+GROUP_SIZE = 32
+# In a matrix that stacks experts, each expert's outputs are padded to a multiple of this.
+EXPERT_ALIGN = 128
+# The sliding window of a layer with full attention.
 NO_WINDOW = 1 << 30
 
-# Each back end lays these out as it likes, and only its kernels look inside.
+# Opaque handles to a packed weight matrix and to one layer's KV cache. Each back end chooses its own layout.
 Matrix: TypeAlias = Any
 KvLayer: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The rows of one step, flat, as int32. A sequence's rows are neighbours, in order of position.
+    """The input of one forward pass: one row per token, with all sequences flattened together. All tensors are int32.
 
-    Rows that only fill a `bucket` have position and sequence -1. They leave the cache alone.
+    A sequence's rows are adjacent and in order of position. Padding rows, which fill the batch up to
+    `Kernels.bucket`, have position and sequence -1 and write nothing to the KV cache.
     """
 
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    sequences: Tensor  # [rows], each a row of page_table
-    page_table: Tensor  # [sequences, pages]
+    tokens: Tensor  # [num_rows]
+    positions: Tensor  # [num_rows]
+    sequences: Tensor  # [num_rows], each an index into page_table
+    page_table: Tensor  # [max_sequences, max_pages]
 
 
 class RowSamplingParams(NamedTuple):
+    """The sampling parameters that the sampling kernel applies itself. The defaults leave the logits unchanged."""
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
 
     def apply(self, logits: Tensor, truncate: Callable[[Tensor, int, float, float], Tensor]) -> Tensor:
+        """Apply the temperature and then the truncation. `truncate` is a back end's `Kernels.truncate`."""
         if self.temperature != 1:
             logits = logits / self.temperature
         if self.top_k > 0 or self.top_p < 1 or self.min_p > 0:
@@ -44,112 +51,148 @@ class RowSamplingParams(NamedTuple):
 
 
 class RowToSample(NamedTuple):
-    """How to take a token from a row: shape it, add the Gumbel noise of a 64-bit `key`, and take the highest."""
+    """One row of input to `Kernels.sample`."""
 
-    logits: Tensor
-    noise_key: int | None = None
+    logits: Tensor  # [vocab_size]
+    noise_key: int | None = None  # the 64-bit seed of the Gumbel noise, or None for greedy sampling
     params: RowSamplingParams = RowSamplingParams()
-    max_margin: float = 0.0  # a lead need not be measured beyond this
+    max_margin: float = 0.0  # the cap on `SampledToken.margin`; a lower cap lets a kernel skip more tokens
 
 
 class SampledToken(NamedTuple):
-    token: int  # -1 if the highest is not finite; of equals, the lowest id
-    margin: float  # over the next
+    token: int  # -1 if the row is invalid (see the sampling kernels)
+    margin: float  # the top-2 margin: the best score minus the second best, at most `RowToSample.max_margin`
 
 
 class Kernels(Protocol):
-    """Activations are contiguous `[rows, width]`, in float32 or `operand_dtype`, and logits are one float32 row.
+    """A back end.
 
-    Model kernels write into `out` and allocate nothing that outlives them, so that `capture` can replay them.
+    Activations are contiguous `[num_rows, width]` tensors, in float32 or in `operand_dtype`. Model kernels write into
+    their arguments and allocate nothing that outlives the call, so that `capture` can replay them.
     """
 
     name: str
     device: torch.device
-    batch_invariant: bool  # whether a row's bits are independent of the rows that ride with it
-    asynchronous: bool  # whether calls only queue their work, so that reading a result is a wait worth avoiding
+    # Whether a row's results are the same, bit for bit, whatever else is in the batch.
+    batch_invariant: bool
+    # Whether calls only enqueue their work, so that reading a result forces a device synchronization.
+    asynchronous: bool
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
-        """A copy of `[outputs, inputs]` weights of one dtype, stacked along their outputs, perhaps in 4 or 8 bits."""
+        """Copy weights into the back end's layout, quantizing them if `bits` is 4 or 8.
 
-    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer: ...
+        The parts are `[num_outputs, num_inputs]`, of one dtype, and are concatenated along their outputs.
+        """
 
-    def copy_page(self, cache: KvLayer, source: int, target: int) -> None: ...
+    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
+        """Allocate one layer's paged KV cache."""
 
-    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """For activations that only a matmul will read."""
+    def copy_page(self, cache: KvLayer, source: int, target: int) -> None:
+        """Copy the keys and values of page `source` to page `target`."""
 
-    def bucket(self, rows: int) -> int:
-        """What a step of so many rows is padded to, so that few sizes need capturing."""
+    def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which to store activations that only a matmul will read."""
+
+    def bucket(self, num_rows: int) -> int:
+        """The batch size to which `num_rows` is padded, so that only a few sizes need to be captured."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """A faster way to call `step`, which must do nothing but call model kernels on tensors that stay put.
+        """Record `step`, as a CUDA graph does, and return a function that replays it.
 
-        Capturing may run it.
+        `step` must do nothing but call model kernels, on tensors whose addresses do not change. Capturing may run it.
         """
 
     # Model kernels
 
-    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None: ...
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
+        """`out = table[tokens]`."""
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
-        """`x @ weights.T`, added to `out` if `accumulate`.
+        """`out = x @ matrix.T`, or `out += x @ matrix.T` if `accumulate`.
 
         `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized.
         """
 
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
-        """`out` is roughly the matmul. Make each row's `count` highest values exact, and perhaps others."""
+        """Given an approximation of `x @ matrix.T` in `out`, recompute at least each row's `count` highest values.
 
-    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
-        """`x * factor + bias`, in place."""
+        A row that holds a NaN still holds one afterwards, and may be left unrefined.
+        """
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None: ...
+    def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
+        """`x = x * scale + bias`, in place."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
+        """`out = RMSNorm(x) * weight`, or `out += RMSNorm(x) * weight` if `accumulate`."""
 
     def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
-        """An RMS norm, in place, of as many of each row's heads as `weights` has rows."""
+        """RMSNorm, in place, of each of a row's first `len(weights)` heads. `weights` is `[num_heads, head_dim]`."""
 
     def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
-        """SiLU of each row's first half, or GELU in its tanh form, times its second half."""
+        """`out = SiLU(gate) * up`, where each row of `gate_up` is the gate followed by the up projection.
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        """Rotate queries and keys in place, then write keys and values to the cache.
+        With `gelu`, the activation is GELU's tanh approximation.
+        """
 
-        A row of `rotations` is a position's cosines and then its sines, `head_dim` numbers in all.
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
+        """Apply NeoX-style RoPE to the queries and keys in place, then write the keys and values to the cache.
+
+        `qkv` is `[num_rows, (num_heads + 2 * num_kv_heads) * head_dim]`. `cos_sin` is `[max_positions, head_dim]`,
+        where a row is the position's cosines followed by its sines.
         """
 
     def attention(
         self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
-        """Attention of each row's queries over the last `window` keys up to its own, which the cache already holds."""
+        """Causal paged attention: each row attends to the last `window` positions up to and including its own.
 
-    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
-        """Each row's likeliest experts, in order, and their softmax: over all, or over the chosen if `normalize`.
-
-        `chosen` is int32. Of equals, the lowest comes first.
+        Only the queries are read from `qkv`, so `rope_and_cache` must run first. `out` is
+        `[num_rows, num_heads * head_dim]`.
         """
 
-    def moe_matmul(self, x: Tensor, matrix: Matrix, chosen: Tensor, out: Tensor) -> None:
-        """A row of `out` for each element of `chosen`. `x` has as many, or else one for each row of `chosen`."""
+    def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        """MoE routing: write each row's top experts, best first, and their softmax weights.
 
-    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
-        """Add to each row of `out` its experts' rows of `x`, weighted by their `shares`."""
+        `router_logits` is `[num_rows, num_experts]`. `topk_ids` (int32) and `topk_weights` are `[num_rows, top_k]`.
+        Ties go to the lowest id. With `renormalize`, a row's weights sum to 1.
+        """
+
+    def moe_matmul(self, x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
+        """Multiply each row by each of its experts, which `matrix` stacks (see `EXPERT_ALIGN`).
+
+        `out` has `num_rows * top_k` rows, one per element of `topk_ids`. `x` has either as many, or `num_rows`.
+        """
+
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+        """Add to each row of `out` the weighted sum of its `top_k` rows of `x`."""
 
     # Sampling kernels
     #
-    # A row of logits is invalid if its maximum is not finite: it holds a NaN or +inf anywhere, or only -inf. No
-    # kernel raises on such a row or makes it valid, and the other rows of the call are unaffected. `sample` gives
-    # token -1, `log_softmax` and `tournament` give NaN everywhere, and `top_tokens` ranks NaN first.
+    # `logits` is always one float32 row, `[vocab_size]`. A row is invalid if its maximum is not finite: it holds a NaN
+    # or +inf anywhere, or nothing but -inf. No kernel raises on an invalid row or makes it valid, and the other rows of
+    # the call are unaffected.
 
-    def log_softmax(self, logits: Tensor) -> Tensor: ...
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """The row's log-probabilities, which are all NaN if the row is invalid."""
 
     def top_tokens(self, logits: Tensor, count: int) -> list[int]:
-        """The likeliest tokens, in order. Of equals, the lowest id comes first."""
+        """The ids of the `count` highest logits, best first. Ties go to the lowest id, and NaN ranks highest."""
 
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-        """Set to -inf what the three filters drop, in that order. Ties with the last token kept are kept."""
+        """A copy of the row, with -inf for the tokens that top-k, top-p and min-p drop, applied in that order.
 
-    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
-        """Log-probabilities of winning a knock-out between samples, in whose round r a token scores `bits[r]`."""
+        Tokens that tie with the last one kept are kept too.
+        """
 
-    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
-        """With noise, a pick is a sample from the softmax. All queued work has ended when this returns."""
+    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
+        """The log-probabilities of SynthID's tournament sampling, which are all NaN if the row is invalid.
+
+        `g_values` is uint8 `[num_rounds, vocab_size]`: each token's score, 0 or 1, in each round.
+        """
+
+    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
+        """For each row: apply its parameters, add its Gumbel noise, and take the argmax.
+
+        By the Gumbel-max trick, that is a sample from the softmax. Ties go to the lowest id, and an invalid row gives
+        token -1. This synchronizes with the device, even when `rows` is empty.
+        """

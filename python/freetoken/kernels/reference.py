@@ -1,4 +1,7 @@
-"""The kernels in plain torch, for any device. Library sums change order with the batch, so bits do too."""
+"""The reference back end: every kernel in plain torch, for any device.
+
+It is not batch-invariant, because torch's matmuls and reductions choose their summation order by the batch's shape.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,62 +15,85 @@ from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, For
 from freetoken.kernels.synchronous import SynchronousKernels
 from freetoken.kv_cache import PAGE_SIZE
 
-_WORD = 0xFFFFFFFF
-_QUERIES_AT_ONCE = 64  # their scores are all held in memory
+_UINT32_MASK = 0xFFFFFFFF
+# Attention takes this many rows at a time, which bounds the memory for their scores.
+_QUERY_CHUNK_SIZE = 64
 
 
-def _scramble(x: Tensor) -> Tensor:
-    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
-    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
-    return x ^ x >> 16
+def _fmix32(x: Tensor) -> Tensor:
+    """The finalizer of MurmurHash3, on 32-bit values held in int64."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _UINT32_MASK
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _UINT32_MASK
+    return x ^ (x >> 16)
 
 
-def gumbel_noise(key: int, size: int) -> Tensor:
-    """One float64 for each token id: a pure function of the key and the id."""
-    bits = _scramble(_scramble(torch.arange(size) ^ (key & _WORD)) + (key >> 32) & _WORD)
-    # In float64 this lies strictly inside (0, 1), so no draw is infinite. The largest noise comes from the
-    # smallest uniforms, where floats are dense, so rare tokens get their true chance.
+def gumbel_noise(noise_key: int, vocab_size: int) -> Tensor:
+    """Float64 `[vocab_size]`. The noise is counter-based: a pure function of the 64-bit key and the token id."""
+    key_low = noise_key & _UINT32_MASK
+    key_high = noise_key >> 32
+    token_ids = torch.arange(vocab_size)
+    bits = _fmix32((_fmix32(token_ids ^ key_low) + key_high) & _UINT32_MASK)
+    # In float64 this lies strictly inside (0, 1), so the noise is always finite.
     uniform = (bits.double() + 0.5) * 2.0**-32
+    # With 1 - u in place of u, the largest noise comes from the smallest uniforms, where floats are dense. So rare
+    # tokens are sampled with their true probability.
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _normed(x: Tensor, eps: float) -> Tensor:
+def _rms_normalize(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def _in_groups(rows: Tensor) -> Tensor:
-    return F.pad(rows.float(), (0, -rows.shape[1] % GROUP_SIZE)).view(len(rows), -1, GROUP_SIZE)
+def _split_into_groups(x: Tensor) -> Tensor:
+    """`[num_rows, width]` to float32 `[num_rows, num_groups, GROUP_SIZE]`, padded with zeros."""
+    padding = -x.shape[1] % GROUP_SIZE
+    return F.pad(x.float(), (0, padding)).view(len(x), -1, GROUP_SIZE)
 
 
-def _levels(groups: Tensor, scales: Tensor) -> Tensor:
-    return torch.round(groups * torch.where(scales.square() > 0, 1 / scales, 0))
+def _round_to_codes(groups: Tensor, scales: Tensor) -> Tensor:
+    # Squaring also catches a scale so small that its inverse would overflow.
+    inverse_scales = torch.where(scales.square() > 0, 1 / scales, 0)
+    return torch.round(groups * inverse_scales)
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """To 8 bits, with a scale for each group."""
-    groups = _in_groups(x)
+def fake_quantize_activations(x: Tensor) -> Tensor:
+    """Quantize to int8, with one scale per row and group, and dequantize again."""
+    groups = _split_into_groups(x)
     scales = groups.abs().amax(-1, keepdim=True) / 127
-    return (_levels(groups, scales) * scales).flatten(1)[:, : x.shape[1]]
+    dequantized = _round_to_codes(groups, scales) * scales
+    return dequantized.flatten(1)[:, : x.shape[1]]
 
 
 class Quantized(NamedTuple):
-    levels: Tensor  # int8 [outputs, groups, GROUP_SIZE]
-    scales: Tensor  # bfloat16 [outputs, groups, 1]
-    inputs: int
+    """A weight matrix with symmetric group quantization: weight = code * scale."""
+
+    codes: Tensor  # int8 [num_outputs, num_groups, GROUP_SIZE]
+    scales: Tensor  # bfloat16 [num_outputs, num_groups, 1]
+    num_inputs: int
 
     @classmethod
     def of(cls, weights: Tensor, bits: int) -> "Quantized":
-        """Each group's largest weight becomes the lowest level, which is the one that has no opposite."""
-        groups, half = _in_groups(weights), 2 ** (bits - 1)
-        lowest, highest = groups.aminmax(dim=-1, keepdim=True)
-        scales = (torch.where(highest > -lowest, highest, lowest) / -half).bfloat16()
-        return cls(_levels(groups, scales.float()).clamp(-half, half - 1).to(torch.int8), scales, weights.shape[1])
+        """Round to nearest.
 
-    def weights(self, outputs: Tensor | slice = slice(None)) -> Tensor:
-        return (self.levels[outputs] * self.scales[outputs].float()).flatten(1)[:, : self.inputs]
+        There is one more negative code than positive ones, so a scale takes whichever sign maps its group's largest
+        weight to the most negative code.
+        """
+        min_code = -(2 ** (bits - 1))
+        max_code = 2 ** (bits - 1) - 1
+        groups = _split_into_groups(weights)
+        min_weights, max_weights = groups.aminmax(dim=-1, keepdim=True)
+        largest_weights = torch.where(max_weights > -min_weights, max_weights, min_weights)
+        scales = (largest_weights / min_code).bfloat16()
+        codes = _round_to_codes(groups, scales.float()).clamp(min_code, max_code)
+        return cls(codes.to(torch.int8), scales, num_inputs=weights.shape[1])
 
-    def part(self, outputs: slice) -> "Quantized":
-        return Quantized(self.levels[outputs], self.scales[outputs], self.inputs)
+    def weights(self) -> Tensor:
+        """Dequantize to float32 `[num_outputs, num_inputs]`."""
+        groups = self.codes * self.scales.float()
+        return groups.flatten(1)[:, : self.num_inputs]
+
+    def select_outputs(self, outputs: Tensor | slice) -> "Quantized":
+        return Quantized(self.codes[outputs], self.scales[outputs], self.num_inputs)
 
 
 class ReferenceKernels(SynchronousKernels):
@@ -81,8 +107,9 @@ class ReferenceKernels(SynchronousKernels):
         weights = torch.cat(parts).to(self.device)
         return Quantized.of(weights, bits) if bits else weights
 
-    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(2, pages, PAGE_SIZE, heads, head_dim, dtype=dtype, device=self.device)
+    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        """Index 0 of the first dimension is the keys, and index 1 the values."""
+        return torch.empty(2, num_pages, PAGE_SIZE, num_kv_heads, head_dim, dtype=dtype, device=self.device)
 
     def copy_page(self, cache: Tensor, source: int, target: int) -> None:
         cache[:, target] = cache[:, source]
@@ -91,78 +118,101 @@ class ReferenceKernels(SynchronousKernels):
         return step
 
     def embed(self, tokens: Tensor, table: Tensor | Quantized, out: Tensor) -> None:
-        out.copy_(table.weights(tokens) if isinstance(table, Quantized) else table[tokens])
+        if isinstance(table, Quantized):
+            out.copy_(table.select_outputs(tokens).weights())
+        else:
+            out.copy_(table[tokens])
 
     def matmul(self, x: Tensor, matrix: Tensor | Quantized, out: Tensor, accumulate: bool = False) -> None:
         if isinstance(matrix, Quantized):
-            x, matrix = round_activations(x), matrix.weights()
-        product = F.linear(x.to(matrix.dtype), matrix)
+            product = F.linear(fake_quantize_activations(x), matrix.weights())
+        else:
+            product = F.linear(x.to(matrix.dtype), matrix)
         out.copy_(out + product if accumulate else product)
 
     def refine_top_logits(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
-        exact, highest = torch.empty_like(out), out.topk(min(count, out.shape[1])).indices
+        exact = torch.empty_like(out)
         self.matmul(x, matrix, exact)
         exact = torch.where(out.isnan(), out, exact)
-        out.scatter_(1, highest, exact.gather(1, highest))
+        top_ids = out.topk(min(count, out.shape[1])).indices
+        out.scatter_(1, top_ids, exact.gather(1, top_ids))
 
-    def affine(self, x: Tensor, factor: float, bias: Tensor) -> None:
-        x.mul_(factor).add_(bias)
+    def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
+        x.mul_(scale).add_(bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
-        normed = _normed(x, eps) * weight
+        normed = _rms_normalize(x, eps) * weight
         out.copy_(out + normed if accumulate else normed)
 
     def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
-        heads.copy_(_normed(heads, eps) * weights)
+        heads.copy_(_rms_normalize(heads, eps) * weights)
 
     def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         gate, up = gate_up.chunk(2, dim=-1)
-        out.copy_((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up)
+        activated = F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
+        out.copy_(activated * up)
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
-        kv_heads, head_dim = cache.shape[-2:]
-        heads = qkv.unflatten(1, (-1, head_dim))
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        a, b = heads[:, :-kv_heads].chunk(2, dim=-1)
-        heads[:, :-kv_heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        pages, slots = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE], batch.positions % PAGE_SIZE
-        cache[0, pages, slots] = heads[:, -2 * kv_heads : -kv_heads].to(cache.dtype)
-        cache[1, pages, slots] = heads[:, -kv_heads:].to(cache.dtype)
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
+        num_kv_heads, head_dim = cache.shape[-2:]
+        heads = qkv.unflatten(1, (-1, head_dim))  # [num_rows, num_heads + 2 * num_kv_heads, head_dim]
+        queries_and_keys = heads[:, :-num_kv_heads]
+        keys = queries_and_keys[:, -num_kv_heads:]
+        values = heads[:, -num_kv_heads:]
+
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        x1, x2 = queries_and_keys.chunk(2, dim=-1)
+        queries_and_keys.copy_(torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1))
+
+        pages = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE]
+        slots = batch.positions % PAGE_SIZE
+        cache[0, pages, slots] = keys.to(cache.dtype)
+        cache[1, pages, slots] = values.to(cache.dtype)
 
     def attention(
         self, qkv: Tensor, batch: ForwardBatch, cache: Tensor, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
-        queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[-1]))
+        head_dim = cache.shape[-1]
+        queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
         for sequence in batch.sequences.unique().tolist():
-            own = (batch.sequences == sequence).nonzero().flatten()
-            length = int(batch.positions[own].max()) + 1
-            pages = batch.page_table[sequence, : math.ceil(length / PAGE_SIZE)]
-            keys, values = cache[:, pages].flatten(1, 2)[:, :length].transpose(1, 2).float()
-            for rows in own.split(_QUERIES_AT_ONCE):
-                ago = batch.positions[rows, None] - torch.arange(length, device=self.device)
-                visible = (ago >= 0) & (ago < window)
-                mixed = F.scaled_dot_product_attention(
-                    queries[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+            sequence_rows = (batch.sequences == sequence).nonzero().flatten()
+            seq_len = int(batch.positions[sequence_rows].max()) + 1
+            pages = batch.page_table[sequence, : math.ceil(seq_len / PAGE_SIZE)]
+            cached = cache[:, pages].flatten(1, 2)[:, :seq_len]  # [2, seq_len, num_kv_heads, head_dim]
+            keys, values = cached.transpose(1, 2).float()
+            for rows in sequence_rows.split(_QUERY_CHUNK_SIZE):
+                distance = batch.positions[rows, None] - torch.arange(seq_len, device=self.device)
+                mask = (distance >= 0) & (distance < window)
+                attended = F.scaled_dot_product_attention(
+                    queries[rows].transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True
                 )
-                out[rows] = mixed.transpose(0, 1).flatten(1)
+                out[rows] = attended.transpose(0, 1).flatten(1)
 
-    def topk_softmax(self, logits: Tensor, normalize: bool, chosen: Tensor, shares: Tensor) -> None:
-        best = logits.argsort(descending=True, stable=True)[:, : chosen.shape[1]]
-        chosen.copy_(best)
-        shares.copy_(logits.gather(1, best).softmax(-1) if normalize else logits.softmax(-1).gather(1, best))
+    def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        top_k = topk_ids.shape[1]
+        ids = router_logits.argsort(descending=True, stable=True)[:, :top_k]
+        topk_ids.copy_(ids)
+        if renormalize:
+            topk_weights.copy_(router_logits.gather(1, ids).softmax(-1))
+        else:
+            topk_weights.copy_(router_logits.softmax(-1).gather(1, ids))
 
-    def moe_matmul(self, x: Tensor, matrix: Tensor | Quantized, chosen: Tensor, out: Tensor) -> None:
-        width = out.shape[1]
-        for expert in chosen.unique().tolist():
-            rows, first = (chosen.flatten() == expert).nonzero().flatten(), expert * (width + -width % EXPERT_ALIGN)
-            outputs, product = slice(first, first + width), out[rows]
-            part = matrix.part(outputs) if isinstance(matrix, Quantized) else matrix[outputs]
-            self.matmul(x[rows // (len(out) // len(x))], part, product)
-            out[rows] = product
+    def moe_matmul(self, x: Tensor, matrix: Tensor | Quantized, topk_ids: Tensor, out: Tensor) -> None:
+        num_outputs = out.shape[1]
+        outputs_per_expert = math.ceil(num_outputs / EXPERT_ALIGN) * EXPERT_ALIGN
+        for expert in topk_ids.unique().tolist():
+            first_output = expert * outputs_per_expert
+            outputs = slice(first_output, first_output + num_outputs)
+            expert_matrix = matrix.select_outputs(outputs) if isinstance(matrix, Quantized) else matrix[outputs]
+            out_rows = (topk_ids.flatten() == expert).nonzero().flatten()
+            out_rows_per_x_row = len(out) // len(x)  # top_k or 1
+            product = out.new_empty(len(out_rows), num_outputs)
+            self.matmul(x[out_rows // out_rows_per_x_row], expert_matrix, product)
+            out[out_rows] = product
 
-    def moe_sum(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
-        out += (x.view(*shares.shape, -1) * shares[..., None]).sum(1)
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+        num_rows, top_k = topk_weights.shape
+        out += (x.view(num_rows, top_k, -1) * topk_weights[..., None]).sum(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -171,27 +221,34 @@ class ReferenceKernels(SynchronousKernels):
         return logits.argsort(descending=True, stable=True)[:count].tolist()
 
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-        if not logits.max().isfinite():
+        row_max = logits.max()
+        if not row_max.isfinite():
             return logits.clone()
-        ranked = logits.sort(descending=True).values
-        if 0 < top_k < len(ranked):
-            ranked = ranked[ranked >= ranked[top_k - 1]]
+        kept = logits.sort(descending=True).values
+        if 0 < top_k < len(kept):
+            kept = kept[kept >= kept[top_k - 1]]
         if top_p < 1:
-            ranked = ranked[: int((ranked.cpu().double().softmax(-1).cumsum(-1) < top_p).sum()) + 1]
-        floor = torch.maximum(ranked[-1], ranked[0] + math.log(min_p)) if min_p > 0 else ranked[-1]
-        return logits.masked_fill(logits < floor, -math.inf)
+            cumulative_probs = kept.cpu().double().softmax(-1).cumsum(-1)  # some devices lack float64
+            num_kept = int((cumulative_probs < top_p).sum()) + 1
+            kept = kept[:num_kept]
+        threshold = kept[-1]
+        if min_p > 0:
+            threshold = torch.maximum(threshold, row_max + math.log(min_p))
+        return logits.masked_fill(logits < threshold, -math.inf)
 
-    def tournament(self, logits: Tensor, bits: Tensor) -> Tensor:
-        chances = logits.softmax(-1)
-        for scores in bits:
-            chances = chances * (1 + scores - (scores * chances).sum())
-        return chances.clamp(min=0).log()
+    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
+        probs = logits.softmax(-1)
+        for g in g_values:
+            expected_g = (g * probs).sum()
+            probs = probs * (1 + g - expected_g)
+        return probs.clamp(min=0).log()  # rounding can leave a probability just below zero
 
-    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken:
-        scores = logits if key is None else logits.cpu() + gumbel_noise(key, len(logits))  # some devices lack float64
-        first, second = F.pad(scores, (0, 1), value=-math.inf).topk(2).values.tolist()
-        return (
-            SampledToken(int(scores.argmax()), min(first - second, most))
-            if math.isfinite(first)
-            else SampledToken(-1, 0.0)
-        )
+    def _sample_row(self, logits: Tensor, noise_key: int | None, max_margin: float) -> SampledToken:
+        scores = logits
+        if noise_key is not None:
+            scores = logits.cpu() + gumbel_noise(noise_key, len(logits))  # some devices lack float64
+        # The padding gives a vocabulary of one token a second best. `topk` ranks NaN highest.
+        best, second_best = F.pad(scores, (0, 1), value=-math.inf).topk(2).values.tolist()
+        if not math.isfinite(best):
+            return SampledToken(token=-1, margin=0.0)
+        return SampledToken(token=int(scores.argmax()), margin=min(best - second_best, max_margin))

@@ -6,26 +6,33 @@ import time
 import torch
 
 from freetoken.errors import StartupError
-from freetoken.kernels.check import KernelFault, ModelShape, check_kernels
+from freetoken.kernels.check import KernelCheckError, ModelShape, check_kernels
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device_name: str, threads: int, shape: ModelShape | None, own: bool = True) -> Kernels:
-    """With no `shape` they will only sample, for a model that torch runs."""
+def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None, own: bool = True) -> Kernels:
+    """The C++ or Triton kernels if `own` is set and they work on this device, and otherwise the torch back end.
+
+    `shape` is None when torch runs the model, and the kernels are needed only for sampling.
+    This also sets torch's number of threads.
+    """
     device = _find_device(device_name)
     kernels = None
     if own and device.type == "cpu":
-        kernels = _cpu(threads if shape else 1)
-    elif own and shape and device.type == "cuda":
-        kernels = _cuda(device, shape)
-    torch.set_num_threads(1 if kernels and shape else threads)  # its idle threads spin, on cores that ours need
+        kernels = _load_cpu_kernels(1 if shape is None else num_threads)
+    elif own and device.type == "cuda" and shape is not None:
+        kernels = _load_cuda_kernels(device, shape)
+
+    # torch's idle threads spin, which would take cores from the C++ thread pool.
+    torch_runs_model = kernels is None or shape is None
+    torch.set_num_threads(num_threads if torch_runs_model else 1)
     return kernels or ReferenceKernels(device)
 
 
-def _cpu(threads: int) -> Kernels | None:
+def _load_cpu_kernels(num_threads: int) -> Kernels | None:
     try:
         from freetoken.kernels.cpu import CpuKernels
     except ImportError as error:
@@ -35,33 +42,33 @@ def _cpu(threads: int) -> Kernels | None:
             error,
         )
         return None
-    return CpuKernels(threads)
+    return CpuKernels(num_threads)
 
 
-def _cuda(device: torch.device, shape: ModelShape) -> Kernels | None:
+def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels | None:
     log.info("Checking the GPU kernels. The first start on a machine compiles them, which takes a minute or so.")
     start = time.perf_counter()
     try:
         if torch.cuda.get_device_capability(device) < (8, 0):
-            raise KernelFault(f"{torch.cuda.get_device_name(device)} is older than Ampere")
+            raise KernelCheckError(f"{torch.cuda.get_device_name(device)} is older than Ampere")
         from freetoken.kernels.cuda.backend import CudaKernels
 
         kernels = CudaKernels(device)
         check_kernels(kernels, shape)
     except Exception as error:  # Triton may be missing, or fail in its compiler, in the C compiler or in the driver
-        _require_usable(device)
+        _raise_if_cuda_is_broken(device)
         log.error(
             "THE GPU KERNELS FAILED THEIR CHECK (%s). Using the torch back end, which is much slower.",
             error,
-            exc_info=not isinstance(error, KernelFault | ImportError),
+            exc_info=not isinstance(error, KernelCheckError | ImportError),
         )
         return None
     log.info("The GPU kernels passed in %.1f s.", time.perf_counter() - start)
     return kernels
 
 
-def _require_usable(device: torch.device) -> None:
-    """After a kernel's bad access, every CUDA call in this process fails."""
+def _raise_if_cuda_is_broken(device: torch.device) -> None:
+    """After an illegal memory access every CUDA call in the process fails, so torch cannot take over."""
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:
@@ -75,8 +82,8 @@ def _find_device(name: str) -> torch.device:
     try:
         probe = torch.zeros(1, device=name)
         probe.item()
-    except Exception as error:  # torch has a different kind for each way that a device can be absent
+    except Exception as error:  # torch raises a different type for each way in which a device can be missing
         raise StartupError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
     if probe.is_cuda:
-        torch.cuda.set_device(probe.device)  # Triton launches on the current one
+        torch.cuda.set_device(probe.device)  # Triton launches kernels on the current device
     return probe.device

@@ -1,4 +1,4 @@
-"""What back ends share when each call ends before the next begins, so that nothing is gained by doing work ahead."""
+"""The base class of the C++ and torch back ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,21 +10,26 @@ from freetoken.kernels.interface import RowToSample, SampledToken
 
 
 class SynchronousKernels(ABC):
+    """A back end that gains nothing from padding a batch or from sampling many rows in one call."""
+
     asynchronous = False
 
-    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
+    def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def bucket(self, rows: int) -> int:
-        return rows
+    def bucket(self, num_rows: int) -> int:
+        return num_rows
 
-    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
-        return [
-            self._sample_row(shaping.apply(logits, self.truncate), key, most) for logits, key, shaping, most in choices
-        ]
+    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
+        sampled = []
+        for row in rows:
+            logits = row.params.apply(row.logits, self.truncate)
+            sampled.append(self._sample_row(logits, row.noise_key, row.max_margin))
+        return sampled
 
     @abstractmethod
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor: ...
 
     @abstractmethod
-    def _sample_row(self, logits: Tensor, key: int | None, most: float) -> SampledToken: ...
+    def _sample_row(self, logits: Tensor, noise_key: int | None, max_margin: float) -> SampledToken:
+        """Sample from logits to which the temperature and the truncation have been applied."""

@@ -14,11 +14,12 @@ nanobind_add_module(_native NOMINSIZE
   bindings.cpp attention.cpp experts.cpp isa.cpp matmul.cpp pack.cpp pointwise.cpp sampling.cpp thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# A compiler that fuses multiplies and adds by its own choice may do so in one tile shape and not in
-# another, and a row's bits would then depend on its batch.
+# -ffp-contract=off is needed for batch invariance. Left to choose, a compiler may fuse a multiply and an add in one
+# tile shape and not in another, and a row's result would then depend on the batch size.
 set(exact_flags -O3 -ffp-contract=off -Wall -Wextra)
 target_compile_options(_native PRIVATE ${exact_flags})
 
+# Compiles the inner loops for one instruction set. The arguments after the name are its compiler flags.
 function(add_isa name)
   add_library(${name} OBJECT simd/isa_table.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})

@@ -1,4 +1,4 @@
-// Writing the paged KV cache, and sharing attention over it between threads.
+// RoPE, writes to the paged KV cache, and the outer loops of attention. The microkernel is in simd/attention_tile.h.
 #include <algorithm>
 #include <stdexcept>
 
@@ -7,103 +7,144 @@
 namespace freetoken {
 namespace {
 
-// Neighbouring rows that continue one sequence.
-struct Run {
-  int64_t first, end;
+// Rows [begin, end) of a batch, which are consecutive positions of one sequence.
+struct Segment {
+  int64_t begin;
+  int64_t end;
 };
 
-// Also checks every index that the kernels will follow.
-std::vector<Run> find_runs(const Placement& at, int64_t rows, const KvLayer& cache) {
-  std::vector<Run> runs;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (row == 0 || at.sequences[row] != at.sequences[row - 1] || at.positions[row] - 1 != at.positions[row - 1]) {
-      runs.push_back({row, row});
-    }
-    ++runs.back().end;
+// Checks every index that the kernels will follow for these rows.
+bool is_in_bounds(const Segment& segment, const AttentionMetadata& metadata, const KvLayer& cache) {
+  const int32_t sequence = metadata.sequences[segment.begin];
+  if (sequence < 0 || sequence >= metadata.max_sequences) return false;
+  if (metadata.positions[segment.begin] < 0) return false;
+
+  const int64_t num_pages = metadata.positions[segment.end - 1] / kPageSize + 1;
+  if (num_pages > metadata.max_pages) return false;
+  const int32_t* pages = metadata.pages_of_row(segment.begin);
+  return std::all_of(pages, pages + num_pages, [&](int32_t page) { return page >= 0 && page < cache.num_pages; });
+}
+
+// Throws if any row is out of bounds.
+std::vector<Segment> find_segments(const AttentionMetadata& metadata, int64_t num_rows, const KvLayer& cache) {
+  std::vector<Segment> segments;
+  for (int64_t row = 0; row < num_rows; ++row) {
+    const bool continues_segment = row > 0 && metadata.sequences[row] == metadata.sequences[row - 1] &&
+                                   metadata.positions[row] - 1 == metadata.positions[row - 1];
+    if (!continues_segment) segments.push_back({row, row});
+    ++segments.back().end;
   }
-  for (const auto [first, end] : runs) {
-    const int64_t pages = at.positions[end - 1] / kPage + 1;
-    const auto in_cache = [&](int32_t page) { return page >= 0 && page < cache.pages; };
-    if (at.sequences[first] < 0 || at.sequences[first] >= at.max_sequences || at.positions[first] < 0 ||
-        pages > at.max_pages || !std::all_of(at.pages(first), at.pages(first) + pages, in_cache)) {
+  for (const Segment& segment : segments) {
+    if (!is_in_bounds(segment, metadata, cache)) {
       throw std::out_of_range("a row lies outside the page table or the KV cache");
     }
   }
-  return runs;
+  return segments;
 }
 
-void rotate(float* __restrict head, const float* __restrict rotation, int64_t half) {
-  for (int64_t i = 0; i < half; ++i) {
-    const float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
-    head[i] = a * cosine - b * sine;
-    head[half + i] = b * cosine + a * sine;
+// NeoX-style RoPE, in place: element i is paired with element i + half_dim.
+void apply_rope(float* __restrict head, const float* __restrict cos_sin, int64_t half_dim) {
+  for (int64_t i = 0; i < half_dim; ++i) {
+    const float x1 = head[i];
+    const float x2 = head[half_dim + i];
+    const float cos = cos_sin[i];
+    const float sin = cos_sin[half_dim + i];
+    head[i] = x1 * cos - x2 * sin;
+    head[half_dim + i] = x2 * cos + x1 * sin;
   }
 }
 
 }  // namespace
 
-void rope_store(Context& context, Rows qkv, Rows rotations, const Placement& at, const KvLayer& cache) {
-  for (const Run& run : find_runs(at, qkv.count, cache)) {
-    if (at.positions[run.end - 1] >= rotations.count) throw std::out_of_range("a position is past the context");
+// A row of `qkv` is its query heads, its key heads and its value heads. `cos_sin` is [max_positions, head_dim].
+void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
+                    const KvLayer& cache) {
+  for (const Segment& segment : find_segments(metadata, qkv.num_rows, cache)) {
+    if (metadata.positions[segment.end - 1] >= cos_sin.num_rows) {
+      throw std::out_of_range("a position is past the context");
+    }
   }
-  const int64_t dim = cache.head_dim, kv_width = cache.heads * dim;
-  dispatch(cache.dtype, [&]<class T>() {
-    context.pool.for_each(qkv.count, kPage, [&](int64_t row, int) {
-      const int64_t position = at.positions[row], slot = position % kPage;
-      float *values = qkv[row + 1] - kv_width, *keys = values - kv_width;
-      for (float* head = qkv[row]; head < values; head += dim) rotate(head, rotations[position], dim / 2);
+  const int64_t head_dim = cache.head_dim;
+  const int64_t kv_width = cache.num_kv_heads * head_dim;
+  dispatch_dtype(cache.dtype, [&]<class T>() {
+    context.pool.parallel_for(qkv.num_rows, /*grain_size=*/kPageSize, [&](int64_t row, int) {
+      const int64_t position = metadata.positions[row];
+      float* values = qkv[row] + qkv.width - kv_width;
+      float* keys = values - kv_width;
+      for (float* head = qkv[row]; head < values; head += head_dim) {  // the query heads and the key heads
+        apply_rope(head, cos_sin[position], head_dim / 2);
+      }
 
-      T* page = reinterpret_cast<T*>(cache.data) + at.pages(row)[position / kPage] * cache.page_elements();
-      for (int64_t head = 0; head < cache.heads; ++head) {
-        T *key = page + cache.keys_at(head) + slot, *value = page + cache.values_at(head) + slot * cache.value_width();
-        for (int64_t d = 0; d < dim; ++d) narrow(keys[head * dim + d], key[d * kPage]);
-        for (int64_t d = 0; d < dim; ++d) narrow(values[head * dim + d], value[d]);
+      const int64_t page_id = metadata.pages_of_row(row)[position / kPageSize];
+      const int64_t slot = position % kPageSize;
+      T* page = reinterpret_cast<T*>(cache.data) + page_id * cache.page_elements();
+      for (int64_t head = 0; head < cache.num_kv_heads; ++head) {
+        T* cached_key = page + cache.key_offset(head) + slot;
+        T* cached_value = page + cache.value_offset(head) + slot * cache.padded_head_dim();
+        for (int64_t d = 0; d < head_dim; ++d) {
+          from_float(keys[head * head_dim + d], cached_key[d * kPageSize]);
+        }
+        for (int64_t d = 0; d < head_dim; ++d) {
+          from_float(values[head * head_dim + d], cached_value[d]);
+        }
       }
     });
   });
 }
 
-void attention(Context& context, Rows qkv, const Placement& at, const KvLayer& cache, float scale, Rows out,
-               int window) {
-  // A query is one head of one row. Those that share a KV head are numbered row by row.
-  const int64_t dim = cache.head_dim, group = out.width / dim / cache.heads;
+void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
+               Tensor2D out, int window) {
+  const int64_t head_dim = cache.head_dim;
+  const int64_t queries_per_kv = out.width / head_dim / cache.num_kv_heads;
+
+  // A query is one head of one row. The queries of one KV head are numbered row * queries_per_kv + head in the group,
+  // and a task is one tile of consecutive queries from one segment.
   struct Task {
-    int64_t head, first, end;
+    int64_t kv_head;
+    int64_t query_begin;
+    int64_t query_end;
   };
   std::vector<Task> tasks;
-  int64_t longest = 0;
-  for (const Run& run : find_runs(at, out.count, cache)) {
-    longest = std::max<int64_t>(longest, at.positions[run.end - 1] + 1);
-    for (int64_t head = 0; head < cache.heads; ++head) {
-      for (int64_t first = run.first * group; first < run.end * group; first += kTileQueries) {
-        tasks.push_back({head, first, std::min(first + kTileQueries, run.end * group)});
+  int64_t max_seq_len = 0;
+  for (const Segment& segment : find_segments(metadata, out.num_rows, cache)) {
+    max_seq_len = std::max<int64_t>(max_seq_len, metadata.positions[segment.end - 1] + 1);
+    const int64_t queries_begin = segment.begin * queries_per_kv;
+    const int64_t queries_end = segment.end * queries_per_kv;
+    for (int64_t kv_head = 0; kv_head < cache.num_kv_heads; ++kv_head) {
+      for (int64_t begin = queries_begin; begin < queries_end; begin += kMaxTileQueries) {
+        tasks.push_back({kv_head, begin, std::min(begin + kMaxTileQueries, queries_end)});
       }
     }
   }
 
-  const int64_t score_stride = round_up(longest, 64) + 80;  // an odd number of cache lines spreads rows over sets
-  float* scores = context.scratch(context.pool.size() * kTileQueries * score_stride);
-  context.pool.for_each(tasks.size(), 1, [&](int64_t index, int thread) {
-    const auto [head, first, end] = tasks[index];
+  // A tile may write 64 floats past its last key. 16 more make the stride an odd number of cache lines, which keeps
+  // the rows of scores in different cache sets.
+  const int64_t score_stride = round_up(max_seq_len, 64) + 64 + 16;
+  float* scores = context.scratch(context.pool.num_threads() * kMaxTileQueries * score_stride);
+
+  context.pool.parallel_for(tasks.size(), /*grain_size=*/1, [&](int64_t index, int thread) {
+    const Task task = tasks[index];
     AttentionTile tile;
     tile.dtype = cache.dtype;
-    tile.queries = end - first;
-    tile.head_dim = dim;
+    tile.num_queries = task.query_end - task.query_begin;
+    tile.head_dim = head_dim;
     tile.scale = scale;
-    for (int64_t query = first; query < end; ++query) {
-      const int64_t row = query / group, offset = (head * group + query % group) * dim;
-      tile.query[query - first] = qkv[row] + offset;
-      tile.out[query - first] = out[row] + offset;
-      tile.length[query - first] = at.positions[row] + 1;
-      tile.start[query - first] = std::max(at.positions[row] + 1 - window, 0);
+    for (int64_t query = task.query_begin; query < task.query_end; ++query) {
+      const int64_t q = query - task.query_begin;
+      const int64_t row = query / queries_per_kv;
+      const int64_t head = task.kv_head * queries_per_kv + query % queries_per_kv;
+      tile.query[q] = qkv[row] + head * head_dim;
+      tile.out[q] = out[row] + head * head_dim;
+      tile.kv_end[q] = metadata.positions[row] + 1;
+      tile.kv_start[q] = std::max(tile.kv_end[q] - window, 0);
     }
-    tile.pages = at.pages(first / group);
-    tile.keys = cache.data + cache.keys_at(head) * size_of(cache.dtype);
-    tile.values = cache.data + cache.values_at(head) * size_of(cache.dtype);
+    tile.pages = metadata.pages_of_row(task.query_begin / queries_per_kv);
+    tile.keys = cache.data + cache.key_offset(task.kv_head) * element_size(cache.dtype);
+    tile.values = cache.data + cache.value_offset(task.kv_head) * element_size(cache.dtype);
     tile.page_stride = cache.page_elements();
-    tile.scores = scores + thread * kTileQueries * score_stride;
+    tile.scores = scores + thread * kMaxTileQueries * score_stride;
     tile.score_stride = score_stride;
-    context.isa.attend(tile);
+    context.isa.attention_tile(tile);
   });
 }
 

@@ -1,4 +1,4 @@
-// The Python face of the kernels: it checks shapes, and either runs a call or records it for replay.
+// The Python module `_native`. It checks shapes, and then either runs a kernel or records the call for replay.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -19,229 +19,312 @@ using namespace nb::literals;
 namespace freetoken {
 namespace {
 
-template <class T, int Dims>
-using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
-using Floats = Array<float, 1>;
-using FloatRows = Array<float, 2>;
-using Ints = Array<int32_t, 1>;
-using IntRows = Array<int32_t, 2>;
-using Bytes = Array<uint8_t, 1>;
+template <class T, int NumDims>
+using Array = nb::ndarray<T, nb::ndim<NumDims>, nb::c_contig, nb::device::cpu>;
+using Floats1D = Array<float, 1>;
+using Floats2D = Array<float, 2>;
+using Ints1D = Array<int32_t, 1>;
+using Ints2D = Array<int32_t, 2>;
+using Bytes1D = Array<uint8_t, 1>;
+using Bytes2D = Array<uint8_t, 2>;
 
-void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
+// Raises ValueError in Python.
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
-Rows rows(const FloatRows& a) { return {a.data(), int64_t(a.shape(0)), int64_t(a.shape(1))}; }
+bool has_shape(const Floats2D& array, size_t num_rows, size_t width) {
+  return array.shape(0) == num_rows && array.shape(1) == width;
+}
 
-bool has_shape(const FloatRows& a, size_t count, size_t width) { return a.shape(0) == count && a.shape(1) == width; }
+Tensor2D view(const Floats2D& array) { return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))}; }
 
-Logits logits(const Floats& a) { return {a.data(), a.size()}; }
+Logits view(const Floats1D& array) { return {array.data(), array.size()}; }
 
-// A Matrix or KvLayer, with the Python buffer that holds it.
+// A Matrix or a KvLayer, with a reference that keeps its Python buffer alive.
 template <class Layout>
-struct Stored : Layout {
-  Stored(const Layout& layout, const Bytes& memory) : Layout(layout), memory(memory) {
-    require(std::cmp_equal(memory.size(), this->bytes()), "the buffer has the wrong size");
-    this->data = reinterpret_cast<char*>(memory.data());
+struct WithBuffer : Layout {
+  WithBuffer(const Layout& layout, const Bytes1D& buffer) : Layout(layout), buffer(buffer) {
+    require(std::cmp_equal(buffer.size(), this->num_bytes()), "the buffer has the wrong size");
+    this->data = reinterpret_cast<char*>(buffer.data());
   }
 
-  Bytes memory;
+  Bytes1D buffer;
 };
 
-struct PlacementArrays {
-  Ints positions, sequences;
-  IntRows page_table;
+using PyMatrix = WithBuffer<Matrix>;
+using PyKvLayer = WithBuffer<KvLayer>;
 
-  Placement view() const {
-    return {positions.data(), sequences.data(), page_table.data(), int64_t(page_table.shape(0)),
-            int64_t(page_table.shape(1))};
+struct PyAttentionMetadata {
+  Ints1D positions;
+  Ints1D sequences;
+  Ints2D page_table;
+
+  AttentionMetadata view() const {
+    return {
+        .positions = positions.data(),
+        .sequences = sequences.data(),
+        .page_table = page_table.data(),
+        .max_sequences = int64_t(page_table.shape(0)),
+        .max_pages = int64_t(page_table.shape(1)),
+    };
   }
 
-  bool has_rows(size_t count) const { return positions.size() == count && sequences.size() == count; }
+  bool has_rows(size_t num_rows) const { return positions.size() == num_rows && sequences.size() == num_rows; }
 };
 
-// Each call keeps its arrays alive, and reads them anew whenever it runs.
-using Call = std::function<void(Context&)>;
+// A kernel with its arguments. It keeps the arrays alive, and reads their current contents each time it runs.
+using KernelCall = std::function<void(Context&)>;
 
+// The CPU's counterpart of a CUDA graph: a forward pass that can be replayed without returning to Python.
 struct Recording {
-  std::vector<Call> calls;
+  std::vector<KernelCall> calls;
 };
 
-const Isa& isa_named(const std::string& name) {
+const Isa& find_isa(const std::string& name) {
   for (const Isa* isa : supported_isas()) {
     if (name == isa->name) return *isa;
   }
   throw std::invalid_argument("this processor cannot run the " + name + " kernels");
 }
 
-struct Backend {
-  Backend(const std::string& isa, int threads) : context(isa_named(isa), threads) {}
+std::vector<std::string> supported_isa_names() {
+  std::vector<std::string> names;
+  for (const Isa* isa : supported_isas()) {
+    names.push_back(isa->name);
+  }
+  return names;
+}
 
-  void check_product(const FloatRows& x, const Matrix& matrix, const FloatRows& out) const {
-    require(has_shape(x, out.shape(0), matrix.inputs) && has_shape(out, x.shape(0), matrix.outputs),
-            "matmul: shapes differ");
-    check_packing(matrix);
+// One method per kernel. Model kernels go through `submit` and can be recorded. The others always run at once.
+class Backend {
+ public:
+  Backend(const std::string& isa, int num_threads) : context_(find_isa(isa), num_threads) {}
+
+  // Until this is called again with null, model kernels are appended to `recording` instead of being run.
+  void record(Recording* recording) { recording_ = recording; }
+
+  void replay(const Recording& recording) { run(recording.calls); }
+
+  Matrix matrix_layout(Dtype dtype, int bits, int64_t num_outputs, int64_t num_inputs) const {
+    return {dtype, bits, num_outputs, num_inputs, context_.isa.panel_width, nullptr};
   }
 
-  void check_packing(const Matrix& matrix) const {
-    require(matrix.panel_width == context.isa.panel_width, "matmul: packed for another instruction set");
+  // Each part is [outputs, bytes of one weight row].
+  void pack(const std::vector<Bytes2D>& parts, const PyMatrix& matrix) {
+    std::vector<const void*> weight_rows;
+    for (const Bytes2D& part : parts) {
+      require(std::cmp_equal(part.shape(1), matrix.num_inputs * element_size(matrix.dtype)), "pack: shapes differ");
+      for (size_t row = 0; row < part.shape(0); ++row) {
+        weight_rows.push_back(&part(row, 0));
+      }
+    }
+    require(std::ssize(weight_rows) == matrix.num_outputs, "pack: shapes differ");
+    freetoken::pack(context_, weight_rows, matrix);
   }
 
-  void submit(Call call) { recording ? recording->calls.push_back(std::move(call)) : run({&call, 1}); }
+  // Model kernels
 
-  void run(std::span<const Call> calls) {
-    nb::gil_scoped_release released;
-    for (const Call& call : calls) call(context);
+  void embed(Ints1D tokens, const PyMatrix& table, Floats2D out) {
+    require(has_shape(out, tokens.size(), table.num_inputs), "embed: shapes differ");
+    submit([=](Context& context) { freetoken::embed(context, tokens.data(), table, view(out)); });
   }
 
-  Context context;
-  Recording* recording = nullptr;
+  void matmul(Floats2D x, const PyMatrix& matrix, Floats2D out, bool accumulate) {
+    check_matmul(x, matrix, out);
+    submit([=](Context& context) { freetoken::matmul(context, view(x), matrix, view(out), accumulate); });
+  }
+
+  void refine_top_logits(Floats2D x, const PyMatrix& matrix, uint32_t count, Floats2D out) {
+    check_matmul(x, matrix, out);
+    submit([=](Context& context) { freetoken::refine_top_logits(context, view(x), matrix, count, view(out)); });
+  }
+
+  void affine(Floats2D x, float scale, Floats1D bias) {
+    require(x.shape(1) == bias.size(), "affine: shapes differ");
+    submit([=](Context& context) { freetoken::affine(context, view(x), scale, bias.data()); });
+  }
+
+  void rms_norm(Floats2D x, Floats1D weight, float eps, Floats2D out, bool accumulate) {
+    require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
+    submit([=](Context& context) { freetoken::rms_norm(context, view(x), weight.data(), eps, view(out), accumulate); });
+  }
+
+  void qk_norm(Floats2D qkv, Floats2D weights, float eps) {
+    require(weights.size() <= qkv.shape(1), "qk_norm: shapes differ");
+    submit([=](Context& context) { freetoken::qk_norm(context, view(qkv), view(weights), eps); });
+  }
+
+  void glu(Floats2D gate_up, Floats2D out, bool gelu) {
+    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "glu: shapes differ");
+    submit([=](Context& context) { freetoken::glu(context, view(gate_up), view(out), gelu); });
+  }
+
+  void rope_and_cache(Floats2D qkv, Floats2D cos_sin, const PyAttentionMetadata& metadata, const PyKvLayer& cache) {
+    const int64_t qkv_width = qkv.shape(1);
+    const int64_t kv_width = cache.num_kv_heads * cache.head_dim;
+    require(qkv_width > 2 * kv_width && qkv_width % kv_width == 0, "rope_and_cache: shapes differ");
+    require(std::cmp_equal(cos_sin.shape(1), cache.head_dim), "rope_and_cache: shapes differ");
+    require(metadata.has_rows(qkv.shape(0)), "rope_and_cache: shapes differ");
+    submit([=](Context& context) {
+      freetoken::rope_and_cache(context, view(qkv), view(cos_sin), metadata.view(), cache);
+    });
+  }
+
+  void attention(Floats2D qkv, const PyAttentionMetadata& metadata, const PyKvLayer& cache, float scale, Floats2D out,
+                 int window) {
+    const size_t num_rows = out.shape(0);
+    const size_t query_width = out.shape(1);
+    const size_t kv_width = cache.num_kv_heads * cache.head_dim;
+    require(window > 0, "attention: the window is empty");
+    require(has_shape(qkv, num_rows, query_width + 2 * kv_width), "attention: shapes differ");
+    require(query_width % kv_width == 0 && metadata.has_rows(num_rows), "attention: shapes differ");
+    submit([=](Context& context) {
+      freetoken::attention(context, view(qkv), metadata.view(), cache, scale, view(out), window);
+    });
+  }
+
+  void topk_softmax(Floats2D router_logits, bool renormalize, Ints2D topk_ids, Floats2D topk_weights) {
+    const size_t num_rows = router_logits.shape(0);
+    const size_t num_experts = router_logits.shape(1);
+    const size_t top_k = topk_ids.shape(1);
+    require(topk_ids.shape(0) == num_rows && has_shape(topk_weights, num_rows, top_k), "topk_softmax: shapes differ");
+    require(top_k > 0 && top_k <= num_experts, "topk_softmax: shapes differ");
+    submit([=](Context& context) {
+      freetoken::topk_softmax(context, view(router_logits), renormalize, topk_ids.data(), view(topk_weights));
+    });
+  }
+
+  void moe_matmul(Floats2D x, const PyMatrix& matrix, Ints2D topk_ids, Floats2D out) {
+    const bool one_row_per_token = has_shape(x, topk_ids.shape(0), matrix.num_inputs);
+    const bool one_row_per_id = has_shape(x, topk_ids.size(), matrix.num_inputs);
+    require(one_row_per_token || one_row_per_id, "moe_matmul: shapes differ");
+    require(out.shape(0) == topk_ids.size() && out.shape(1) > 0, "moe_matmul: shapes differ");
+    check_panel_width(matrix);
+    submit([=](Context& context) { freetoken::moe_matmul(context, view(x), matrix, topk_ids.data(), view(out)); });
+  }
+
+  void moe_sum(Floats2D x, Floats2D topk_weights, Floats2D out) {
+    require(has_shape(x, topk_weights.size(), out.shape(1)), "moe_sum: shapes differ");
+    require(topk_weights.shape(0) == out.shape(0), "moe_sum: shapes differ");
+    submit([=](Context& context) { freetoken::moe_sum(context, view(x), view(topk_weights), view(out)); });
+  }
+
+  // Sampling kernels
+
+  void log_softmax(Floats1D logits, Floats1D out) {
+    require(logits.size() == out.size(), "log_softmax: shapes differ");
+    freetoken::log_softmax(context_, view(logits), out.data());
+  }
+
+  std::vector<int64_t> top_tokens(Floats1D logits, int64_t count) { return freetoken::top_tokens(view(logits), count); }
+
+  void truncate(Floats1D logits, int64_t top_k, double top_p, double min_p, Floats1D out) {
+    require(logits.size() == out.size(), "truncate: shapes differ");
+    freetoken::truncate(context_, view(logits), top_k, top_p, min_p, out.data());
+  }
+
+  void tournament(Floats1D logits, Bytes2D g_values, Floats1D out) {
+    require(logits.size() == out.size() && logits.size() == g_values.shape(1), "tournament: shapes differ");
+    freetoken::tournament(context_, view(logits), g_values.data(), g_values.shape(0), out.data());
+  }
+
+  std::pair<int64_t, double> sample_row(Floats1D logits, std::optional<uint64_t> noise_key, double max_margin) {
+    return freetoken::sample_row(context_, view(logits), noise_key, max_margin);
+  }
+
+ private:
+  void check_matmul(const Floats2D& x, const Matrix& matrix, const Floats2D& out) const {
+    const size_t num_rows = x.shape(0);
+    require(x.shape(1) == size_t(matrix.num_inputs), "matmul: shapes differ");
+    require(has_shape(out, num_rows, matrix.num_outputs), "matmul: shapes differ");
+    check_panel_width(matrix);
+  }
+
+  void check_panel_width(const Matrix& matrix) const {
+    require(matrix.panel_width == context_.isa.panel_width, "matmul: packed for another instruction set");
+  }
+
+  void submit(KernelCall call) {
+    if (recording_ != nullptr) {
+      recording_->calls.push_back(std::move(call));
+    } else {
+      run({&call, 1});
+    }
+  }
+
+  void run(std::span<const KernelCall> calls) {
+    nb::gil_scoped_release release_gil;
+    for (const KernelCall& call : calls) {
+      call(context_);
+    }
+  }
+
+  Context context_;
+  Recording* recording_ = nullptr;
 };
 
-void bind_layouts(nb::module_& m) {
-  nb::enum_<Dtype>(m, "Dtype")
-      .value("float32", Dtype::float32)
-      .value("float16", Dtype::float16)
-      .value("bfloat16", Dtype::bfloat16);
+// Declares an array argument. Without `noconvert`, nanobind would silently copy an array of the wrong dtype or strides.
+// The copy would lose what a kernel writes to it, and go stale in a recording.
+auto no_copy(const char* name) { return nb::arg(name).noconvert(); }
 
-  nb::class_<Stored<Matrix>>(m, "Matrix")
-      .def("__init__", [](Stored<Matrix>* self, const Backend& backend, Dtype dtype, int bits, int64_t outputs,
-                          int64_t inputs, Bytes memory) {
-        require(bits == 0 || bits == 4 || bits == 8, "weights can be quantized to 4 or 8 bits");
-        new (self) Stored<Matrix>({dtype, bits, outputs, inputs, backend.context.isa.panel_width, nullptr}, memory);
-      })
-      .def_static("bytes", [](const Backend& backend, Dtype dtype, int bits, int64_t outputs, int64_t inputs) {
-        return Matrix{dtype, bits, outputs, inputs, backend.context.isa.panel_width, nullptr}.bytes();
-      });
-
-  nb::class_<Stored<KvLayer>>(m, "KvLayer")
-      .def("__init__", [](Stored<KvLayer>* self, Dtype dtype, int64_t pages, int64_t heads, int64_t dim, Bytes memory) {
-        require(heads > 0 && dim > 0 && dim % 2 == 0, "heads must have an even size");
-        new (self) Stored<KvLayer>({dtype, pages, heads, dim, nullptr}, memory);
-      })
-      .def_static("bytes", [](Dtype dtype, int64_t pages, int64_t heads, int64_t dim) {
-        return KvLayer{dtype, pages, heads, dim, nullptr}.bytes();
-      })
-      .def("copy_page", [](const Stored<KvLayer>& self, uint32_t source, uint32_t target) {
-        require(source < self.pages && target < self.pages, "a page lies outside the KV cache");
-        const int64_t size = self.bytes() / self.pages;
-        std::memmove(self.data + target * size, self.data + source * size, size);
-      });
-
-  nb::class_<PlacementArrays>(m, "Placement")
-      .def(nb::init<Ints, Ints, IntRows>(), "positions"_a.noconvert(), "sequences"_a.noconvert(),
-           "page_table"_a.noconvert());
+void bind_matrix(nb::module_& m) {
+  const auto init = [](PyMatrix* self, const Backend& backend, Dtype dtype, int bits, int64_t num_outputs,
+                       int64_t num_inputs, Bytes1D buffer) {
+    require(bits == 0 || bits == 4 || bits == 8, "weights can be quantized to 4 or 8 bits");
+    new (self) PyMatrix(backend.matrix_layout(dtype, bits, num_outputs, num_inputs), buffer);
+  };
+  const auto num_bytes = [](const Backend& backend, Dtype dtype, int bits, int64_t num_outputs, int64_t num_inputs) {
+    return backend.matrix_layout(dtype, bits, num_outputs, num_inputs).num_bytes();
+  };
+  nb::class_<PyMatrix>(m, "Matrix").def("__init__", init).def_static("num_bytes", num_bytes);
 }
 
-// `noconvert` throughout: a silent copy would lose what a kernel writes, and go stale in a recording.
-void bind_model_kernels(nb::class_<Backend>& backend) {
-  const auto exact = nb::arg().noconvert();
-  backend.def("pack", [](Backend& self, const std::vector<Array<uint8_t, 2>>& parts, const Stored<Matrix>& matrix) {
-    std::vector<const void*> outputs;
-    for (const auto& part : parts) {
-      require(std::cmp_equal(part.shape(1), matrix.inputs * size_of(matrix.dtype)), "pack: shapes differ");
-      for (size_t row = 0; row < part.shape(0); ++row) outputs.push_back(&part(row, 0));
-    }
-    require(std::ssize(outputs) == matrix.outputs, "pack: shapes differ");
-    pack(self.context, outputs, matrix);
-  });
-
-  backend.def("embed", [](Backend& self, Ints tokens, const Stored<Matrix>& table, FloatRows out) {
-    require(has_shape(out, tokens.size(), table.inputs), "embed: shapes differ");
-    self.submit([=](Context& c) { embed(c, tokens.data(), table, rows(out)); });
-  }, exact, exact, exact);
-
-  backend.def("matmul", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, FloatRows out, bool accumulate) {
-    self.check_product(x, matrix, out);
-    self.submit([=](Context& c) { matmul(c, rows(x), matrix, rows(out), accumulate); });
-  }, exact, exact, exact, exact);
-
-  backend.def("refine", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, uint32_t count, FloatRows out) {
-    self.check_product(x, matrix, out);
-    self.submit([=](Context& c) { refine(c, rows(x), matrix, count, rows(out)); });
-  }, exact, exact, exact, exact);
-
-  backend.def("affine", [](Backend& self, FloatRows x, float factor, Floats bias) {
-    require(x.shape(1) == bias.size(), "affine: shapes differ");
-    self.submit([=](Context& c) { affine(c, rows(x), factor, bias.data()); });
-  }, exact, nb::arg(), exact);
-
-  backend.def("rms_norm", [](Backend& self, FloatRows x, Floats weight, float eps, FloatRows out, bool accumulate) {
-    require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
-    self.submit([=](Context& c) { rms_norm(c, rows(x), weight.data(), eps, rows(out), accumulate); });
-  }, exact, exact, nb::arg(), exact, exact);
-
-  backend.def("norm_heads", [](Backend& self, FloatRows qkv, FloatRows weights, float eps) {
-    require(weights.size() <= qkv.shape(1), "norm_heads: shapes differ");
-    self.submit([=](Context& c) { norm_heads(c, rows(qkv), rows(weights), eps); });
-  }, exact, exact, nb::arg());
-
-  backend.def("glu", [](Backend& self, FloatRows gate_up, FloatRows out, bool gelu) {
-    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "glu: shapes differ");
-    self.submit([=](Context& c) { glu(c, rows(gate_up), rows(out), gelu); });
-  }, exact, exact, exact);
-
-  backend.def("rope_store", [](Backend& self, FloatRows qkv, FloatRows rotations, const PlacementArrays& at,
-                               const Stored<KvLayer>& cache) {
-    const int64_t width = qkv.shape(1), kv_width = cache.heads * cache.head_dim;
-    require(width > 2 * kv_width && width % kv_width == 0 && std::cmp_equal(rotations.shape(1), cache.head_dim) &&
-                at.has_rows(qkv.shape(0)), "rope_store: shapes differ");
-    self.submit([=](Context& c) { rope_store(c, rows(qkv), rows(rotations), at.view(), cache); });
-  }, exact, exact, exact, exact);
-
-  backend.def("attention", [](Backend& self, FloatRows qkv, const PlacementArrays& at, const Stored<KvLayer>& cache,
-                              float scale, FloatRows out, int window) {
-    require(window > 0, "attention: the window is empty");
-    const int64_t kv_width = cache.heads * cache.head_dim;
-    require(has_shape(qkv, out.shape(0), out.shape(1) + 2 * kv_width) && out.shape(1) % kv_width == 0 &&
-                at.has_rows(out.shape(0)), "attention: shapes differ");
-    self.submit([=](Context& c) { attention(c, rows(qkv), at.view(), cache, scale, rows(out), window); });
-  }, exact, exact, exact, nb::arg(), exact, exact);
+void bind_kv_layer(nb::module_& m) {
+  const auto init = [](PyKvLayer* self, Dtype dtype, int64_t num_pages, int64_t num_kv_heads, int64_t head_dim,
+                       Bytes1D buffer) {
+    require(num_kv_heads > 0 && head_dim > 0 && head_dim % 2 == 0, "heads must have an even size");
+    new (self) PyKvLayer({dtype, num_pages, num_kv_heads, head_dim, nullptr}, buffer);
+  };
+  const auto num_bytes = [](Dtype dtype, int64_t num_pages, int64_t num_kv_heads, int64_t head_dim) {
+    return KvLayer{dtype, num_pages, num_kv_heads, head_dim, nullptr}.num_bytes();
+  };
+  const auto copy_page = [](const PyKvLayer& self, uint32_t source, uint32_t target) {
+    require(source < self.num_pages && target < self.num_pages, "a page lies outside the KV cache");
+    const int64_t page_bytes = self.num_bytes() / self.num_pages;
+    std::memmove(self.data + target * page_bytes, self.data + source * page_bytes, page_bytes);
+  };
+  nb::class_<PyKvLayer> kv_layer(m, "KvLayer");
+  kv_layer.def("__init__", init);
+  kv_layer.def_static("num_bytes", num_bytes);
+  kv_layer.def("copy_page", copy_page);
 }
 
-void bind_expert_kernels(nb::class_<Backend>& backend) {
-  const auto exact = nb::arg().noconvert();
-  backend.def("route", [](Backend& self, FloatRows logits, bool normalize, IntRows chosen, FloatRows shares) {
-    require(has_shape(shares, chosen.shape(0), chosen.shape(1)) && chosen.shape(0) == logits.shape(0) &&
-                chosen.shape(1) > 0 && chosen.shape(1) <= logits.shape(1), "route: shapes differ");
-    self.submit([=](Context& c) { route(c, rows(logits), normalize, chosen.data(), rows(shares)); });
-  }, exact, exact, exact, exact);
-
-  backend.def("matmul_experts", [](Backend& self, FloatRows x, const Stored<Matrix>& matrix, IntRows chosen,
-                                   FloatRows out) {
-    require((has_shape(x, chosen.shape(0), matrix.inputs) || has_shape(x, chosen.size(), matrix.inputs)) &&
-                out.shape(0) == chosen.size() && out.shape(1) > 0, "matmul_experts: shapes differ");
-    self.check_packing(matrix);
-    self.submit([=](Context& c) { matmul_experts(c, rows(x), matrix, chosen.data(), rows(out)); });
-  }, exact, exact, exact, exact);
-
-  backend.def("mix_experts", [](Backend& self, FloatRows x, FloatRows shares, FloatRows out) {
-    require(has_shape(x, shares.size(), out.shape(1)) && shares.shape(0) == out.shape(0), "mix_experts: shapes differ");
-    self.submit([=](Context& c) { mix_experts(c, rows(x), rows(shares), rows(out)); });
-  }, exact, exact, exact);
-}
-
-void bind_sampling_kernels(nb::class_<Backend>& backend) {
-  const auto exact = nb::arg().noconvert();
-  backend.def("log_softmax", [](Backend& self, Floats x, Floats out) {
-    require(x.size() == out.size(), "log_softmax: shapes differ");
-    log_softmax(self.context, logits(x), out.data());
-  }, exact, exact);
-
-  backend.def("truncate", [](Backend& self, Floats x, int64_t top_k, double top_p, double min_p, Floats out) {
-    require(x.size() == out.size(), "truncate: shapes differ");
-    truncate(self.context, logits(x), top_k, top_p, min_p, out.data());
-  }, exact, nb::arg(), nb::arg(), nb::arg(), exact);
-
-  backend.def("tournament", [](Backend& self, Floats x, Array<uint8_t, 2> bits, Floats out) {
-    require(x.size() == out.size() && x.size() == bits.shape(1), "tournament: shapes differ");
-    tournament(self.context, logits(x), bits.data(), bits.shape(0), out.data());
-  }, exact, exact, exact);
-
-  backend.def("top_tokens", [](Backend&, Floats x, int64_t count) { return top_tokens(logits(x), count); });
-  backend.def("lead", [](Backend& self, Floats x, std::optional<uint64_t> key, double most) {
-    return lead(self.context, logits(x), key, most);
-  }, nb::arg(), nb::arg().none(), nb::arg());
+void bind_backend(nb::module_& m) {
+  nb::class_<Backend>(m, "Backend")
+      .def(nb::init<const std::string&, int>())
+      .def("record", &Backend::record, "recording"_a.none())
+      .def("replay", &Backend::replay)
+      .def("pack", &Backend::pack)
+      .def("embed", &Backend::embed, no_copy("tokens"), "table"_a, no_copy("out"))
+      .def("matmul", &Backend::matmul, no_copy("x"), "matrix"_a, no_copy("out"), "accumulate"_a)
+      .def("refine_top_logits", &Backend::refine_top_logits, no_copy("x"), "matrix"_a, "count"_a, no_copy("out"))
+      .def("affine", &Backend::affine, no_copy("x"), "scale"_a, no_copy("bias"))
+      .def("rms_norm", &Backend::rms_norm, no_copy("x"), no_copy("weight"), "eps"_a, no_copy("out"), "accumulate"_a)
+      .def("qk_norm", &Backend::qk_norm, no_copy("qkv"), no_copy("weights"), "eps"_a)
+      .def("glu", &Backend::glu, no_copy("gate_up"), no_copy("out"), "gelu"_a)
+      .def("rope_and_cache", &Backend::rope_and_cache, no_copy("qkv"), no_copy("cos_sin"), "metadata"_a, "cache"_a)
+      .def("attention", &Backend::attention, no_copy("qkv"), "metadata"_a, "cache"_a, "scale"_a, no_copy("out"),
+           "window"_a)
+      .def("topk_softmax", &Backend::topk_softmax, no_copy("router_logits"), "renormalize"_a, no_copy("topk_ids"),
+           no_copy("topk_weights"))
+      .def("moe_matmul", &Backend::moe_matmul, no_copy("x"), "matrix"_a, no_copy("topk_ids"), no_copy("out"))
+      .def("moe_sum", &Backend::moe_sum, no_copy("x"), no_copy("topk_weights"), no_copy("out"))
+      .def("log_softmax", &Backend::log_softmax, no_copy("logits"), no_copy("out"))
+      .def("top_tokens", &Backend::top_tokens, "logits"_a, "count"_a)
+      .def("truncate", &Backend::truncate, no_copy("logits"), "top_k"_a, "top_p"_a, "min_p"_a, no_copy("out"))
+      .def("tournament", &Backend::tournament, no_copy("logits"), no_copy("g_values"), no_copy("out"))
+      .def("sample_row", &Backend::sample_row, "logits"_a, "noise_key"_a.none(), "max_margin"_a);
 }
 
 }  // namespace
@@ -249,21 +332,18 @@ void bind_sampling_kernels(nb::class_<Backend>& backend) {
 
 NB_MODULE(_native, m) {
   using namespace freetoken;
-  m.attr("PAGE_SIZE") = kPage;
+  m.attr("PAGE_SIZE") = kPageSize;
   m.attr("EXPERT_ALIGN") = kExpertAlign;
-  m.def("supported_isas", [] {
-    std::vector<std::string> names;
-    for (const Isa* isa : supported_isas()) names.push_back(isa->name);
-    return names;
-  });
-  bind_layouts(m);
+  m.def("supported_isas", &supported_isa_names);
 
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16);
+  nb::class_<PyAttentionMetadata>(m, "AttentionMetadata")
+      .def(nb::init<Ints1D, Ints1D, Ints2D>(), no_copy("positions"), no_copy("sequences"), no_copy("page_table"));
   nb::class_<Recording>(m, "Recording").def(nb::init<>());
-  nb::class_<Backend> backend(m, "Backend");
-  backend.def(nb::init<const std::string&, int>())
-      .def("record", [](Backend& self, Recording* into) { self.recording = into; }, "into"_a.none())
-      .def("replay", [](Backend& self, const Recording& recording) { self.run(recording.calls); });
-  bind_model_kernels(backend);
-  bind_expert_kernels(backend);
-  bind_sampling_kernels(backend);
+  bind_matrix(m);
+  bind_kv_layer(m);
+  bind_backend(m);
 }

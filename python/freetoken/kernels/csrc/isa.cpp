@@ -1,20 +1,26 @@
+// Run-time detection of the instruction sets.
 #include "isa.h"
 
 namespace freetoken {
 
+// Each is defined by one compilation of simd/isa_table.cpp. See `add_isa` in CMakeLists.txt.
 extern const Isa portable, avx2, avx512, avx512_bf16;
 
 std::vector<const Isa*> supported_isas() {
-  std::vector<const Isa*> found;
+  std::vector<const Isa*> supported;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_bf16);
-    found.push_back(&avx512);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      supported.push_back(&avx512_bf16);
+    }
+    supported.push_back(&avx512);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(&avx2);
+  }
 #endif
-  found.push_back(&portable);
-  return found;
+  supported.push_back(&portable);
+  return supported;
 }
 
 }  // namespace freetoken

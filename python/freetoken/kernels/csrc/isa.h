@@ -1,5 +1,5 @@
-// The inner loops, compiled once per instruction set from simd/, and the layouts that they read.
-// Threads, buffers and containers stay on this side, in code that runs on any processor.
+// The boundary between the code in simd/, which is compiled once per instruction set (ISA), and the rest, which runs on
+// any processor and owns the threads, buffers and containers. It defines the memory layouts that both sides use.
 #pragma once
 
 #include <cstdint>
@@ -10,85 +10,117 @@
 
 namespace freetoken {
 
-// A weight matrix is cut into panels of Isa::panel_width output columns, and each panel into a left and a right strip.
-// All the left strips come first in memory and then all the right ones, because a core reads two distant streams
-// a fifth faster than one. The depth (the input dimension) is padded with zeros to a multiple of kDepthBlock.
-constexpr int kDepthBlock = 32;
-
-// A quantized strip is a series of groups of kGroup inputs. A group has its levels as [quad][column][4 inputs] bytes,
-// and then a bfloat16 scale for each column. A weight is its scale times (level - 2^(bits - 1)). At 4 bits, a byte
-// holds input k in its low half and input k + 16 in its high half.
-constexpr int kGroup = kDepthBlock;
-static constexpr int64_t group_bytes(int bits, int64_t width) { return width * (kGroup * bits / 8 + 2); }
-
-// A page of the KV cache holds kPage tokens: keys as [head][head_dim][kPage], values as
-// [head][kPage][head_dim padded to kValuePad]. Either way, a vector spans outputs and never a sum.
-constexpr int kPage = 16;
-constexpr int kValuePad = 16;
-constexpr int kTileQueries = 6;
-
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Where a strip keeps the weight of input `k` for `column`. bfloat16 pairs neighbouring inputs in one
-// 32-bit word, which is what dot-product instructions want, and what a shift and a mask take apart.
+// Packed weights
+//
+// A matmul computes out[M, N] = x[M, K] @ weights[N, K].T. The weights are cut along N into panels of Isa::panel_width
+// columns, and each panel into a left and a right half. A half panel is contiguous, and laid out as [K][columns].
+// All the left halves come first in memory, then all the right halves:
+//
+//   | left 0 | left 1 | left 2 | ... | right 0 | right 1 | right 2 | ...
+//
+// So a tile reads two distant streams, which a core does about 20% faster than one.
+// K is padded with zeros to a multiple of kBlockK.
+constexpr int kBlockK = 32;
+
+// The index of weight (k, column) in a half panel that is `width` columns wide. bfloat16 is laid out as
+// [K / 2][columns][2]: the dot-product instruction wants two consecutive k in one 32-bit word, and without that
+// instruction a shift and a mask separate them.
 template <class T>
-static constexpr int64_t strip_index(int64_t width, int64_t k, int64_t column) {
+static constexpr int64_t half_panel_index(int64_t width, int64_t k, int64_t column) {
   if constexpr (std::is_same_v<T, BFloat16>) return (k / 2 * width + column) * 2 + k % 2;
   return k * width + column;
 }
 
-// A few rows times one panel.
+// Quantized weights
+//
+// A quantized half panel is a sequence of groups, each covering kGroupSize values of k. A group holds unsigned codes
+// as [quad][columns][4] bytes, where a quad is four consecutive k, followed by one bfloat16 scale per column.
+// weight = scale * (code - zero_point), with zero_point = 2^(bits - 1).
+// At 4 bits, a byte holds the code for k in its low nibble and the code for k + 16 in its high nibble.
+constexpr int kGroupSize = kBlockK;
+
+static constexpr int64_t group_bytes(int bits, int64_t width) { return width * (kGroupSize * bits / 8 + 2); }
+
+// The KV cache
+//
+// A page holds kPageSize tokens: first the keys, as [kv_heads][head_dim][kPageSize], then the values, as
+// [kv_heads][kPageSize][head_dim padded to kValueAlign]. In both, vector lanes span independent outputs and never the
+// dimension that is summed over.
+constexpr int kPageSize = 16;
+constexpr int kValueAlign = 16;
+
+// One call of the matmul microkernel: up to Isa::max_tile_rows rows of x, times one panel.
 struct MatmulTile {
   Dtype dtype;
-  int rows, columns;
-  int64_t depth;       // padded
-  const void* staged;  // the rows, as Isa::stage left them
-  const char* strip;   // the left one
-  int64_t apart;       // bytes from there to the right one
+  int num_rows;
+  int num_columns;  // less than the panel width only in the last panel
+  int64_t padded_k;
+  const void* packed_x;  // written by Isa::pack_activations or Isa::quantize_activations
+  const char* left_half;
+  int64_t right_half_offset;  // in bytes, from `left_half`
   float* out;
   int64_t out_stride;
   bool accumulate;
-  const char* upcoming;  // left weights to prefetch, and their right twins, at an even pace while multiplying
-  int64_t upcoming_bytes;
+  // While it computes, the tile prefetches this range of left halves, and the matching right halves, at an even pace.
+  const char* prefetch_start;
+  int64_t prefetch_bytes;
 };
 
-// A few queries of one sequence that share a KV head.
+constexpr int kMaxTileQueries = 6;
+
+// One call of the attention microkernel: up to kMaxTileQueries queries of one sequence that share a KV head.
+// A query is one head of one token.
 struct AttentionTile {
   Dtype dtype;
-  int queries, head_dim;
+  int num_queries;
+  int head_dim;
   float scale;
-  const float* query[kTileQueries];
-  float* out[kTileQueries];
-  int start[kTileQueries], length[kTileQueries];  // a query sees the keys between; both ascend
-  const int32_t* pages;
-  const void *keys, *values;  // this head in page 0
-  int64_t page_stride;        // in elements
-  float* scores;              // scratch: kTileQueries rows, with 64 floats to spare in each
+  const float* query[kMaxTileQueries];
+  float* out[kMaxTileQueries];
+  // Query q attends to positions [kv_start[q], kv_end[q]). Neither bound decreases with q.
+  int kv_start[kMaxTileQueries];
+  int kv_end[kMaxTileQueries];
+  const int32_t* pages;  // the sequence's row of the page table
+  const void* keys;      // this KV head's keys in page 0 of the cache
+  const void* values;    // this KV head's values in page 0 of the cache
+  int64_t page_stride;   // in elements
+  float* scores;         // scratch, [kMaxTileQueries][score_stride], with 64 floats to spare past the last key
   int64_t score_stride;
 };
 
+// The inner loops of one instruction set.
 struct Isa {
   const char* name;
-  int tile_rows, twin_rows, panel_width;
-  // Lays rows out for `multiply`, in at most 4 bytes for each padded input.
-  void (*stage)(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged);
-  void (*multiply)(const MatmulTile& tile);
-  // The same bits for two panels at once, and up to `twin_rows` rows, which may be 0.
-  void (*multiply_twins)(const MatmulTile& first, const MatmulTile& second);
-  // Likewise for weights of 4 or 8 bits, and making such a strip from one of `dtype`.
-  void (*quantize)(Dtype dtype, const void* strip, int64_t depth, int bits, void* out);
-  void (*stage_integers)(int bits, const float* x, int rows, int64_t inputs, void* staged);
-  void (*multiply_integers)(int bits, const MatmulTile& tile);
-  void (*attend)(const AttentionTile& tile);
+  int max_tile_rows;
+  int max_dual_tile_rows;  // 0 if `matmul_dual_tile` is not to be used
+  int panel_width;
+
+  // Floating-point weights. Packed activations take at most 4 bytes for each padded k of each row.
+  void (*pack_activations)(Dtype dtype, const float* x, int num_rows, int64_t num_inputs, void* packed);
+  void (*matmul_tile)(const MatmulTile& tile);
+  // The same rows times two panels at once. The results are those of two calls of `matmul_tile`, bit for bit.
+  void (*matmul_dual_tile)(const MatmulTile& first, const MatmulTile& second);
+
+  // Weights of 4 or 8 bits. Quantized activations fit in the same space as packed ones.
+  void (*quantize_half_panel)(Dtype dtype, const void* half_panel, int64_t padded_k, int bits, void* out);
+  void (*quantize_activations)(int bits, const float* x, int num_rows, int64_t num_inputs, void* packed);
+  void (*quantized_matmul_tile)(int bits, const MatmulTile& tile);
+
+  void (*attention_tile)(const AttentionTile& tile);
+
+  // Operations on one row of `n` floats.
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate);
   void (*glu)(const float* gate, const float* up, float* out, int64_t n, bool gelu);
-  float (*max)(const float* x, int64_t n);  // NaN if any element is
-  // Writes exp(x - shift) and returns its sum.
-  float (*exp_sum)(const float* x, float shift, float* out, int64_t n);
+  // The maximum, or NaN if any element is NaN.
+  float (*row_max_or_nan)(const float* x, int64_t n);
+  // Writes exp(x - shift) to `out`, which may be `x`, and returns the sum.
+  float (*exp_and_sum)(const float* x, float shift, float* out, int64_t n);
 };
 
-// Those that this processor runs, fastest first.
+// The instruction sets that this processor supports, fastest first.
 std::vector<const Isa*> supported_isas();
 
 }  // namespace freetoken

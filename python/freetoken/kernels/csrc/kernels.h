@@ -1,5 +1,7 @@
-// The CPU kernels. kernels/interface.py says what each computes. All are row-invariant: a row's bits do
-// not depend on the other rows, on how many there are, or on the number of threads.
+// The CPU kernels. kernels/interface.py documents each one under the same name.
+//
+// Every kernel is batch-invariant: a row's result is the same, bit for bit, whatever the other rows, the batch size and
+// the number of threads. That holds because no sum is ever split between threads or reordered by a tile's shape.
 #pragma once
 
 #include <optional>
@@ -12,15 +14,15 @@
 
 namespace freetoken {
 
-// What a kernel runs on. One kernel at a time may use it.
+// The resources that a kernel runs on. Only one kernel at a time may use a Context.
 class Context {
  public:
-  Context(const Isa& isa, int threads) : isa(isa), pool(threads) {}
+  Context(const Isa& isa, int num_threads) : isa(isa), pool(num_threads) {}
 
-  // At least `count` floats, aligned to a cache line, valid until the next call.
-  float* scratch(int64_t count) {
-    const size_t lines = ceil_div(count, 16);
-    if (scratch_.size() < lines) scratch_.resize(lines);
+  // A buffer of at least `num_floats` floats, aligned to a cache line. It is valid until the next call.
+  float* scratch(int64_t num_floats) {
+    const size_t num_lines = ceil_div(num_floats, kFloatsPerLine);
+    if (scratch_.size() < num_lines) scratch_.resize(num_lines);
     return reinterpret_cast<float*>(scratch_.data());
   }
 
@@ -28,91 +30,113 @@ class Context {
   ThreadPool pool;
 
  private:
-  struct alignas(64) Line {
-    float values[16];
+  static constexpr int kFloatsPerLine = 16;
+
+  struct alignas(64) CacheLine {
+    float values[kFloatsPerLine];
   };
-  std::vector<Line> scratch_;
+
+  std::vector<CacheLine> scratch_;
 };
 
-// Contiguous float32 rows.
-struct Rows {
+// A view of a contiguous float32 tensor of shape [num_rows, width].
+struct Tensor2D {
   float* data;
-  int64_t count, width;
+  int64_t num_rows;
+  int64_t width;
 
   float* operator[](int64_t row) const { return data + row * width; }
 };
 
-// A weight matrix in panels (see isa.h).
+// A packed [num_outputs, num_inputs] weight matrix. isa.h describes the layout.
 struct Matrix {
   Dtype dtype;
-  int bits;  // 4 or 8 if it was quantized from `dtype`, or else 0
-  int64_t outputs, inputs, panel_width;
+  int bits;  // 4 or 8 if the weights were quantized from `dtype`, otherwise 0
+  int64_t num_outputs;
+  int64_t num_inputs;
+  int64_t panel_width;
   char* data;
 
-  int64_t depth() const { return round_up(inputs, kDepthBlock); }
-  int64_t panels() const { return ceil_div(outputs, panel_width); }
-  int64_t columns(int64_t panel) const { return std::min(panel_width, outputs - panel * panel_width); }
-  int64_t strip_width() const { return panel_width / 2; }
-  int64_t float_strip_bytes() const { return depth() * strip_width() * size_of(dtype); }
-  int64_t strip_bytes() const {
-    return bits ? depth() / kGroup * group_bytes(bits, strip_width()) : float_strip_bytes();
+  bool is_quantized() const { return bits != 0; }
+  int64_t padded_k() const { return round_up(num_inputs, kBlockK); }
+  int64_t num_panels() const { return ceil_div(num_outputs, panel_width); }
+  int64_t columns_in_panel(int64_t panel) const { return std::min(panel_width, num_outputs - panel * panel_width); }
+  int64_t half_panel_width() const { return panel_width / 2; }
+  int64_t unquantized_half_panel_bytes() const { return padded_k() * half_panel_width() * element_size(dtype); }
+
+  int64_t half_panel_bytes() const {
+    if (is_quantized()) return padded_k() / kGroupSize * group_bytes(bits, half_panel_width());
+    return unquantized_half_panel_bytes();
   }
-  int64_t bytes() const { return 2 * panels() * strip_bytes(); }
-  char* strip(int64_t index) const { return data + (index % 2 * panels() + index / 2) * strip_bytes(); }
+
+  int64_t num_bytes() const { return 2 * num_panels() * half_panel_bytes(); }
+
+  // Half panels are numbered in column order: 2p is the left half of panel p, and 2p + 1 its right half.
+  char* half_panel(int64_t index) const { return data + (index % 2 * num_panels() + index / 2) * half_panel_bytes(); }
 };
 
-// One layer's KV cache: for each page, its keys and then its values (see isa.h).
+// One layer's paged KV cache. isa.h describes the layout.
 struct KvLayer {
   Dtype dtype;
-  int64_t pages, heads, head_dim;
+  int64_t num_pages;
+  int64_t num_kv_heads;
+  int64_t head_dim;
   char* data;
 
-  int64_t value_width() const { return round_up(head_dim, kValuePad); }
-  int64_t page_elements() const { return heads * kPage * (head_dim + value_width()); }
-  int64_t bytes() const { return pages * page_elements() * size_of(dtype); }
-  int64_t keys_at(int64_t head) const { return head * kPage * head_dim; }
-  int64_t values_at(int64_t head) const { return keys_at(heads) + head * kPage * value_width(); }
+  int64_t padded_head_dim() const { return round_up(head_dim, kValueAlign); }
+  int64_t page_elements() const { return num_kv_heads * kPageSize * (head_dim + padded_head_dim()); }
+  int64_t num_bytes() const { return num_pages * page_elements() * element_size(dtype); }
+
+  // Where a head's keys and values start within a page, in elements.
+  int64_t key_offset(int64_t head) const { return head * kPageSize * head_dim; }
+  int64_t value_offset(int64_t head) const { return key_offset(num_kv_heads) + head * kPageSize * padded_head_dim(); }
 };
 
-// Where each row of a batch stands.
-struct Placement {
-  const int32_t *positions, *sequences, *page_table;
-  int64_t max_sequences, max_pages;
+// The part of interface.py's ForwardBatch that locates each row in the KV cache.
+struct AttentionMetadata {
+  const int32_t* positions;   // [num_rows]
+  const int32_t* sequences;   // [num_rows], each an index into the page table
+  const int32_t* page_table;  // [max_sequences, max_pages]
+  int64_t max_sequences;
+  int64_t max_pages;
 
-  const int32_t* pages(int64_t row) const { return page_table + sequences[row] * max_pages; }
+  const int32_t* pages_of_row(int64_t row) const { return page_table + sequences[row] * max_pages; }
 };
 
 // pack.cpp
-void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix);
-void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out);
+void pack(Context& context, std::span<const void* const> weight_rows, const Matrix& matrix);
+void embed(Context& context, const int32_t* tokens, const Matrix& table, Tensor2D out);
 
 // matmul.cpp
-void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate, int64_t first_panel = 0);
-void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out);
+void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t first_panel = 0);
+void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out);
 
 // pointwise.cpp
-void affine(Context& context, Rows x, float factor, const float* bias);
-void rms_norm(Context& context, Rows x, const float* weight, float eps, Rows out, bool accumulate);
-void norm_heads(Context& context, Rows qkv, Rows weights, float eps);
-void glu(Context& context, Rows gate_up, Rows out, bool gelu);
+void affine(Context& context, Tensor2D x, float scale, const float* bias);
+void rms_norm(Context& context, Tensor2D x, const float* weight, float eps, Tensor2D out, bool accumulate);
+void qk_norm(Context& context, Tensor2D qkv, Tensor2D weights, float eps);
+void glu(Context& context, Tensor2D gate_up, Tensor2D out, bool gelu);
 
 // experts.cpp
-constexpr int64_t kExpertAlign = 128;
-void route(Context& context, Rows logits, bool normalize, int32_t* chosen, Rows shares);
-void matmul_experts(Context& context, Rows x, const Matrix& matrix, const int32_t* chosen, Rows out);
-void mix_experts(Context& context, Rows x, Rows shares, Rows out);
+constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
+void topk_softmax(Context& context, Tensor2D router_logits, bool renormalize, int32_t* topk_ids, Tensor2D topk_weights);
+void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_t* topk_ids, Tensor2D out);
+void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out);
 
 // attention.cpp
-void rope_store(Context& context, Rows qkv, Rows rotations, const Placement& placement, const KvLayer& cache);
-void attention(Context& context, Rows qkv, const Placement& placement, const KvLayer& cache, float scale, Rows out,
-               int window);
+void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
+                    const KvLayer& cache);
+void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
+               Tensor2D out, int window);
 
 // sampling.cpp
-using Logits = std::span<const float>;
+using Logits = std::span<const float>;  // one row, [vocab_size]
 void log_softmax(Context& context, Logits logits, float* out);
 std::vector<int64_t> top_tokens(Logits logits, int64_t count);
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out);
-void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out);
-std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most);
+void tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out);
+// One row of the interface's `sample`, after temperature and truncation. Returns the token and its top-2 margin.
+std::pair<int64_t, double> sample_row(Context& context, Logits logits, std::optional<uint64_t> noise_key,
+                                      double max_margin);
 
 }  // namespace freetoken

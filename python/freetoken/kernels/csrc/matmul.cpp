@@ -1,4 +1,5 @@
-// Sharing a matmul's tiles between threads.
+// The outer loops of the matmul: cutting it into tiles, and distributing those over threads.
+// The microkernels are in simd/matmul_tile.h and simd/integer_tile.h.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -8,11 +9,12 @@
 namespace freetoken {
 namespace {
 
-// Tiles that take turns on a panel before the next: few enough that their rows stay in the L2 cache.
-constexpr int64_t kBlockTiles = 8;
+// Up to this many row tiles use a panel before the next panel is read. It is few enough that their packed activations
+// stay in the L2 cache.
+constexpr int64_t kTilesPerRowBlock = 8;
 
-// Twin tiles prefetch past the outer caches. They gain on AMD's cores, and have been measured on no others.
-bool likes_twins() {
+// Dual tiles use non-temporal prefetches. They are faster on AMD's cores, and have not been measured on others.
+bool cpu_prefers_dual_tiles() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd");
 #else
@@ -20,96 +22,129 @@ bool likes_twins() {
 #endif
 }
 
-void stage(const Isa& isa, const Matrix& matrix, const float* x, int rows, float* staged) {
-  matrix.bits ? isa.stage_integers(matrix.bits, x, rows, matrix.inputs, staged)
-              : isa.stage(matrix.dtype, x, rows, matrix.inputs, staged);
+void pack_activations(const Isa& isa, const Matrix& matrix, const float* x, int num_rows, float* packed) {
+  if (matrix.is_quantized()) {
+    isa.quantize_activations(matrix.bits, x, num_rows, matrix.num_inputs, packed);
+  } else {
+    isa.pack_activations(matrix.dtype, x, num_rows, matrix.num_inputs, packed);
+  }
 }
 
-// One tile: a panel's outputs, from `column` of `out`. It is tile `turn` of the `turns` that will use the panel.
-MatmulTile tile_of(const Matrix& matrix, int64_t panel, const float* staged, Rows out, int64_t column, bool accumulate,
-                   int64_t turn = 0, int64_t turns = 1) {
-  // Tiles share out the prefetching of the next panel, so that memory stays busy while they work from the cache.
-  // A lone tile looks only a little way ahead, and less if it has little to do.
-  const bool alone = turns == 1;
-  const int64_t share = matrix.strip_bytes() / turns;
-  const int64_t near = 512 * std::min<int64_t>(out.count + (matrix.bits > 0), 4);
-  const int64_t ahead = alone ? near : matrix.strip_bytes() + turn * share;
+// The tile that multiplies `packed_x` by `panel`, and writes to all rows of `out` from `first_column` on.
+// `tiles_on_panel` tiles use this panel one after another, and this is number `tile_index` of them.
+MatmulTile make_tile(const Matrix& matrix, int64_t panel, const float* packed_x, Tensor2D out, int64_t first_column,
+                     bool accumulate, int64_t tile_index = 0, int64_t tiles_on_panel = 1) {
+  const int64_t prefetch_bytes = matrix.half_panel_bytes() / tiles_on_panel;
+  int64_t prefetch_distance;
+  if (tiles_on_panel == 1) {
+    // A single tile streams the panel from memory. It prefetches a short way ahead, and less with less work per byte.
+    prefetch_distance = 512 * std::min<int64_t>(out.num_rows + (matrix.is_quantized() ? 1 : 0), 4);
+  } else {
+    // Each tile prefetches its part of the next panel, so that memory stays busy while they work from the cache.
+    prefetch_distance = matrix.half_panel_bytes() + tile_index * prefetch_bytes;
+  }
+  const char* left_half = matrix.half_panel(2 * panel);
   return {
       .dtype = matrix.dtype,
-      .rows = static_cast<int>(out.count),
-      .columns = static_cast<int>(std::min(matrix.panel_width, out.width - column)),
-      .depth = matrix.depth(),
-      .staged = staged,
-      .strip = matrix.strip(2 * panel),
-      .apart = matrix.bytes() / 2,
-      .out = out.data + column,
+      .num_rows = static_cast<int>(out.num_rows),
+      .num_columns = static_cast<int>(std::min(matrix.panel_width, out.width - first_column)),
+      .padded_k = matrix.padded_k(),
+      .packed_x = packed_x,
+      .left_half = left_half,
+      .right_half_offset = matrix.num_bytes() / 2,
+      .out = out.data + first_column,
       .out_stride = out.width,
       .accumulate = accumulate,
-      .upcoming = matrix.strip(2 * panel) + ahead,
-      .upcoming_bytes = share,
+      .prefetch_start = left_half + prefetch_distance,
+      .prefetch_bytes = prefetch_bytes,
   };
 }
 
-void multiply(const Isa& isa, const Matrix& matrix, const MatmulTile& tile) {
-  matrix.bits ? isa.multiply_integers(matrix.bits, tile) : isa.multiply(tile);
+void run_tile(const Isa& isa, const Matrix& matrix, const MatmulTile& tile) {
+  if (matrix.is_quantized()) {
+    isa.quantized_matmul_tile(matrix.bits, tile);
+  } else {
+    isa.matmul_tile(tile);
+  }
 }
 
 }  // namespace
 
-// As many outputs as `out` is wide, from those of `first_panel` on.
-void matmul(Context& context, Rows x, const Matrix& matrix, Rows out, bool accumulate, int64_t first_panel) {
+// Computes `out.width` outputs, starting at the first column of `first_panel`.
+void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t first_panel) {
   const Isa& isa = context.isa;
-  const int64_t depth = matrix.depth(), panels = ceil_div(out.width, matrix.panel_width);
-  const int64_t tiles = ceil_div(x.count, isa.tile_rows), blocks = ceil_div(tiles, kBlockTiles);
-  // Even shares, because a last tile of one row would take half as long as a full one.
-  const auto first_row = [&](int64_t tile) { return tile * x.count / tiles; };
-  const auto rows_in = [&](int64_t tile) { return static_cast<int>(first_row(tile + 1) - first_row(tile)); };
+  const int64_t padded_k = matrix.padded_k();
+  const int64_t num_panels = ceil_div(out.width, matrix.panel_width);
+  const int64_t num_row_tiles = ceil_div(x.num_rows, isa.max_tile_rows);
+  const int64_t num_row_blocks = ceil_div(num_row_tiles, kTilesPerRowBlock);
 
-  float* staged = context.scratch(x.count * depth);
-  context.pool.for_each(tiles, 1, [&](int64_t tile, int) {
-    stage(isa, matrix, x[first_row(tile)], rows_in(tile), staged + first_row(tile) * depth);
+  // Rows are divided evenly among the tiles, because a last tile of one row would take half as long as a full one.
+  const auto first_row = [&](int64_t tile) { return tile * x.num_rows / num_row_tiles; };
+  const auto rows_in_tile = [&](int64_t tile) { return static_cast<int>(first_row(tile + 1) - first_row(tile)); };
+
+  float* packed_x = context.scratch(x.num_rows * padded_k);
+  context.pool.parallel_for(num_row_tiles, /*grain_size=*/1, [&](int64_t tile, int) {
+    pack_activations(isa, matrix, x[first_row(tile)], rows_in_tile(tile), packed_x + first_row(tile) * padded_k);
   });
 
-  if (x.count > 0 && x.count <= isa.twin_rows && !matrix.bits && likes_twins()) {
-    const int64_t half = ceil_div(panels, 2);  // twins lie far apart, so that each stream goes on into the next task
-    const auto tile = [&](int64_t panel) {
-      return tile_of(matrix, first_panel + panel, staged, out, panel * matrix.panel_width, accumulate);
+  const bool fits_dual_tile = x.num_rows > 0 && x.num_rows <= isa.max_dual_tile_rows && !matrix.is_quantized();
+  if (fits_dual_tile && cpu_prefers_dual_tiles()) {
+    // Panel p is paired with panel p + num_pairs, so that both streams continue into the next task.
+    const int64_t num_pairs = ceil_div(num_panels, 2);
+    const auto tile_for = [&](int64_t panel) {
+      return make_tile(matrix, first_panel + panel, packed_x, out, panel * matrix.panel_width, accumulate);
     };
-    return context.pool.for_each_in_streams(half, [&](int64_t panel) {
-      panel + half < panels ? isa.multiply_twins(tile(panel), tile(panel + half)) : isa.multiply(tile(panel));
+    context.pool.parallel_for_contiguous(num_pairs, [&](int64_t panel) {
+      if (panel + num_pairs < num_panels) {
+        isa.matmul_dual_tile(tile_for(panel), tile_for(panel + num_pairs));
+      } else {
+        isa.matmul_tile(tile_for(panel));
+      }
     });
+    return;
   }
 
-  // A task is one block of tiles times one panel.
-  context.pool.for_each_in_streams(blocks * panels, [&](int64_t task) {
-    const int64_t block = task / panels, panel = task % panels;
-    const int64_t first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
-    for (int64_t tile = first; tile < end; ++tile) {
-      const Rows rows = {out[first_row(tile)], rows_in(tile), out.width};
-      multiply(isa, matrix,
-               tile_of(matrix, first_panel + panel, staged + first_row(tile) * depth, rows, panel * matrix.panel_width,
-                       accumulate, tile - first, end - first));
+  // A task is one block of row tiles times one panel.
+  context.pool.parallel_for_contiguous(num_row_blocks * num_panels, [&](int64_t task) {
+    const int64_t row_block = task / num_panels;
+    const int64_t panel = task % num_panels;
+    const int64_t tile_begin = row_block * num_row_tiles / num_row_blocks;
+    const int64_t tile_end = (row_block + 1) * num_row_tiles / num_row_blocks;
+    for (int64_t tile = tile_begin; tile < tile_end; ++tile) {
+      const float* tile_x = packed_x + first_row(tile) * padded_k;
+      const Tensor2D tile_out = {out[first_row(tile)], rows_in_tile(tile), out.width};
+      run_tile(isa, matrix,
+               make_tile(matrix, first_panel + panel, tile_x, tile_out, panel * matrix.panel_width, accumulate,
+                         tile - tile_begin, tile_end - tile_begin));
     }
   });
 }
 
-// A column costs as much to read as its panel, so whole panels are computed: the `count` with the highest values.
-void refine(Context& context, Rows x, const Matrix& matrix, int64_t count, Rows out) {
-  float* staged = context.scratch(matrix.depth());
-  std::vector<std::pair<float, int64_t>> panels(matrix.panels());
-  count = std::min(count, matrix.panels());
-  for (int64_t row = 0; row < x.count; ++row) {
-    for (int64_t i = 0; i < matrix.panels(); ++i) {
-      panels[i] = {context.isa.max(out[row] + i * matrix.panel_width, matrix.columns(i)), i};
+// Reading one column costs as much as reading its panel, so this recomputes whole panels: the `count` panels with the
+// highest maxima, which between them hold the `count` highest logits.
+void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out) {
+  float* packed_x = context.scratch(matrix.padded_k());
+  std::vector<std::pair<float, int64_t>> ranked(matrix.num_panels());  // (highest logit in the panel, panel)
+  const int64_t num_refined = std::min(count, matrix.num_panels());
+
+  for (int64_t row = 0; row < x.num_rows; ++row) {
+    bool has_nan = false;
+    for (int64_t panel = 0; panel < matrix.num_panels(); ++panel) {
+      const float* logits = out[row] + panel * matrix.panel_width;
+      const float panel_max = context.isa.row_max_or_nan(logits, matrix.columns_in_panel(panel));
+      has_nan |= std::isnan(panel_max);
+      ranked[panel] = {panel_max, panel};
     }
     // Recomputing could overwrite a NaN that the sampler must see, and NaN has no place in a sort.
-    if (std::ranges::any_of(panels, [](const auto& panel) { return std::isnan(panel.first); })) continue;
-    std::partial_sort(panels.begin(), panels.begin() + count, panels.end(), std::greater());
-    stage(context.isa, matrix, x[row], 1, staged);
-    context.pool.for_each(count, 1, [&](int64_t i, int) {
-      const Rows one = {out[row], 1, out.width};
-      const int64_t panel = panels[i].second;
-      multiply(context.isa, matrix, tile_of(matrix, panel, staged, one, panel * matrix.panel_width, false));
+    if (has_nan) continue;
+    std::partial_sort(ranked.begin(), ranked.begin() + num_refined, ranked.end(), std::greater());
+
+    pack_activations(context.isa, matrix, x[row], 1, packed_x);
+    const Tensor2D out_row = {out[row], 1, out.width};
+    context.pool.parallel_for(num_refined, /*grain_size=*/1, [&](int64_t rank, int) {
+      const int64_t panel = ranked[rank].second;
+      run_tile(context.isa, matrix,
+               make_tile(matrix, panel, packed_x, out_row, panel * matrix.panel_width, /*accumulate=*/false));
     });
   }
 }

@@ -1,4 +1,4 @@
-// Packed weights: making them, and reading rows back.
+// Packing weights into the layout of isa.h, and reading rows back out of it for embeddings.
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -8,59 +8,90 @@
 namespace freetoken {
 namespace {
 
-// `columns` points at the weights of each output in the strip. What they leave unwritten is padding, and must be zeros.
+// Transposes up to `width` weight rows into the columns of one half panel. The padding is not written, so the caller
+// must have zeroed it.
 template <class T>
-void fill_strip(std::span<const void* const> columns, int64_t inputs, int64_t width, T* strip) {
-  constexpr int kRun = std::is_same_v<T, BFloat16> ? 2 : 1;  // inputs that stay neighbours
-  const int64_t whole = inputs / kDepthBlock * kDepthBlock;
-  for (int64_t first = 0; first < whole; first += kDepthBlock) {
-    for (int64_t column = 0; column < std::ssize(columns); ++column) {
-      const T* from = static_cast<const T*>(columns[column]) + first;
-      T* to = strip + strip_index<T>(width, first, column);
-      for (int k = 0; k < kDepthBlock; k += kRun) std::memcpy(to + k * width, from + k, kRun * sizeof(T));
+void fill_half_panel(std::span<const void* const> weight_rows, int64_t num_inputs, int64_t width, T* half_panel) {
+  constexpr int kAdjacentInputs = std::is_same_v<T, BFloat16> ? 2 : 1;  // see `half_panel_index`
+  const int64_t full_blocks_end = num_inputs / kBlockK * kBlockK;
+  for (int64_t k_start = 0; k_start < full_blocks_end; k_start += kBlockK) {
+    for (int64_t column = 0; column < std::ssize(weight_rows); ++column) {
+      const T* src = static_cast<const T*>(weight_rows[column]) + k_start;
+      T* dst = half_panel + half_panel_index<T>(width, k_start, column);
+      for (int k = 0; k < kBlockK; k += kAdjacentInputs) {
+        std::memcpy(dst + k * width, src + k, kAdjacentInputs * sizeof(T));
+      }
     }
   }
-  for (int64_t column = 0; column < std::ssize(columns); ++column) {
-    const T* from = static_cast<const T*>(columns[column]);
-    for (int64_t k = whole; k < inputs; ++k) strip[strip_index<T>(width, k, column)] = from[k];
+  for (int64_t column = 0; column < std::ssize(weight_rows); ++column) {
+    const T* src = static_cast<const T*>(weight_rows[column]);
+    for (int64_t k = full_blocks_end; k < num_inputs; ++k) {
+      half_panel[half_panel_index<T>(width, k, column)] = src[k];
+    }
   }
 }
 
-float dequantize(const Matrix& matrix, const char* strip, int64_t k, int64_t column) {
-  const int64_t width = matrix.strip_width(), size = group_bytes(matrix.bits, width);
-  const char* group = strip + k / kGroup * size;
-  const int64_t quad = k % kGroup / 4, stored = kGroup / 4 * matrix.bits / 8;
-  const int level = uint8_t(group[(quad % stored * width + column) * 4 + k % 4]) >> (quad / stored * 4);
-  const float scale = widen(reinterpret_cast<const BFloat16*>(group + size)[column - width]);
-  return scale * (level % (1 << matrix.bits) - (1 << (matrix.bits - 1)));
+float dequantize(const Matrix& matrix, const char* half_panel, int64_t k, int64_t column) {
+  const int64_t width = matrix.half_panel_width();
+  const int64_t bytes_per_group = group_bytes(matrix.bits, width);
+  const char* group = half_panel + k / kGroupSize * bytes_per_group;
+
+  // At 4 bits, the second half of a group's quads is in the high nibbles of the first half.
+  const int64_t quad = k % kGroupSize / 4;
+  const int64_t num_stored_quads = kGroupSize / 4 * matrix.bits / 8;
+  const uint8_t byte = group[(quad % num_stored_quads * width + column) * 4 + k % 4];
+  const int code = (byte >> (quad / num_stored_quads * 4)) % (1 << matrix.bits);
+  const int zero_point = 1 << (matrix.bits - 1);
+
+  const BFloat16* scales = reinterpret_cast<const BFloat16*>(group + bytes_per_group) - width;
+  return to_float(scales[column]) * (code - zero_point);
 }
 
 }  // namespace
 
-// `outputs` points at the weights of each output. `matrix.data` must start out as zeros.
-void pack(Context& context, std::span<const void* const> outputs, const Matrix& matrix) {
-  const int64_t width = matrix.strip_width(), size = matrix.float_strip_bytes();
-  char* scratch = reinterpret_cast<char*>(context.scratch(context.pool.size() * size / sizeof(float)));
-  context.pool.for_each(ceil_div(matrix.outputs, width), 16, [&](int64_t index, int thread) {
-    const auto columns = outputs.subspan(index * width, std::min(width, matrix.outputs - index * width));
-    char* strip = matrix.bits ? scratch + thread * size : matrix.strip(index);
-    if (matrix.bits && std::ssize(columns) * matrix.inputs < width * matrix.depth()) std::memset(strip, 0, size);
-    dispatch(matrix.dtype, [&]<class T>() { fill_strip(columns, matrix.inputs, width, reinterpret_cast<T*>(strip)); });
-    if (matrix.bits) context.isa.quantize(matrix.dtype, strip, matrix.depth(), matrix.bits, matrix.strip(index));
+// `weight_rows` has one pointer per output, to its `num_inputs` weights. `matrix.data` must be zeroed.
+void pack(Context& context, std::span<const void* const> weight_rows, const Matrix& matrix) {
+  const int64_t width = matrix.half_panel_width();
+  const int64_t num_half_panels = ceil_div(matrix.num_outputs, width);
+
+  // To be quantized, a half panel is first packed as floats into its thread's part of the scratch buffer.
+  const int64_t scratch_bytes = matrix.unquantized_half_panel_bytes();
+  char* scratch = reinterpret_cast<char*>(context.scratch(context.pool.num_threads() * scratch_bytes / sizeof(float)));
+
+  context.pool.parallel_for(num_half_panels, /*grain_size=*/16, [&](int64_t index, int thread) {
+    const int64_t num_columns = std::min(width, matrix.num_outputs - index * width);
+    const auto rows = weight_rows.subspan(index * width, num_columns);
+    char* unquantized = matrix.is_quantized() ? scratch + thread * scratch_bytes : matrix.half_panel(index);
+
+    const bool has_padding = num_columns * matrix.num_inputs < width * matrix.padded_k();
+    if (matrix.is_quantized() && has_padding) std::memset(unquantized, 0, scratch_bytes);
+    dispatch_dtype(matrix.dtype, [&]<class T>() {
+      fill_half_panel(rows, matrix.num_inputs, width, reinterpret_cast<T*>(unquantized));
+    });
+    if (matrix.is_quantized()) {
+      context.isa.quantize_half_panel(matrix.dtype, unquantized, matrix.padded_k(), matrix.bits,
+                                      matrix.half_panel(index));
+    }
   });
 }
 
-void embed(Context& context, const int32_t* tokens, const Matrix& table, Rows out) {
-  if (std::any_of(tokens, tokens + out.count, [&](int32_t token) { return token < 0 || token >= table.outputs; })) {
+// The table is a packed matrix, so that a tied LM head can share it.
+void embed(Context& context, const int32_t* tokens, const Matrix& table, Tensor2D out) {
+  const auto out_of_vocabulary = [&](int32_t token) { return token < 0 || token >= table.num_outputs; };
+  if (std::any_of(tokens, tokens + out.num_rows, out_of_vocabulary)) {
     throw std::out_of_range("a token id is outside the vocabulary");
   }
-  dispatch(table.dtype, [&]<class T>() {
-    context.pool.for_each(out.count, 1, [&](int64_t row, int) {
-      const int64_t width = table.strip_width(), column = tokens[row] % width;
-      const char* strip = table.strip(tokens[row] / width);
-      for (int64_t k = 0; k < table.inputs; ++k) {
-        out[row][k] = table.bits ? dequantize(table, strip, k, column)
-                                 : widen(reinterpret_cast<const T*>(strip)[strip_index<T>(width, k, column)]);
+  dispatch_dtype(table.dtype, [&]<class T>() {
+    context.pool.parallel_for(out.num_rows, /*grain_size=*/1, [&](int64_t row, int) {
+      const int64_t width = table.half_panel_width();
+      const int64_t column = tokens[row] % width;
+      const char* half_panel = table.half_panel(tokens[row] / width);
+      for (int64_t k = 0; k < table.num_inputs; ++k) {
+        if (table.is_quantized()) {
+          out[row][k] = dequantize(table, half_panel, k, column);
+        } else {
+          out[row][k] = to_float(reinterpret_cast<const T*>(half_panel)[half_panel_index<T>(width, k, column)]);
+        }
       }
     });
   });

@@ -1,4 +1,5 @@
-// Reductions over the vocabulary, one row at a time. None of them sorts the row.
+// The sampling kernels. Each works on one row of logits, on the calling thread, and none sorts the whole vocabulary.
+// They detect an invalid row (see interface.py) from the row max, which they need anyway.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -10,134 +11,203 @@
 namespace freetoken {
 namespace {
 
-constexpr float kNever = -INFINITY;
+constexpr float kMasked = -INFINITY;
 
-// The highest logit such that the tokens at or above it weigh `target` or more together, looking no lower
-// than `floor`. A histogram finds the narrow band where that happens, and only the band is sorted.
-template <class Weight>
-float cutoff(Logits logits, float top, float floor, double target, Weight weight) {
-  constexpr int kBands = 2048;
-  const auto band_of = [&](float logit) {
-    const float band = (top - logit) * 32;
-    return band < kBands ? static_cast<int>(band) : kBands - 1;
+// The highest logit t such that the tokens with logit >= t have a total weight of at least `target_weight`. Tokens
+// below `min_logit` are ignored. With a weight of 1 this is the threshold of top-k, and with probabilities of top-p.
+// A histogram finds the narrow bin that holds t, and only that bin is sorted.
+template <class WeightOf>
+float find_threshold(Logits logits, float row_max, float min_logit, double target_weight, WeightOf weight_of) {
+  constexpr int kNumBins = 2048;
+  constexpr int kBinsPerUnit = 32;
+  // Bin 0 starts at the row max. The last bin also takes everything below it.
+  const auto bin_of = [&](float logit) {
+    const float bin = (row_max - logit) * kBinsPerUnit;
+    return bin < kNumBins ? static_cast<int>(bin) : kNumBins - 1;
   };
-  std::array<double, kBands> bands{};
-  for (size_t i = 0; i < logits.size(); ++i) {
-    if (logits[i] >= floor) bands[band_of(logits[i])] += weight(i);
+  std::array<double, kNumBins> histogram{};
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (logits[token] >= min_logit) histogram[bin_of(logits[token])] += weight_of(token);
   }
-  int band = 0;
-  double above = 0;
-  while (band < kBands && above + bands[band] < target) above += bands[band++];
 
-  std::vector<std::pair<float, double>> members;
-  for (size_t i = 0; i < logits.size(); ++i) {
-    if (band_of(logits[i]) == band && logits[i] >= floor) members.emplace_back(logits[i], weight(i));
+  int threshold_bin = 0;
+  double cumulative_weight = 0;
+  while (threshold_bin < kNumBins && cumulative_weight + histogram[threshold_bin] < target_weight) {
+    cumulative_weight += histogram[threshold_bin];
+    ++threshold_bin;
   }
-  std::sort(members.rbegin(), members.rend());
-  for (const auto& [logit, member_weight] : members) {
-    if ((above += member_weight) >= target) return logit;
+
+  std::vector<std::pair<float, double>> candidates;  // (logit, weight)
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (bin_of(logits[token]) == threshold_bin && logits[token] >= min_logit) {
+      candidates.emplace_back(logits[token], weight_of(token));
+    }
   }
-  return members.empty() ? floor : members.back().first;
+  std::sort(candidates.rbegin(), candidates.rend());
+  for (const auto& [logit, weight] : candidates) {
+    cumulative_weight += weight;
+    if (cumulative_weight >= target_weight) return logit;
+  }
+  // Either the whole row weighs less than the target, or the sorted sum rounded to just below the bin's.
+  return candidates.empty() ? min_logit : candidates.back().first;
 }
 
-// A bijection in which every input bit reaches every output bit, with MurmurHash3's constants.
-uint32_t scramble(uint32_t x) {
-  x = (x ^ x >> 16) * 0x85ebca6b;
-  x = (x ^ x >> 13) * 0xc2b2ae35;
-  return x ^ x >> 16;
+void mask_below(Logits logits, float threshold, float* out) {
+  std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit < threshold ? kMasked : logit; });
 }
+
+// The sum of g_values[i] * probs[i]. It has 16 interleaved partial sums, so that the compiler can vectorize it without
+// changing the order of the additions.
+float expected_g_value(const uint8_t* g_values, const float* probs, int64_t n) {
+  constexpr int kNumSums = 16;
+  const int64_t full_blocks_end = n / kNumSums * kNumSums;
+  float sums[kNumSums] = {};
+  for (int64_t i = 0; i < full_blocks_end; i += kNumSums) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kNumSums; ++lane) {
+      sums[lane] += g_values[i + lane] * probs[i + lane];
+    }
+  }
+  for (int64_t i = full_blocks_end; i < n; ++i) {
+    sums[i - full_blocks_end] += g_values[i] * probs[i];
+  }
+  return std::accumulate(sums, sums + kNumSums, 0.0f);
+}
+
+// The finalizer of MurmurHash3: a bijection in which every input bit affects every output bit.
+uint32_t fmix32(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6b;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35;
+  return x ^ (x >> 16);
+}
+
+// These two must match `gumbel_noise` in reference.py.
+uint32_t random_bits(uint64_t noise_key, uint32_t token) {
+  const uint32_t key_low = noise_key;
+  const uint32_t key_high = noise_key >> 32;
+  return fmix32(fmix32(token ^ key_low) + key_high);
+}
+
+double gumbel_noise(uint32_t bits) {
+  const double uniform = (bits + 0.5) * 0x1p-32;
+  return -std::log(-std::log1p(-uniform));
+}
+
+// An upper bound on `gumbel_noise(bits)`, for bits with this many leading zeros.
+constexpr double max_gumbel_noise(int leading_zeros) { return (leading_zeros + 1) * std::numbers::ln2; }
 
 }  // namespace
 
+// An invalid row needs no branch here: some `logit - row_max` is NaN, and so is the row sum.
 void log_softmax(Context& context, Logits logits, float* out) {
-  const float top = context.isa.max(logits.data(), logits.size());
-  const float log_total = std::log(context.isa.exp_sum(logits.data(), top, out, logits.size()));
-  std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit - top - log_total; });
+  const float row_max = context.isa.row_max_or_nan(logits.data(), logits.size());
+  const float row_sum = context.isa.exp_and_sum(logits.data(), row_max, out, logits.size());
+  const float log_row_sum = std::log(row_sum);
+  std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit - row_max - log_row_sum; });
 }
 
+// An insertion sort into a short list. Nearly every token is dismissed by one comparison with the list's last entry.
 std::vector<int64_t> top_tokens(Logits logits, int64_t count) {
-  std::vector<int64_t> best;
-  const auto higher = [&](int64_t a, int64_t b) { return !(logits[a] <= logits[b]) && !std::isnan(logits[b]); };
-  for (int64_t token = 0; token < std::ssize(logits) && count > 0; ++token) {
-    if (std::ssize(best) == count) {
-      if (!higher(token, best.back())) continue;
-      best.pop_back();
+  // Like `>`, except that NaN ranks above every number.
+  const auto ranks_higher = [&](int64_t a, int64_t b) { return !(logits[a] <= logits[b]) && !std::isnan(logits[b]); };
+  std::vector<int64_t> top;
+  if (count <= 0) return top;
+  for (int64_t token = 0; token < std::ssize(logits); ++token) {
+    if (std::ssize(top) == count) {
+      if (!ranks_higher(token, top.back())) continue;
+      top.pop_back();
     }
-    best.insert(std::upper_bound(best.begin(), best.end(), token, higher), token);
+    top.insert(std::upper_bound(top.begin(), top.end(), token, ranks_higher), token);
   }
-  return best;
+  return top;
 }
 
+// Each filter can only raise the threshold below which logits are masked.
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out) {
-  const float top = context.isa.max(logits.data(), logits.size());
-  if (!std::isfinite(top)) {
+  const float row_max = context.isa.row_max_or_nan(logits.data(), logits.size());
+  if (!std::isfinite(row_max)) {
     std::copy(logits.begin(), logits.end(), out);
     return;
   }
-  float floor = kNever;
-  const auto keep_from_floor = [&] {
-    std::transform(logits.begin(), logits.end(), out, [=](float logit) { return logit < floor ? kNever : logit; });
-  };
-  if (top_k > 0) floor = cutoff(logits, top, floor, top_k, [](size_t) { return 1.0; });
-  if (top_p < 1) {
-    keep_from_floor();
-    const double total = context.isa.exp_sum(out, top, out, logits.size());
-    floor = cutoff(logits, top, floor, top_p * total, [&](size_t i) { return double{out[i]}; });
+
+  float threshold = kMasked;
+  if (top_k > 0) {
+    threshold = find_threshold(logits, row_max, threshold, top_k, [](size_t) { return 1.0; });
   }
-  if (min_p > 0) floor = std::max(floor, top + static_cast<float>(std::log(min_p)));
-  keep_from_floor();
+  if (top_p < 1) {
+    // Until the end, `out` holds the unnormalized probabilities of the tokens that top-k has kept.
+    mask_below(logits, threshold, out);
+    const double row_sum = context.isa.exp_and_sum(out, row_max, out, logits.size());
+    const auto weight_of = [&](size_t token) { return double{out[token]}; };
+    threshold = find_threshold(logits, row_max, threshold, top_p * row_sum, weight_of);
+  }
+  if (min_p > 0) {
+    threshold = std::max(threshold, row_max + static_cast<float>(std::log(min_p)));
+  }
+  mask_below(logits, threshold, out);
 }
 
-void tournament(Context& context, Logits logits, const uint8_t* bits, int64_t rounds, float* out) {
-  constexpr int kSums = 16;  // interleaved, in an order that the compiler can vectorise but not change
-  const int64_t n = logits.size(), whole = n / kSums * kSums;
-  const float top = context.isa.max(logits.data(), n);
-  if (!std::isfinite(top)) {
-    std::fill_n(out, n, NAN);
+// `g_values` is [num_rounds, vocab_size]. Each round multiplies a token's probability by 1 + g - E[g].
+void tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out) {
+  const int64_t vocab_size = logits.size();
+  const float row_max = context.isa.row_max_or_nan(logits.data(), vocab_size);
+  if (!std::isfinite(row_max)) {
+    std::fill_n(out, vocab_size, NAN);
     return;
   }
-  const float total = context.isa.exp_sum(logits.data(), top, out, n);
-  // Chances that are negligible go to zero at once: subnormal floats are slow on many processors.
-  const auto scaled = [](float chance, float factor) { return chance > 1e-30f ? chance * factor : 0.0f; };
-  for (int64_t i = 0; i < n; ++i) out[i] = scaled(out[i], 1 / total);
-  for (const uint8_t* score = bits; score < bits + rounds * n; score += n) {
-    float sums[kSums] = {};
-    for (int64_t i = 0; i < whole; i += kSums) {
-      _Pragma("GCC unroll 1") for (int lane = 0; lane < kSums; ++lane) sums[lane] += score[i + lane] * out[i + lane];
-    }
-    for (int64_t i = whole; i < n; ++i) sums[i - whole] += score[i] * out[i];
-    const float winning = std::accumulate(sums, sums + kSums, 0.0f);
-    for (int64_t i = 0; i < n; ++i) out[i] *= 1 + score[i] - winning;
+
+  float* probs = out;
+  const float inverse_sum = 1 / context.isa.exp_and_sum(logits.data(), row_max, probs, vocab_size);
+  for (int64_t token = 0; token < vocab_size; ++token) {
+    // Negligible probabilities are flushed to zero, because subnormal floats are slow on many processors.
+    probs[token] = probs[token] > 1e-30f ? probs[token] * inverse_sum : 0.0f;
   }
-  std::transform(out, out + n, out, [](float chance) { return chance > 0 ? std::log(chance) : kNever; });
+  for (int64_t round = 0; round < num_rounds; ++round) {
+    const uint8_t* g = g_values + round * vocab_size;
+    const float expected_g = expected_g_value(g, probs, vocab_size);
+    for (int64_t token = 0; token < vocab_size; ++token) {
+      probs[token] *= 1 + g[token] - expected_g;
+    }
+  }
+  std::transform(probs, probs + vocab_size, out, [](float prob) { return prob > 0 ? std::log(prob) : kMasked; });
 }
 
-// The noise is defined by `gumbel_noise` in reference.py.
-std::pair<int64_t, double> lead(Context& context, Logits logits, std::optional<uint64_t> key, double most) {
-  const uint32_t low = key.value_or(0), high = key.value_or(0) >> 32;
-  const auto bits_of = [=](uint32_t token) { return scramble(scramble(token ^ low) + high); };
-  const auto score_of = [&](int64_t token) {
-    return logits[token] - (key ? std::log(-std::log1p(-(bits_of(token) + 0.5) * 0x1p-32)) : 0);
+// The Gumbel-max trick: the argmax of logit + noise is a sample from the softmax. Without a key there is no noise.
+std::pair<int64_t, double> sample_row(Context& context, Logits logits, std::optional<uint64_t> noise_key,
+                                      double max_margin) {
+  const float row_max = context.isa.row_max_or_nan(logits.data(), logits.size());
+  if (!std::isfinite(row_max)) return {-1, 0};
+  const int64_t argmax = std::find(logits.begin(), logits.end(), row_max) - logits.begin();
+  const bool has_noise = noise_key.has_value();
+  if (!has_noise && max_margin == 0) return {argmax, 0};
+
+  const uint64_t key = noise_key.value_or(0);
+  const auto score_of = [&](int64_t token) -> double {
+    return has_noise ? logits[token] + gumbel_noise(random_bits(key, token)) : logits[token];
   };
-  const float top = context.isa.max(logits.data(), logits.size());
-  if (!std::isfinite(top)) return {-1, 0};
-  const int64_t likeliest = std::find(logits.begin(), logits.end(), top) - logits.begin();
-  if (!key && most == 0) return {likeliest, 0};
-  int64_t winner = likeliest;
-  double best = score_of(winner), second = best - most;
-  // Noise is below ln 2 times one more than the leading zeros of its bits, so few tokens need logarithms.
-  const auto could_place = [&](float logit, int zeros) { return logit + (zeros + 1) * std::numbers::ln2 >= second; };
+
+  // `second_score` never falls below `best_score - max_margin`, which caps the margin and prunes more tokens.
+  int64_t best_token = argmax;
+  double best_score = score_of(argmax);
+  double second_score = best_score - max_margin;
+  const double max_noise = has_noise ? max_gumbel_noise(32) : 0;
   for (int64_t token = 0; token < std::ssize(logits); ++token) {
-    if (!could_place(logits[token], key ? 32 : -1) || token == likeliest) continue;
-    if (key && !could_place(logits[token], std::countl_zero(bits_of(token)))) continue;
+    // Two cheap upper bounds on the score dismiss nearly every token before any logarithm is taken.
+    if (logits[token] + max_noise < second_score || token == argmax) continue;
+    if (has_noise) {
+      const int leading_zeros = std::countl_zero(random_bits(key, token));
+      if (logits[token] + max_gumbel_noise(leading_zeros) < second_score) continue;
+    }
     const double score = score_of(token);
-    if (score > best) {
-      second = std::max(best, score - most), best = score, winner = token;
+    if (score > best_score) {
+      second_score = std::max(best_score, score - max_margin);
+      best_score = score;
+      best_token = token;
     } else {
-      second = std::max(second, score);
+      second_score = std::max(second_score, score);
     }
   }
-  return {winner, best - second};
+  return {best_token, best_score - second_score};
 }
 
 }  // namespace freetoken

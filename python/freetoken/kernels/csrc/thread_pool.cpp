@@ -7,10 +7,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough to bridge the Python between two steps: waking from sleep costs more than a small kernel.
+// How long an idle worker spins before it sleeps. Waking up costs more than a small kernel, so this is long enough to
+// cover the Python code that runs between two steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Spins for about a microsecond, then offers the core to whoever else wants it.
+// Polls `condition` for about a microsecond. If it stays false, yields the core and returns false.
 template <class Condition>
 bool spin_briefly(Condition condition) {
   for (int i = 0; i < 64; ++i) {
@@ -27,15 +28,19 @@ bool spin_briefly(Condition condition) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : stretches_(threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+ThreadPool::ThreadPool(int num_threads) : ranges_(num_threads) {
+  for (int thread = 1; thread < num_threads; ++thread) {
+    workers_.emplace_back([this, thread] { worker_loop(thread); });
+  }
 }
 
 ThreadPool::~ThreadPool() {
   stopping_ = true;
   ++epoch_;
   epoch_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  for (std::thread& worker : workers_) {
+    worker.join();
+  }
 }
 
 void ThreadPool::run(const Job& job) {
@@ -43,22 +48,24 @@ void ThreadPool::run(const Job& job) {
   ++epoch_;
   epoch_.notify_all();
   job.call(job.closure, 0);
-  // A worker counts itself in before it reads `job_`, so it either sees null or is waited for.
+  // A worker increments `num_active_workers_` before it reads `job_`, so it either reads null or is waited for here.
   job_ = nullptr;
-  while (!spin_briefly([&] { return inside_ == 0; })) {
+  while (!spin_briefly([&] { return num_active_workers_ == 0; })) {
   }
 }
 
-void ThreadPool::serve(int thread) {
-  for (uint32_t seen = 0; !stopping_;) {
+void ThreadPool::worker_loop(int thread) {
+  uint32_t last_epoch = 0;
+  while (!stopping_) {
     const auto deadline = Clock::now() + kSpinTime;
-    while (!spin_briefly([&] { return epoch_ != seen; })) {
-      if (Clock::now() > deadline) epoch_.wait(seen);
+    while (!spin_briefly([&] { return epoch_ != last_epoch; })) {
+      if (Clock::now() > deadline) epoch_.wait(last_epoch);
     }
-    seen = epoch_;
-    ++inside_;
-    if (const Job* job = job_) job->call(job->closure, thread);
-    --inside_;
+    last_epoch = epoch_;
+    ++num_active_workers_;
+    const Job* job = job_;
+    if (job != nullptr) job->call(job->closure, thread);
+    --num_active_workers_;
   }
 }
 

@@ -1,5 +1,5 @@
-// Threads that share out numbered tasks. The server's other processes use the same cores, so no work is
-// assigned in advance, and a job never waits for a worker that has not turned up.
+// A thread pool for parallel loops. The server's other processes compete for the same cores, so any worker may be
+// descheduled at any time. Tasks are therefore claimed dynamically, and a job never waits for a worker to start.
 #pragma once
 
 #include <algorithm>
@@ -12,70 +12,101 @@ namespace freetoken {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // The calling thread counts as thread 0, so this starts `num_threads - 1` workers.
+  explicit ThreadPool(int num_threads);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(workers_.size()) + 1; }
+  int num_threads() const { return static_cast<int>(workers_.size()) + 1; }
 
-  // Runs `work(thread)` here, as thread 0, and on every worker that comes before that call returns.
-  // `work` must take its tasks from a counter, and must not throw.
-  template <class Work>
-  void share(const Work& work) {
-    run({[](const void* closure, int thread) { (*static_cast<const Work*>(closure))(thread); }, &work});
-  }
-
-  // Calls `body(i, thread)` for each i below `count`, `grain` at a time.
+  // Calls `body(i, thread)` for each i in [0, count). Threads claim `grain_size` indices at a time.
+  // `body` must not throw.
   template <class Body>
-  void for_each(int64_t count, int64_t grain, const Body& body) {
+  void parallel_for(int64_t count, int64_t grain_size, const Body& body) {
     std::atomic<int64_t> next = 0;
     const auto work = [&](int thread) {
-      for (int64_t first; (first = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
-        for (int64_t i = first; i < first + grain && i < count; ++i) body(i, thread);
+      while (true) {
+        const int64_t begin = next.fetch_add(grain_size, std::memory_order_relaxed);
+        if (begin >= count) break;
+        for (int64_t i = begin; i < begin + grain_size && i < count; ++i) {
+          body(i, thread);
+        }
       }
     };
-    count <= grain ? work(0) : share(work);
+    if (count <= grain_size) {
+      work(0);
+    } else {
+      run_on_available_threads(work);
+    }
   }
 
-  // Calls `body(i)` for each i below `count`. Each thread goes up a stretch of its own, because hardware
-  // prefetchers need long streams to reach full speed, and then helps the others from the far end of theirs.
+  // Calls `body(i)` for each i in [0, count), for loops that stream through memory. Each thread first walks up its own
+  // contiguous range, because hardware prefetchers need long streams to reach full speed. It then steals single tasks
+  // from the far end of the other threads' ranges. `body` must not throw.
   template <class Body>
-  void for_each_in_streams(int64_t count, const Body& body) {
-    const auto bound = [&](int thread) { return thread * count / size(); };
-    for (int thread = 0; thread < size(); ++thread) stretches_[thread].reset(bound(thread), bound(thread + 1));
-    share([&](int thread) {
-      // Each claim stalls the stream, so the early ones are large.
-      Stretch& own = stretches_[thread];
-      for (int64_t i = bound(thread), claimed; (claimed = own.claim(own.unclaimed / 2 + 1)) > 0;) {
-        while (claimed--) body(i++);
+  void parallel_for_contiguous(int64_t count, const Body& body) {
+    const auto range_begin = [&](int thread) { return thread * count / num_threads(); };
+    for (int thread = 0; thread < num_threads(); ++thread) {
+      ranges_[thread].reset(range_begin(thread), range_begin(thread + 1));
+    }
+    run_on_available_threads([&](int thread) {
+      TaskRange& own = ranges_[thread];
+      int64_t next = range_begin(thread);
+      while (true) {
+        // A claim is an atomic operation that stalls the stream, so each takes half of what is left.
+        int64_t num_claimed = own.claim(own.num_unclaimed / 2 + 1);
+        if (num_claimed <= 0) break;
+        for (; num_claimed != 0; --num_claimed) {
+          body(next++);
+        }
       }
-      for (int offset = 1; offset < size(); ++offset) {
-        for (Stretch& other = stretches_[(thread + offset) % size()]; other.claim(1) > 0;) body(--other.end);
+      for (int offset = 1; offset < num_threads(); ++offset) {
+        TaskRange& victim = ranges_[(thread + offset) % num_threads()];
+        while (victim.claim(1) > 0) {
+          body(--victim.end);
+        }
       }
     });
   }
 
  private:
-  struct alignas(64) Stretch {
-    std::atomic<int64_t> unclaimed, end;
+  // The owner takes tasks from the front of its range and other threads from the back. They cannot meet, because each
+  // task must first be claimed from `num_unclaimed`.
+  struct alignas(64) TaskRange {
+    std::atomic<int64_t> num_unclaimed;
+    std::atomic<int64_t> end;
 
-    void reset(int64_t first, int64_t last) { unclaimed = last - first, end = last; }
-    int64_t claim(int64_t wanted) { return wanted > 0 ? std::min(wanted, unclaimed.fetch_sub(wanted)) : 0; }
+    void reset(int64_t new_begin, int64_t new_end) {
+      num_unclaimed = new_end - new_begin;
+      end = new_end;
+    }
+
+    // Returns how many tasks were granted, which is zero or negative if none are left.
+    int64_t claim(int64_t wanted) { return wanted > 0 ? std::min(wanted, num_unclaimed.fetch_sub(wanted)) : 0; }
   };
 
+  // A type-erased reference to a callable. Unlike std::function, it never allocates.
   struct Job {
     void (*call)(const void* closure, int thread);
     const void* closure;
   };
 
-  void run(const Job& job);
-  void serve(int thread);
+  // Runs `work(thread)` on the calling thread, and on every worker that wakes up before that call returns.
+  // So `work(0)` alone must be able to finish all the tasks.
+  template <class Work>
+  void run_on_available_threads(const Work& work) {
+    const auto call = [](const void* closure, int thread) { (*static_cast<const Work*>(closure))(thread); };
+    run({call, &work});
+  }
 
-  std::vector<Stretch> stretches_;
+  void run(const Job& job);
+  void worker_loop(int thread);
+
+  std::vector<TaskRange> ranges_;  // one per thread
   std::vector<std::thread> workers_;
-  alignas(64) std::atomic<uint32_t> epoch_ = 0;  // counts jobs
+  alignas(64) std::atomic<uint32_t> epoch_ = 0;  // incremented for each job, to wake the workers
   std::atomic<const Job*> job_ = nullptr;
   std::atomic<bool> stopping_ = false;
-  alignas(64) std::atomic<int> inside_ = 0;  // workers that may be using `job_`
+  alignas(64) std::atomic<int> num_active_workers_ = 0;  // the workers that may be using `job_`
 };
 
 }  // namespace freetoken

@@ -1,18 +1,31 @@
-// Compiled once per instruction set, with ISA defined as its name.
+// The table of one instruction set's inner loops. This file is compiled once per set, with ISA defined as its name.
 #include "attention_tile.h"
 #include "integer_tile.h"
 #include "matmul_tile.h"
 #include "quantize.h"
 #include "row_ops.h"
 
-#define QUOTED(name) #name
-#define NAME_OF(name) QUOTED(name)
+#define STRINGIFY(name) #name
+#define EXPAND_AND_STRINGIFY(name) STRINGIFY(name)
 
 namespace freetoken {
 
 extern const Isa ISA = {
-    NAME_OF(ISA), kTileRows, kTwinRows, kPanel, stage, multiply, multiply_twins, quantize, stage_integers,
-    multiply_integers, attend, rms_norm, glu, row_max_or_nan, exp_sum,
+    .name = EXPAND_AND_STRINGIFY(ISA),
+    .max_tile_rows = kMaxTileRows,
+    .max_dual_tile_rows = kMaxDualTileRows,
+    .panel_width = kPanelWidth,
+    .pack_activations = pack_activations,
+    .matmul_tile = matmul_tile,
+    .matmul_dual_tile = matmul_dual_tile,
+    .quantize_half_panel = quantize_half_panel,
+    .quantize_activations = quantize_activations,
+    .quantized_matmul_tile = quantized_matmul_tile,
+    .attention_tile = attention_tile,
+    .rms_norm = rms_norm,
+    .glu = glu,
+    .row_max_or_nan = row_max_or_nan,
+    .exp_and_sum = exp_and_sum,
 };
 
 }  // namespace freetoken

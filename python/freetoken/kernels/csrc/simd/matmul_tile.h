@@ -1,5 +1,7 @@
-// The register tile of the matmul. Lanes span output columns, so each output is one running sum over
-// the inputs, in an order that no tile shape changes. That is what makes the matmul row-invariant.
+// The matmul microkernel for floating-point weights: a register tile of a few rows times one panel.
+//
+// Vector lanes span output columns, so each output is one accumulator that runs over all of K in a fixed order,
+// whatever the tile's shape. That is what makes the matmul batch-invariant.
 #pragma once
 
 #include "vec.h"
@@ -7,116 +9,150 @@
 namespace freetoken {
 namespace {
 
-// Three quarters of the registers accumulate: kTileRows rows of a panel's columns.
-constexpr int kPanelVectors = kLanes == 4 && kRegisters == 32 ? 4 : 2;
-constexpr int kPanel = kPanelVectors * kLanes;
-constexpr int kTileRows = kRegisters * 3 / 4 / kPanelVectors;
-constexpr int kTwinRows = kLanes == 8 ? kTileRows / 2 : 0;  // two panels at once have been measured only with AVX2
-constexpr int kStrip = kPanel / 2;
+// Three quarters of the registers are accumulators. The largest tile is 12 x 32 with AVX-512, 6 x 16 with AVX2 and
+// NEON, and 6 x 8 otherwise.
+constexpr int kPanelVectors = kLanes == 4 && kNumRegisters == 32 ? 4 : 2;
+constexpr int kPanelWidth = kPanelVectors * kLanes;
+constexpr int kHalfPanelWidth = kPanelWidth / 2;
+constexpr int kMaxTileRows = kNumRegisters * 3 / 4 / kPanelVectors;
+// Dual tiles have been measured only with AVX2.
+constexpr int kMaxDualTileRows = kLanes == 8 ? kMaxTileRows / 2 : 0;
 
-// Reads a panel's two strips in step.
+// A position along K in both halves of a panel.
 template <class T>
 struct PanelCursor {
   const T* left;
-  int64_t apart;
+  int64_t right_offset;  // in elements
 
   explicit PanelCursor(const MatmulTile& tile)
-      : left(reinterpret_cast<const T*>(tile.strip)), apart(tile.apart / sizeof(T)) {}
+      : left(reinterpret_cast<const T*>(tile.left_half)), right_offset(tile.right_half_offset / sizeof(T)) {}
 
-  // Vector `v` of the panel's columns, where a column takes `per_column` elements.
-  const T* at(int v, int per_column = 1) const {
-    return left + v * kLanes / kStrip * apart + v * kLanes % kStrip * per_column;
+  // The address of the panel's v-th vector of columns.
+  const T* vector_address(int v, int elements_per_column = 1) const {
+    const int half = v * kLanes / kHalfPanelWidth;
+    const int column = v * kLanes % kHalfPanelWidth;
+    return left + half * right_offset + column * elements_per_column;
   }
 
-  // Makes the compiler load again what it has loaded before: keeping it in a register would spill a sum.
-  void forget() { asm("" : "+r"(left)); }
+  // Hides the pointer's value from the compiler, so that it loads weights again rather than keeping them in registers,
+  // which would spill an accumulator.
+  void force_reload() { asm("" : "+r"(left)); }
 };
 
+// Locality 2 prefetches into the L2 cache, and 0 is non-temporal.
 template <int Locality = 2>
-void prefetch_both(const void* left, int64_t apart) {
+void prefetch_both_halves(const void* left, int64_t right_offset_bytes) {
   __builtin_prefetch(left, 0, Locality);
-  __builtin_prefetch(static_cast<const char*>(left) + apart, 0, Locality);
+  __builtin_prefetch(static_cast<const char*>(left) + right_offset_bytes, 0, Locality);
 }
 
-// A Format says how activations are staged for one type of weight, and adds two inputs to a tile.
+// What differs between weight dtypes: how activations are packed, and how two consecutive k are accumulated.
+// This is the version for float32 and float16.
 template <class T>
-struct Format {
-  using Staged = float;
-  static constexpr int kOpsPerPair = 2;
+struct WeightTraits {
+  using Activation = float;
+  static constexpr int kInstructionsPerPair = 2;  // per accumulator
 
-  static void stage(Vec x, Staged* to) { write(to, x); }
+  static void store_activations(Vec x, Activation* dst) { store(dst, x); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<T> weights) {
-    UNROLL for (int k = 0; k < 2; ++k) {
+  static void accumulate_pair(Vec (&acc)[Rows][kPanelVectors], const Activation* x, PanelCursor<T> weights) {
+    UNROLL
+    for (int k = 0; k < 2; ++k) {
       Vec w[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = load(weights.at(v) + k * kStrip);
-      add_input(sums, x + k, w);
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        w[v] = load(weights.vector_address(v) + k * kHalfPanelWidth);
+      }
+      accumulate_one(acc, x + k, w);
     }
   }
 
   template <int Rows>
-  static void add_input(Vec (&sums)[Rows][kPanelVectors], const Staged* x, const Vec (&w)[kPanelVectors]) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec input = splat(x[r * kDepthBlock]);
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
+  static void accumulate_one(Vec (&acc)[Rows][kPanelVectors], const Activation* x, const Vec (&w)[kPanelVectors]) {
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec activation = broadcast(x[row * kBlockK]);
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        acc[row][v] = fmadd(activation, w[v], acc[row][v]);
+      }
     }
   }
 };
 
-// bfloat16 weights meet activations rounded to bfloat16, which doubles the rate of processors that have
-// a dot-product instruction. The others round alike and add in that instruction's order: odd, then even.
-inline Words round_to_bfloat16(Vec x) {
-  const Words bits = Words(x);
-  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
+// Rounds to nearest, ties to even, and returns the bits of the rounded float32. NaN stays NaN.
+inline VecU32 round_to_bfloat16(Vec x) {
+  const VecU32 bits = VecU32(x);
+  const VecU32 rounded = x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+  return rounded & 0xffff0000;
 }
 
+// With bfloat16 weights, activations are rounded to bfloat16 too, because AVX-512 BF16's dot-product instruction then
+// doubles the rate. Other instruction sets round the same way and add in that instruction's order: odd k, then even.
 #if defined(__AVX512BF16__)
 template <>
-struct Format<BFloat16> {
-  using Staged = BFloat16;
-  static constexpr int kOpsPerPair = 1;
+struct WeightTraits<BFloat16> {
+  using Activation = BFloat16;
+  static constexpr int kInstructionsPerPair = 1;
 
-  static void stage(Vec x, Staged* to) { write(to, __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves)); }
+  static void store_activations(Vec x, Activation* dst) {
+    store(dst, __builtin_convertvector(round_to_bfloat16(x) >> 16, HalfVecU16));
+  }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<BFloat16> weights) {
+  static void accumulate_pair(Vec (&acc)[Rows][kPanelVectors], const Activation* x, PanelCursor<BFloat16> weights) {
     __m512bh w[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = read<__m512bh>(weights.at(v, 2));
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(x + r * kDepthBlock)));
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, w[v]);
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      w[v] = load_as<__m512bh>(weights.vector_address(v, 2));
+    }
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const auto activations = __m512bh(_mm512_set1_epi32(load_as<int32_t>(x + row * kBlockK)));
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        acc[row][v] = _mm512_dpbf16_ps(acc[row][v], activations, w[v]);
+      }
     }
   }
 };
 #else
 template <>
-struct Format<BFloat16> {
-  using Staged = float;
-  static constexpr int kOpsPerPair = 2;
+struct WeightTraits<BFloat16> {
+  using Activation = float;
+  static constexpr int kInstructionsPerPair = 2;
 
-  static void stage(Vec x, Staged* to) { write(to, round_to_bfloat16(x)); }
+  static void store_activations(Vec x, Activation* dst) { store(dst, round_to_bfloat16(x)); }
 
   template <int Rows>
-  static void add_pair(Vec (&sums)[Rows][kPanelVectors], const Staged* x, PanelCursor<BFloat16> weights) {
+  static void accumulate_pair(Vec (&acc)[Rows][kPanelVectors], const Activation* x, PanelCursor<BFloat16> weights) {
     Vec w[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights.at(v, 2)) & 0xffff0000);
-    Format<float>::add_input(sums, x + 1, w);
-    weights.forget();
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = Vec(read<Words>(weights.at(v, 2)) << 16);
-    Format<float>::add_input(sums, x, w);
+    // The odd k is in the high half of each word.
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      w[v] = Vec(load_as<VecU32>(weights.vector_address(v, 2)) & 0xffff0000);
+    }
+    WeightTraits<float>::accumulate_one(acc, x + 1, w);
+
+    weights.force_reload();
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      w[v] = Vec(load_as<VecU32>(weights.vector_address(v, 2)) << 16);
+    }
+    WeightTraits<float>::accumulate_one(acc, x, w);
   }
 };
 #endif
 
-// Staged rows lie as [depth block][row][kDepthBlock], so that a tile reads them as one stream.
-void stage(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged) {
-  dispatch(dtype, [=]<class T>() {
-    auto* to = static_cast<typename Format<T>::Staged*>(staged);
-    for (int64_t block = 0; block < inputs; block += kDepthBlock) {
-      for (int r = 0; r < rows; ++r) {
-        for (int64_t k = block; k < block + kDepthBlock; k += kLanes, to += kLanes) {
-          Format<T>::stage(load_some(x + r * inputs + k, inputs - k), to);
+// Packs one tile's rows as [K block][row][kBlockK], padded with zeros, so that the tile reads them as one stream.
+void pack_activations(Dtype dtype, const float* x, int num_rows, int64_t num_inputs, void* packed) {
+  dispatch_dtype(dtype, [=]<class T>() {
+    auto* dst = static_cast<typename WeightTraits<T>::Activation*>(packed);
+    for (int64_t k_start = 0; k_start < num_inputs; k_start += kBlockK) {
+      for (int row = 0; row < num_rows; ++row) {
+        for (int64_t k = k_start; k < k_start + kBlockK; k += kLanes, dst += kLanes) {
+          WeightTraits<T>::store_activations(load_partial(x + row * num_inputs + k, num_inputs - k), dst);
         }
       }
     }
@@ -124,84 +160,106 @@ void stage(Dtype dtype, const float* x, int rows, int64_t inputs, void* staged) 
 }
 
 inline void store_tile(const MatmulTile& tile, const Vec (*results)[kPanelVectors]) {
-  for (int r = 0; r < tile.rows; ++r) {
+  for (int row = 0; row < tile.num_rows; ++row) {
     for (int v = 0; v < kPanelVectors; ++v) {
-      float* out = tile.out + r * tile.out_stride + v * kLanes;
-      const int room = tile.columns - v * kLanes;
-      store_some(out, tile.accumulate ? load_some(out, room) + results[r][v] : results[r][v], room);
+      float* out = tile.out + row * tile.out_stride + v * kLanes;
+      const int count = tile.num_columns - v * kLanes;
+      store_partial(out, tile.accumulate ? load_partial(out, count) + results[row][v] : results[row][v], count);
     }
   }
 }
 
+// `store_tile` indexes by variables, which would force the accumulators into memory, so it is given a copy.
 template <int Rows>
-[[gnu::always_inline]] inline void store_sums(const MatmulTile& tile, const Vec (&sums)[Rows][kPanelVectors]) {
-  Vec results[Rows][kPanelVectors];  // a copy, because indexing `sums` by a variable would put it in memory
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
+[[gnu::always_inline]] inline void store_accumulators(const MatmulTile& tile, const Vec (&acc)[Rows][kPanelVectors]) {
+  Vec results[Rows][kPanelVectors];
+  UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      results[row][v] = acc[row][v];
+    }
   }
   store_tile(tile, results);
 }
 
+// The inner loop takes four k per step, and so reads this many cache lines of each half panel.
 template <class T>
-constexpr int kLines = ceil_div(4 * kStrip * sizeof(T), kCacheLine);  // in a strip, for four inputs
+constexpr int kCacheLinesPerStep = ceil_div(4 * kHalfPanelWidth * sizeof(T), kCacheLineBytes);
 
 template <class T, int Rows>
-[[gnu::noinline]] void multiply_tile(const MatmulTile& tile) {
-  // A tile with little to do for each cache line is fastest when the hardware prefetches, and it only needs help
-  // over page boundaries. Prefetching every line costs it a fifth of its rate, and gains the others as much.
-  constexpr bool kLight = kLanes == 16 && Rows * Format<T>::kOpsPerPair <= 2 * sizeof(T);
-  const int64_t pace = ceil_div(tile.upcoming_bytes, tile.depth / 4 * kLines<T>), apart = tile.apart;
-  const char* upcoming = tile.upcoming;
+[[gnu::noinline]] void matmul_microkernel(const MatmulTile& tile) {
+  // A tile with little work per cache line is fastest with the hardware prefetcher, which needs help only to cross page
+  // boundaries. Prefetching every line in software costs such a tile about 20%, and gains the other tiles as much.
+  constexpr bool kUseHardwarePrefetch = kLanes == 16 && Rows * WeightTraits<T>::kInstructionsPerPair <= 2 * sizeof(T);
+  constexpr int kPagePrefetchBytes = 16384;
+  const int64_t prefetch_stride = ceil_div(tile.prefetch_bytes, tile.padded_k / 4 * kCacheLinesPerStep<T>);
+  const int64_t right_half_offset = tile.right_half_offset;
+  const char* prefetch_address = tile.prefetch_start;
 
-  const auto* x = static_cast<const typename Format<T>::Staged*>(tile.staged);
+  const auto* x = static_cast<const typename WeightTraits<T>::Activation*>(tile.packed_x);
   PanelCursor<T> weights(tile);
-  Vec sums[Rows][kPanelVectors] = {};
-  for (int64_t block = 0; block < tile.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
-    if constexpr (kLight) prefetch_both(weights.left + 16384 / sizeof(T), apart);
-    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
-      if constexpr (!kLight) {
-        UNROLL for (int line = 0; line < kLines<T>; ++line, upcoming += pace) prefetch_both(upcoming, apart);
+  Vec acc[Rows][kPanelVectors] = {};
+  for (int64_t k_start = 0; k_start < tile.padded_k; k_start += kBlockK, x += Rows * kBlockK) {
+    if constexpr (kUseHardwarePrefetch) {
+      prefetch_both_halves(weights.left + kPagePrefetchBytes / sizeof(T), right_half_offset);
+    }
+    NO_UNROLL
+    for (int k = 0; k < kBlockK; k += 4) {
+      if constexpr (!kUseHardwarePrefetch) {
+        UNROLL
+        for (int line = 0; line < kCacheLinesPerStep<T>; ++line, prefetch_address += prefetch_stride) {
+          prefetch_both_halves(prefetch_address, right_half_offset);
+        }
       }
-      UNROLL for (int pair = 0; pair < 2; ++pair, weights.left += 2 * kStrip) {
-        Format<T>::add_pair(sums, x + k + 2 * pair, weights);
+      UNROLL
+      for (int pair = 0; pair < 2; ++pair, weights.left += 2 * kHalfPanelWidth) {
+        WeightTraits<T>::accumulate_pair(acc, x + k + 2 * pair, weights);
       }
     }
   }
-  store_sums(tile, sums);
+  store_accumulators(tile, acc);
 }
 
-// With few rows, each multiply-add waits for the one before it. Two panels have twice the sums, and four streams.
+// With few rows, a tile is bound by the latency of its multiply-adds. Working on two panels at once doubles the number
+// of independent accumulators, and reads four memory streams.
 template <class T, int Rows>
-[[gnu::noinline]] void multiply_twin_tiles(const MatmulTile& first, const MatmulTile& second) {
-  constexpr int kAhead = 256;
-  const auto* x = static_cast<const typename Format<T>::Staged*>(first.staged);
+[[gnu::noinline]] void dual_matmul_microkernel(const MatmulTile& first, const MatmulTile& second) {
+  constexpr int kPrefetchDistanceBytes = 256;
+  const auto* x = static_cast<const typename WeightTraits<T>::Activation*>(first.packed_x);
   PanelCursor<T> weights[] = {PanelCursor<T>(first), PanelCursor<T>(second)};
-  Vec sums[2][Rows][kPanelVectors] = {};
-  for (int64_t block = 0; block < first.depth; block += kDepthBlock, x += Rows * kDepthBlock) {
-    _Pragma("GCC unroll 1") for (int k = 0; k < kDepthBlock; k += 4) {
-      UNROLL for (int twin = 0; twin < 2; ++twin) {
-        UNROLL for (int line = 0; line < kLines<T>; ++line) {
-          prefetch_both<0>(weights[twin].left + (kAhead + line * kCacheLine) / sizeof(T), first.apart);
+  Vec acc[2][Rows][kPanelVectors] = {};
+  for (int64_t k_start = 0; k_start < first.padded_k; k_start += kBlockK, x += Rows * kBlockK) {
+    NO_UNROLL
+    for (int k = 0; k < kBlockK; k += 4) {
+      UNROLL
+      for (int panel = 0; panel < 2; ++panel) {
+        UNROLL
+        for (int line = 0; line < kCacheLinesPerStep<T>; ++line) {
+          const T* ahead = weights[panel].left + (kPrefetchDistanceBytes + line * kCacheLineBytes) / sizeof(T);
+          prefetch_both_halves<0>(ahead, first.right_half_offset);
         }
-        UNROLL for (int pair = 0; pair < 2; ++pair, weights[twin].left += 2 * kStrip) {
-          Format<T>::add_pair(sums[twin], x + k + 2 * pair, weights[twin]);
+        UNROLL
+        for (int pair = 0; pair < 2; ++pair, weights[panel].left += 2 * kHalfPanelWidth) {
+          WeightTraits<T>::accumulate_pair(acc[panel], x + k + 2 * pair, weights[panel]);
         }
       }
     }
   }
-  store_sums(first, sums[0]);
-  store_sums(second, sums[1]);
+  store_accumulators(first, acc[0]);
+  store_accumulators(second, acc[1]);
 }
 
-void multiply_twins(const MatmulTile& first, const MatmulTile& second) {
-  dispatch(first.dtype, [&]<class T>() {
-    with_constant<(kTwinRows ? kTwinRows : 1)>(first.rows, [&]<int Rows>() { multiply_twin_tiles<T, Rows>(first, second); });
+void matmul_dual_tile(const MatmulTile& first, const MatmulTile& second) {
+  constexpr int kMaxRows = kMaxDualTileRows > 0 ? kMaxDualTileRows : 1;  // this must compile even where it is unused
+  dispatch_dtype(first.dtype, [&]<class T>() {
+    dispatch_count<kMaxRows>(first.num_rows, [&]<int Rows>() { dual_matmul_microkernel<T, Rows>(first, second); });
   });
 }
 
-void multiply(const MatmulTile& tile) {
-  dispatch(tile.dtype, [&]<class T>() {
-    with_constant<kTileRows>(tile.rows, [&]<int Rows>() { multiply_tile<T, Rows>(tile); });
+void matmul_tile(const MatmulTile& tile) {
+  dispatch_dtype(tile.dtype, [&]<class T>() {
+    dispatch_count<kMaxTileRows>(tile.num_rows, [&]<int Rows>() { matmul_microkernel<T, Rows>(tile); });
   });
 }
 

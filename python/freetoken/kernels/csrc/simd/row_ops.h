@@ -1,4 +1,4 @@
-// Functions of one row.
+// Reductions, norms and activations over one row.
 #pragma once
 
 #include "vec.h"
@@ -8,87 +8,117 @@ namespace {
 
 constexpr float kInfinity = __builtin_huge_valf();
 
-// exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, where seven Taylor terms leave an error under 1e-8.
-inline Vec exponential(Vec x) {
-  const Vec limited = x > 88.0f ? splat(88.0f) : x;
-  const Vec magic = splat(0x1.8p23f);  // adding it rounds to an integer, left in the low bits
-  const Vec shifted = multiply_add(limited, splat(1.44269504f), magic), n = shifted - magic;
-  Vec r = multiply_add(n, splat(-0x1.62e4p-1f), limited);  // ln 2 in two parts; n times this one is exact
-  r = multiply_add(n, splat(-1.42860682e-6f), r);
-  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  Vec series = splat(1.0f / 5040);
-  UNROLL for (float term : kTerms) series = multiply_add(series, r, splat(term));
-  return x < -87.0f ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
+// exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, where the Taylor series up to r^7 has an error below 1e-8.
+// The result is exactly zero below -87, saturates above 88, and is NaN for NaN.
+inline Vec vec_exp(Vec x) {
+  constexpr float kLog2E = 1.44269504f;
+  // ln(2) is split in two, so that n times the high part is exact.
+  constexpr float kLn2High = 0x1.62e4p-1f;
+  constexpr float kLn2Low = 1.42860682e-6f;
+
+  const Vec clamped = x > 88.0f ? broadcast(88.0f) : x;
+  const Vec rounding_bias = broadcast(kRoundingBias);
+  const Vec biased_n = fmadd(clamped, broadcast(kLog2E), rounding_bias);
+  const Vec n = biased_n - rounding_bias;
+  Vec r = fmadd(n, broadcast(-kLn2High), clamped);
+  r = fmadd(n, broadcast(-kLn2Low), r);
+
+  constexpr float kCoefficients[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Vec exp_r = broadcast(1.0f / 5040);
+  UNROLL
+  for (float coefficient : kCoefficients) {
+    exp_r = fmadd(exp_r, r, broadcast(coefficient));
+  }
+  // 2^n is built by shifting n + 127 into a float's exponent field.
+  return x < -87.0f ? Vec{} : exp_r * Vec((VecU32(biased_n) + 127) << 23);
 }
 
-// Adds up `term(i)` in 16 interleaved sums, whatever the vector width, and then those as a tree.
-template <class Term>
-float ordered_sum(int64_t n, Term term) {
-  constexpr int kSums = 16;
-  Vec sums[kSums / kLanes] = {};
-  for (int64_t i = 0; i < n; i += kSums) {
-    UNROLL for (int v = 0; v < kSums / kLanes; ++v) sums[v] += term(i + v * kLanes);
+// Sums n elements in an order that does not depend on the vector width: 16 interleaved partial sums, which are then
+// added as a tree. `load_terms(i)` returns elements [i, i + kLanes), with zeros past the end of the row.
+template <class LoadTerms>
+float fixed_order_sum(int64_t n, LoadTerms load_terms) {
+  constexpr int kNumSums = 16;
+  Vec acc[kNumSums / kLanes] = {};
+  for (int64_t i = 0; i < n; i += kNumSums) {
+    UNROLL
+    for (int v = 0; v < kNumSums / kLanes; ++v) {
+      acc[v] += load_terms(i + v * kLanes);
+    }
   }
-  float lanes[kSums];
-  std::memcpy(lanes, sums, sizeof lanes);
-  for (int half = kSums / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  float sums[kNumSums];
+  std::memcpy(sums, acc, sizeof sums);
+  for (int half = kNumSums / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) {
+      sums[i] += sums[i + half];
+    }
   }
-  return lanes[0];
+  return sums[0];
 }
 
+// Skips NaN. That suits attention, where a NaN score reaches the output through the row sum.
 float row_max(const float* x, int64_t n) {
-  Vec best = splat(-kInfinity);
+  Vec lane_max = broadcast(-kInfinity);
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec v = load_some(x + i, n - i, -kInfinity);
-    best = v > best ? v : best;
+    const Vec v = load_partial(x + i, n - i, -kInfinity);
+    lane_max = v > lane_max ? v : lane_max;
   }
-  float most = best[0];
-  for (int i = 1; i < kLanes; ++i) most = best[i] > most ? best[i] : most;
-  return most;
+  float result = lane_max[0];
+  for (int i = 1; i < kLanes; ++i) {
+    result = lane_max[i] > result ? lane_max[i] : result;
+  }
+  return result;
 }
 
-// Like `row_max`, but NaN if any element is. The loop waits on the chain of maxima, so the extra test takes no time.
+// Returns NaN if any element is NaN, which is how the sampler detects one without a pass of its own.
 float row_max_or_nan(const float* x, int64_t n) {
-  Vec lane_max = splat(-kInfinity);
-  Words lane_has_nan = {};
+  Vec lane_max = broadcast(-kInfinity);
+  VecU32 lane_has_nan = {};
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec v = load_some(x + i, n - i, -kInfinity);
+    const Vec v = load_partial(x + i, n - i, -kInfinity);
     lane_max = v > lane_max ? v : lane_max;
-    lane_has_nan |= Words(v != v);
+    lane_has_nan |= VecU32(v != v);
   }
   float result = -kInfinity;
+  for (int i = 0; i < kLanes; ++i) {
+    result = lane_max[i] > result ? lane_max[i] : result;
+  }
   uint32_t has_nan = 0;
-  for (int i = 0; i < kLanes; ++i) result = lane_max[i] > result ? lane_max[i] : result;
-  for (int i = 0; i < kLanes; ++i) has_nan |= lane_has_nan[i];
+  NO_UNROLL  // which lets the compiler reduce it with vector instructions
+  for (int i = 0; i < kLanes; ++i) {
+    has_nan |= lane_has_nan[i];
+  }
   return has_nan ? __builtin_nanf("") : result;
 }
 
-float exp_sum(const float* x, float shift, float* out, int64_t n) {
-  return ordered_sum(n, [=](int64_t i) {
-    const Vec v = exponential(load_some(x + i, n - i, -kInfinity) - shift);
-    store_some(out + i, v, n - i);
+float exp_and_sum(const float* x, float shift, float* out, int64_t n) {
+  return fixed_order_sum(n, [=](int64_t i) {
+    const Vec v = vec_exp(load_partial(x + i, n - i, -kInfinity) - shift);
+    store_partial(out + i, v, n - i);
     return v;
   });
 }
 
 void rms_norm(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate) {
-  const float squares = ordered_sum(n, [=](int64_t i) {
-    const Vec v = load_some(x + i, n - i);
+  const float sum_of_squares = fixed_order_sum(n, [=](int64_t i) {
+    const Vec v = load_partial(x + i, n - i);
     return v * v;
   });
-  const float scale = 1 / __builtin_sqrtf(squares / n + eps);
+  const float inverse_rms = 1 / __builtin_sqrtf(sum_of_squares / n + eps);
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec normed = load_some(x + i, n - i) * scale * load_some(weight + i, n - i);
-    store_some(out + i, accumulate ? load_some(out + i, n - i) + normed : normed, n - i);
+    const Vec normed = load_partial(x + i, n - i) * inverse_rms * load_partial(weight + i, n - i);
+    const Vec result = accumulate ? load_partial(out + i, n - i) + normed : normed;
+    store_partial(out + i, result, n - i);
   }
 }
 
-// (1 + tanh(y)) / 2 is the sigmoid of 2y, so GELU's tanh form is SiLU with another argument to the sigmoid.
+// SiLU is g * sigmoid(g). Since (1 + tanh(y)) / 2 = sigmoid(2y), GELU's tanh approximation is g * sigmoid(z) with
+// z = 2 * sqrt(2 / pi) * (g + 0.044715 * g^3).
 void glu(const float* gate, const float* up, float* out, int64_t n, bool gelu) {
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec g = load_some(gate + i, n - i), steep = gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
-    store_some(out + i, g / (1.0f + exponential(-steep)) * load_some(up + i, n - i), n - i);
+    const Vec g = load_partial(gate + i, n - i);
+    const Vec z = gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
+    const Vec activated = g / (1.0f + vec_exp(-z));
+    store_partial(out + i, activated * load_partial(up + i, n - i), n - i);
   }
 }
 

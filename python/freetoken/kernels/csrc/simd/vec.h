@@ -1,5 +1,8 @@
-// One vector type and the few operations on it that differ between instruction sets.
-// Everything in simd/ has internal linkage, so the linker cannot swap one set's code for another's.
+// The vector type, and the few operations on it that differ between instruction sets.
+//
+// Everything in simd/ must have internal linkage. These files are compiled once per instruction set, and the linker
+// would otherwise keep one copy of each inline function, perhaps one that this processor cannot run. For the same
+// reason they avoid the standard library's algorithms and containers.
 #pragma once
 
 #include <cstring>
@@ -12,44 +15,57 @@
 #include <arm_neon.h>
 #endif
 
-// Accumulators stay in registers only if every loop over them is unrolled.
+// An array of accumulators stays in registers only if every loop over it is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace freetoken {
 namespace {
 
+// Floats per vector, and the number of vector registers.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kNumRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kNumRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kNumRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kNumRegisters = 16;
 #endif
-constexpr int kCacheLine = 64;
 
+constexpr int kCacheLineBytes = 64;
+
+// A cast between vector types of one size reinterprets the bits. `__builtin_convertvector` converts the values.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using VecU32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfVecU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+// Adding this to a float of magnitude below 2^22 rounds it to an integer, which is left in the low bits of the sum.
+constexpr float kRoundingBias = 0x1.8p23f;
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <class V>
-V read(const void* from) {
+V load_as(const void* src) {
   V v;
-  std::memcpy(&v, from, sizeof v);
+  std::memcpy(&v, src, sizeof v);
   return v;
 }
 
 template <class V>
-void write(void* to, V v) {
-  std::memcpy(to, &v, sizeof v);
+void store(void* dst, V v) {
+  std::memcpy(dst, &v, sizeof v);
 }
 
-inline Vec splat(float x) { return x - Vec{}; }
+// Subtracting zero, unlike adding it, preserves -0.0, so the compiler emits only the broadcast.
+inline Vec broadcast(float x) { return x - Vec{}; }
 
-inline Vec multiply_add(Vec a, Vec b, Vec c) {
+// a * b + c. It is fused on every instruction set that can, and the compiler fuses nothing else.
+inline Vec fmadd(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
@@ -61,48 +77,55 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-inline Vec load(const float* from) { return read<Vec>(from); }
+// Every `load` reads kLanes elements and converts them to float32.
+inline Vec load(const float* src) { return load_as<Vec>(src); }
 
-inline Vec load(const BFloat16* from) {
+inline Vec load(const BFloat16* src) {
 #if defined(__AVX512F__)
-  return Vec(Words(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from))) << 16);
+  return Vec(VecU32(_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(src))) << 16);
 #elif defined(__AVX2__)
-  return Vec(Words(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
+  return Vec(VecU32(_mm256_cvtepu16_epi32(load_as<__m128i>(src))) << 16);
 #else
-  return Vec(__builtin_convertvector(read<Halves>(from), Words) << 16);
+  return Vec(__builtin_convertvector(load_as<HalfVecU16>(src), VecU32) << 16);
 #endif
 }
 
-inline Vec load(const Float16* from) {
+inline Vec load(const Float16* src) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+  return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(src));
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read<__m128i>(from));
+  return _mm256_cvtph_ps(load_as<__m128i>(src));
 #elif defined(__aarch64__)
-  return vcvt_f32_f16(read<float16x4_t>(from));
+  return vcvt_f32_f16(load_as<float16x4_t>(src));
 #else
-  return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
+  return Vec{to_float(src[0]), to_float(src[1]), to_float(src[2]), to_float(src[3])};
 #endif
 }
 
-// The last elements of a row go through the same vector code as the rest, so they round alike.
-inline Vec load_some(const float* from, int64_t available, float fill = 0) {
-  if (available >= kLanes) return load(from);
-  Vec v = splat(fill);
-  for (int i = 0; i < available; ++i) v[i] = from[i];
+// Loads at most `count` elements, which may be zero or negative, and sets the other lanes to `fill`. This lets the tail
+// of a row go through the same vector code as the rest, so that it rounds the same way.
+inline Vec load_partial(const float* src, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load(src);
+  Vec v = broadcast(fill);
+  for (int i = 0; i < count; ++i) {
+    v[i] = src[i];
+  }
   return v;
 }
 
-inline void store_some(float* to, Vec v, int64_t room) {
-  if (room >= kLanes) return write(to, v);
-  for (int i = 0; i < room; ++i) to[i] = v[i];
+// Stores at most `count` elements.
+inline void store_partial(float* dst, Vec v, int64_t count) {
+  if (count >= kLanes) return store(dst, v);
+  for (int i = 0; i < count; ++i) {
+    dst[i] = v[i];
+  }
 }
 
-// Calls `body.operator()<count>()`, for a count from 1 to Most that is known only at run time.
-template <int Most, class Body>
-void with_constant(int count, Body body) {
-  if (count == Most) return body.template operator()<Most>();
-  if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+// Turns a run-time `count` in [1, MaxCount] into a template argument, by calling `body.operator()<count>()`.
+template <int MaxCount, class Body>
+void dispatch_count(int count, Body body) {
+  if (count == MaxCount) return body.template operator()<MaxCount>();
+  if constexpr (MaxCount > 1) dispatch_count<MaxCount - 1>(count, body);
 }
 
 }  // namespace
