@@ -117,7 +117,7 @@ void rms_norm(Context& context, Tensor2D x, const float* weight, float eps, Tens
 void qk_norm(Context& context, Tensor2D qkv, Tensor2D weights, float eps);
 void glu(Context& context, Tensor2D gate_up, Tensor2D out, bool gelu);
 
-// experts.cpp
+// moe.cpp
 constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
 void topk_softmax(Context& context, Tensor2D router_logits, bool renormalize, int32_t* topk_ids, Tensor2D topk_weights);
 void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_t* topk_ids, Tensor2D out);
