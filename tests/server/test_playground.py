@@ -1,4 +1,4 @@
-"""The page at /, in Chromium."""
+"""The playground page, in Chromium."""
 
 import json
 import os
@@ -22,15 +22,16 @@ expect.set_options(timeout=120_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.getenv("CHROMIUM") or next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-    if not (path := path or shutil.which("google-chrome")):
+    candidates = [os.getenv("CHROMIUM"), *map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])]
+    paths = [path for path in candidates if path]
+    if not paths:
         pytest.skip("needs Chromium or Chrome on the PATH, or named by CHROMIUM")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=paths[0])
 
 
 @pytest.fixture(scope="module")
-def keyed(tmp_path_factory):
+def server_with_key(tmp_path_factory):
     folder = save_reciter(
         tmp_path_factory.mktemp("page"), {"1": SCRIPT}, template(HERMES_CALL, opening="1{# </think> #}")
     )
@@ -40,16 +41,30 @@ def keyed(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser):
-    """Opens a page, whose `sent` lists the chats that it asks for. It must run clean and call nobody else."""
-    pages, trouble = [], []
+    """Opens a page, and records the bodies that it posts in `page.sent`.
+
+    The test fails on a script error, a Content Security Policy violation, or a request to any other server.
+    """
+    pages = []
+    problems = []
 
     def visit(server, **options):
         page = browser.new_page(**options)
         page.sent = []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda line: "Content Security" in line.text and trouble.append(line.text))
-        page.on("request", lambda each: each.url.startswith(server.url) or trouble.append(each.url))
-        page.on("request", lambda each: each.method == "POST" and page.sent.append(each.post_data_json))
+
+        def on_console(message):
+            if "Content Security" in message.text:
+                problems.append(message.text)
+
+        def on_request(request):
+            if not request.url.startswith(server.url):
+                problems.append(request.url)
+            if request.method == "POST":
+                page.sent.append(request.post_data_json)
+
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", on_console)
+        page.on("request", on_request)
         page.goto(server.url)
         pages.append(page)
         return page
@@ -57,10 +72,10 @@ def visit(browser):
     yield visit
     for page in pages:
         page.close()
-    assert trouble == []
+    assert problems == []
 
 
-def say(page, text, button="Send"):
+def send_message(page, text, button="Send"):
     page.get_by_label("Message").fill(text)
     page.get_by_role("button", name=button).click()
     expect(page.get_by_role("button", name="Send")).to_be_enabled()
@@ -70,100 +85,109 @@ def background(locator):
     return locator.evaluate("node => getComputedStyle(node).backgroundColor")
 
 
-def test_a_chat_keeps_its_history_and_sends_the_controls(visit, server):
+def test_a_chat_sends_its_history_and_the_settings(visit, server):
     page = visit(server)
     expect(page.locator("#model")).to_contain_text("SmolLM2")
     for label, value in {"System prompt": "Be brief.", "Max tokens": "6", "Top-k": "5", "Seed": "3"}.items():
         page.get_by_label(label).fill(value)
-    say(page, "Hi")
+    send_message(page, "Hi")
     first = page.locator(".text").text_content()
-    say(page, "And?")
+    send_message(page, "And?")
     sent = page.sent[1]
     assert [message["content"] for message in sent["messages"]] == ["Be brief.", "Hi", first, "And?"]
-    assert (sent["max_tokens"], sent["top_k"], sent["seed"], "top_p" in sent) == (6, 5, 3, False)
+    assert (sent["max_tokens"], sent["top_k"], sent["seed"]) == (6, 5, 3)
+    assert "top_p" not in sent
     page.get_by_role("button", name="New chat").click()
-    say(page, "Again")
+    send_message(page, "Again")
     assert len(page.sent[2]["messages"]) == 2
 
 
 def test_a_comparison_shows_both_speeds_the_sources_and_that_the_texts_match(visit, server):
     page = visit(server)
     page.get_by_label("Max tokens").fill("32")
-    say(page, REPEAT, "Compare")
+    send_message(page, REPEAT, "Compare")
     expect(page.locator(".verdict")).to_contain_text("The texts match, token for token")
     off, on = page.sent
-    assert (off["speculation"], on["speculation"], off["seed"]) == (False, True, on["seed"])
+    assert (off["speculation"], on["speculation"]) == (False, True)
+    assert off["seed"] == on["seed"]
     assert off["cache_salt"] != on["cache_salt"]
 
-    plain, drafted = page.locator(".reply").all()
-    expect(plain.locator(".figures")).to_have_text(re.compile(r"[1-9][\d.]* tok/s.*no drafts"))
-    accepted = int(re.search(r"tok/s.* (\d+) of \d+ drafts", drafted.locator(".figures").text_content())[1])
-    tinted = ".text span:not([data-source=target])"
-    assert (plain.locator(tinted).count(), drafted.locator(tinted).count()) == (0, accepted)
-    assert background(drafted.locator(tinted).first) != background(drafted.locator(".text span").first)
+    baseline, speculative = page.locator(".reply").all()
+    expect(baseline.locator(".stats")).to_have_text(re.compile(r"[1-9][\d.]* tok/s.*no drafts"))
+    accepted = int(re.search(r"tok/s.* (\d+) of \d+ drafts", speculative.locator(".stats").text_content())[1])
+    drafted_tokens = ".text span:not([data-source=target])"
+    assert (baseline.locator(drafted_tokens).count(), speculative.locator(drafted_tokens).count()) == (0, accepted)
+    assert background(speculative.locator(drafted_tokens).first) != background(speculative.locator(".text span").first)
 
 
-def answer_with(page, *events):
-    """One for each chat, in place of the server's."""
-    bodies = iter(events)
+def mock_streams(page, *streams):
+    """Answer the page's chat requests with these bodies, in order, instead of asking the server."""
+    bodies = iter(streams)
     page.route("**/chat/completions", lambda route: route.fulfill(body=next(bodies)))
 
 
-def event(text, end="data: [DONE]\n\n"):
+def one_token_stream(text, end="data: [DONE]\n\n"):
     timings = {"predicted_per_second": 1, "predicted_n": 1, "draft_n": 1, "draft_n_accepted": 0}
     trace = {"tokens": [{"text": text, "source": "target"}], "timings": timings}
-    return f"data: {json.dumps({'choices': [{'delta': {'content': text}, 'speculation_trace': trace}]})}\n\n{end}"
+    chunk = {"choices": [{"delta": {"content": text}, "speculation_trace": trace}]}
+    return f"data: {json.dumps(chunk)}\n\n{end}"
 
 
-def test_it_tells_of_texts_that_differ_and_of_a_stream_that_breaks(visit, server):
+def test_a_mismatch_and_a_broken_stream_are_reported(visit, server):
     page = visit(server)
-    answer_with(page, event("a"), event("b"), event("c", end=""), event("d", 'data: {"error": {"message": "<b>"}}\n\n'))
-    say(page, "Hi", "Compare")
+    mock_streams(
+        page,
+        one_token_stream("a"),
+        one_token_stream("b"),
+        one_token_stream("c", end=""),
+        one_token_stream("d", 'data: {"error": {"message": "<b>"}}\n\n'),
+    )
+    send_message(page, "Hi", "Compare")
     expect(page.locator(".verdict")).to_have_text("The texts differ, from token 1.")
     for cause in ("ended before the reply", "<b>"):
-        say(page, "Hi")
+        send_message(page, "Hi")
         expect(page.get_by_role("alert")).to_contain_text(cause)
 
 
-def test_a_comparison_that_breaks_leaves_the_answer_that_it_was_repeating(visit, server):
+def test_a_failed_comparison_keeps_the_previous_answer(visit, server):
     page = visit(server)
-    answer_with(page, event("whole"), event("part", end=""), event("next"))
-    say(page, "Hi")
-    say(page, "", "Compare")
-    say(page, "And?")
+    mock_streams(page, one_token_stream("whole"), one_token_stream("part", end=""), one_token_stream("next"))
+    send_message(page, "Hi")
+    send_message(page, "", "Compare")
+    send_message(page, "And?")
     assert [message["content"] for message in page.sent[2]["messages"]] == ["Hi", "whole", "And?"]
     assert page.locator(".text").all_text_contents() == ["whole", "next"]
 
 
-def test_figures_show_while_a_reply_is_written_and_stop_frees_the_server(visit, server):
+def test_stats_update_while_streaming_and_stop_aborts_the_request(visit, server):
     page = visit(server)
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Message").fill("Write a very long story about a lighthouse.")
     page.get_by_label("Message").press("Enter")
-    expect(page.locator(".figures")).to_contain_text("drafts accepted")
+    expect(page.locator(".stats")).to_contain_text("drafts accepted")
     cut_off = server.metrics()["freetoken_cut_off_tokens_total"]
     page.get_by_role("button", name="Stop").click()
     assert eventually(lambda: server.metrics()["freetoken_cut_off_tokens_total"] > cut_off)
     assert page.locator(".text").text_content()
-    expect(page.locator(".figures")).to_contain_text("interrupted")
+    expect(page.locator(".stats")).to_contain_text("interrupted")
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
 @pytest.mark.parametrize(("scheme", "colour"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 23, 28)")])
-def test_on_a_phone_it_asks_for_the_key_and_shows_markup_as_text(visit, keyed, scheme, colour):
-    page = visit(keyed, viewport={"width": 340, "height": 640}, color_scheme=scheme)
+def test_on_a_phone_it_asks_for_the_key_and_shows_markup_as_text(visit, server_with_key, scheme, colour):
+    page = visit(server_with_key, viewport={"width": 340, "height": 640}, color_scheme=scheme)
     expect(page.get_by_label("API key")).to_be_focused()
-    say(page, MARKUP)
+    send_message(page, MARKUP)
     expect(page.get_by_role("alert")).to_contain_text("API key")
     expect(page.get_by_label("Message")).to_have_value(MARKUP)
 
     page.get_by_label("API key").fill(KEY)
     page.get_by_label("API key").blur()
     expect(page.get_by_role("alert")).to_be_hidden()
-    say(page, MARKUP, "Compare")
+    send_message(page, MARKUP, "Compare")
     assert page.locator(".text").all_text_contents() == ["".join(SCRIPT)] * 2
-    assert "".join(page.locator(".reply").first.locator(".thought").all_text_contents()) == "<think>Hmm.</think>"
-    assert page.locator(".asked").text_content() == MARKUP
+    assert "".join(page.locator(".reply").first.locator(".reasoning").all_text_contents()) == "<think>Hmm.</think>"
+    assert page.locator(".user-message").text_content() == MARKUP
     assert (page.locator("main img, main script").count(), page.title()) == (0, "freetoken playground")
     assert page.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= 340)")
     assert background(page.locator("body")) == colour

@@ -1,40 +1,58 @@
-// The server, as the page calls it. Paths are relative, so a proxy may serve all of this under a prefix.
+// Calls to the server. The paths are relative, so that a proxy can serve the page under a prefix.
 
-export class Refusal extends Error {
+/** The server rejected a request, or a stream failed. `status` is undefined for a stream. */
+export class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
   }
 }
 
-async function call(path, key, options = {}) {
-  // A header holds bytes, so a key that is not ASCII goes as its UTF-8.
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${bytes}` }) };
+async function request(path, apiKey, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  if (apiKey) {
+    // A header value is a string of bytes, so a non-ASCII key is sent as UTF-8.
+    const keyBytes = new TextEncoder().encode(apiKey);
+    headers.Authorization = `Bearer ${String.fromCharCode(...keyBytes)}`;
+  }
   const response = await fetch(path, { headers, ...options });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `the server answered ${response.status}`, response.status);
+  if (!response.ok) {
+    const body = await response.json().catch(() => null);
+    throw new ApiError(body?.error?.message ?? `the server answered ${response.status}`, response.status);
+  }
+  return response;
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+export async function fetchModelName(apiKey) {
+  const response = await request("v1/models", apiKey);
+  const models = await response.json();
+  return models.data[0].id;
 }
 
-/** Yields the one choice of each chunk. A stream that fails, or merely ends, throws. */
-export async function* streamChat(fields, key, signal) {
-  const body = JSON.stringify({ ...fields, stream: true, speculation_trace: true });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+/** Yields the data of each server-sent event. The browser's EventSource can send neither a POST nor an API key. */
+async function* readEventData(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(chunk.error.message);
-      yield* chunk.choices;
+  let partialLine = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (partialLine + value).split("\n");
+    partialLine = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("data:")) yield line.slice("data:".length).trim();
     }
   }
-  throw new Refusal("the connection ended before the reply");
+}
+
+/** Yields the choice in each chunk of a chat completion. Throws if the stream fails or ends without [DONE]. */
+export async function* streamChat(fields, apiKey, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, speculation_trace: true });
+  const response = await request("v1/chat/completions", apiKey, { method: "POST", body, signal });
+  for await (const data of readEventData(response)) {
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield* chunk.choices;
+  }
+  throw new ApiError("the connection ended before the reply");
 }

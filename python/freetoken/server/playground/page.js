@@ -1,134 +1,194 @@
-// The conversation, and the controls around it.
+// The conversation and its controls.
 
-import { Refusal, modelName, streamChat } from "./api.js";
-import { Reply, element, verdict } from "./reply.js";
+import { ApiError, fetchModelName, streamChat } from "./api.js";
+import { ReplyView, createElement, renderComparison } from "./reply.js";
+
+const AUTOSCROLL_MARGIN_PX = 60;
 
 const $ = (selector) => document.querySelector(selector);
-const settings = $("#settings"), draft = $("#composer").elements.message;
-const key = () => settings.elements.key.value.trim();
-const random = (words) => crypto.getRandomValues(new Uint32Array(words)); // randomUUID needs HTTPS
+const settingsForm = $("#settings");
+const messageInput = $("#composer").elements.message;
+const errorBanner = $("#error");
 
-let turns = []; // each { asked, answer, node }
-let running = null; // an AbortController
+let turns = []; // each is { userText, assistantText, element }
+let abortController = null; // set while a request is running
 
-function request(history, asked) {
-  const numbers = [...settings.elements].filter((input) => input.type === "number" && input.value);
-  const system = settings.elements.system.value;
-  return {
-    seed: random(1)[0],
-    ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
-    messages: [
-      ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...history.flatMap((turn) => [{ role: "user", content: turn.asked }, { role: "assistant", content: turn.answer }]),
-      { role: "user", content: asked },
-    ],
-  };
+function apiKey() {
+  return settingsForm.elements.key.value.trim();
 }
 
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const view = $("main"), atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
+/** crypto.randomUUID would be simpler, but it is available only over HTTPS and on localhost. */
+function randomUint32s(count) {
+  return crypto.getRandomValues(new Uint32Array(count));
 }
 
-async function fill(reply, fields) {
-  for await (const choice of streamChat(fields, key(), running.signal)) following(() => reply.add(choice));
+function buildRequest(history, userText) {
+  // A comparison needs the same seed for both runs, so the page picks one unless the form has it.
+  const fields = { seed: randomUint32s(1)[0] };
+  for (const input of settingsForm.elements) {
+    if (input.type === "number" && input.value) fields[input.name] = input.valueAsNumber;
+  }
+
+  const messages = [];
+  const systemPrompt = settingsForm.elements.system.value;
+  if (systemPrompt.trim()) messages.push({ role: "system", content: systemPrompt });
+  for (const turn of history) {
+    messages.push({ role: "user", content: turn.userText });
+    messages.push({ role: "assistant", content: turn.assistantText });
+  }
+  messages.push({ role: "user", content: userText });
+  return { ...fields, messages };
 }
 
-/** A salt of its own keeps each run from reusing the other's prompt, or drafting from its reply. */
-async function compare([off, on], fields, node) {
-  await fill(off, { ...fields, speculation: false, cache_salt: random(4).join("-") });
-  await fill(on, { ...fields, speculation: true, cache_salt: random(4).join("-") });
-  following(() => node.append(verdict(off, on)));
+/** Runs `update`, and keeps the end of the conversation in view unless the user has scrolled away from it. */
+function withAutoscroll(update) {
+  const view = $("main");
+  const wasAtEnd = view.scrollHeight - view.scrollTop - view.clientHeight < AUTOSCROLL_MARGIN_PX;
+  update();
+  if (wasAtEnd) view.scrollTop = view.scrollHeight;
 }
 
-/** With nothing typed, a comparison takes the last message again. */
-async function ask(comparing) {
-  const again = comparing && !draft.value.trim() ? turns.at(-1) : undefined;
-  const asked = again?.asked ?? draft.value, history = turns.filter((turn) => turn !== again);
-  if (running || !asked.trim()) return draft.focus();
-  if (!settings.checkValidity()) return openSettings().reportValidity();
+async function streamReply(reply, fields) {
+  for await (const choice of streamChat(fields, apiKey(), abortController.signal)) {
+    withAutoscroll(() => reply.append(choice));
+  }
+}
 
-  const fields = request(history, asked), node = element("section", "turn"), row = element("div", "replies");
-  const titles = comparing ? ["off", "on"].map((state) => `Speculation ${state} · seed ${fields.seed}`) : [""];
-  const replies = titles.map((title) => new Reply(row, title));
-  node.append(Object.assign(element("p", "asked", asked), { dir: "auto" }), row);
-  $("#turns").append(node);
-  draft.value = "";
-  if (matchMedia("(pointer: fine)").matches) draft.focus(); // on a phone, the keyboard would hide the reply
-  setRunning(new AbortController());
-  node.scrollIntoView({ block: "end" });
-  let worthKeeping = true;
+async function runComparison([baseline, speculative], fields, turnElement) {
+  // Each run has its own cache salt, so that it cannot reuse the other's prompt or draft from the other's reply.
+  await streamReply(baseline, { ...fields, speculation: false, cache_salt: randomUint32s(4).join("-") });
+  await streamReply(speculative, { ...fields, speculation: true, cache_salt: randomUint32s(4).join("-") });
+  withAutoscroll(() => turnElement.append(renderComparison(baseline, speculative)));
+}
+
+/** Adds the user's message to the page, with an empty reply for each title. */
+function appendTurn(userText, replyTitles) {
+  const userMessage = createElement("p", "user-message", userText);
+  userMessage.dir = "auto";
+  const replyRow = createElement("div", "replies");
+  const replies = replyTitles.map((title) => new ReplyView(replyRow, title));
+  const element = createElement("section", "turn");
+  element.append(userMessage, replyRow);
+  $("#turns").append(element);
+  return { element, replies };
+}
+
+async function sendMessage({ compare }) {
+  // With nothing typed, Compare repeats the last turn and replaces it.
+  const repeatedTurn = compare && !messageInput.value.trim() ? turns.at(-1) : undefined;
+  const userText = repeatedTurn ? repeatedTurn.userText : messageInput.value;
+  if (abortController || !userText.trim()) {
+    messageInput.focus();
+    return;
+  }
+  if (!settingsForm.checkValidity()) {
+    $("#panel").open = true;
+    settingsForm.reportValidity();
+    return;
+  }
+
+  const history = turns.filter((turn) => turn !== repeatedTurn);
+  const fields = buildRequest(history, userText);
+  const titles = compare ? [`Speculation off · seed ${fields.seed}`, `Speculation on · seed ${fields.seed}`] : [""];
+  const { element, replies } = appendTurn(userText, titles);
+  messageInput.value = "";
+  if (matchMedia("(pointer: fine)").matches) messageInput.focus(); // on a phone, the keyboard would hide the reply
+  setRunning(true);
+  element.scrollIntoView({ block: "end" });
+
+  let keepTurn = true;
   try {
-    await (comparing ? compare(replies, fields, node) : fill(replies[0], fields));
+    if (compare) {
+      await runComparison(replies, fields, element);
+    } else {
+      await streamReply(replies[0], fields);
+    }
   } catch (error) {
-    if (error.name !== "AbortError") report(error);
-    for (const reply of replies) reply.breakOff();
-    worthKeeping = !again && replies[0].tokens.length; // a fragment must not replace a whole answer
+    if (error.name !== "AbortError") showError(error);
+    for (const reply of replies) reply.markInterrupted();
+    // A partial reply is kept, unless it would replace a complete one.
+    keepTurn = !repeatedTurn && replies[0].tokens.length > 0;
   }
-  if (node.isConnected && worthKeeping) {
-    again?.node.remove();
-    turns = [...history, { asked, answer: replies[0].content, node }];
-  } else if (node.isConnected) { // the message goes back to where it was typed
-    node.remove();
-    draft.value = [again ? "" : asked, draft.value].filter(Boolean).join("\n");
+
+  // The element is no longer in the page if the user pressed "New chat" meanwhile.
+  if (element.isConnected) {
+    if (keepTurn) {
+      repeatedTurn?.element.remove();
+      turns = [...history, { userText, assistantText: replies[0].content, element }];
+    } else {
+      element.remove();
+      if (!repeatedTurn) restoreInput(userText);
+    }
   }
-  setRunning(null);
-  if (!$("#model").textContent && $("#problem").hidden) showModel();
+  setRunning(false);
+  if (!$("#model").textContent && errorBanner.hidden) showModelName();
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("#send").disabled = $("#compare").disabled = Boolean(running);
+/** Puts a message that got no reply back in the input, ahead of anything typed since. */
+function restoreInput(userText) {
+  messageInput.value = messageInput.value ? `${userText}\n${messageInput.value}` : userText;
+}
+
+function setRunning(running) {
+  abortController = running ? new AbortController() : null;
+  $("#send").disabled = running;
+  $("#compare").disabled = running;
   $("#stop").disabled = !running;
-  $("#turns").ariaBusy = Boolean(running);
-  if (running) $("#problem").hidden = true;
+  $("#turns").ariaBusy = running;
+  if (running) errorBanner.hidden = true;
 }
 
-function openSettings() {
-  $("#panel").open = true;
-  return settings;
+function showError(error) {
+  if (error.status === 401 && !apiKey()) {
+    errorBanner.textContent = "This server needs its API key.";
+  } else if (error instanceof ApiError) {
+    errorBanner.textContent = `Error: ${error.message}`;
+  } else {
+    errorBanner.textContent = "Error: the server cannot be reached";
+  }
+  errorBanner.hidden = false;
+  if (error.status === 401) {
+    $("#panel").open = true;
+    settingsForm.elements.key.focus();
+  }
 }
 
-function report(error) {
-  const cause = error instanceof Refusal ? error.message : "the server cannot be reached";
-  const textContent = error.status === 401 && !key() ? "This server needs its API key." : `Error: ${cause}`;
-  Object.assign($("#problem"), { textContent, hidden: false });
-  if (error.status === 401) openSettings().elements.key.focus();
-}
-
-async function showModel() {
+async function showModelName() {
   try {
-    $("#model").title = await modelName(key());
-    $("#model").textContent = $("#model").title.split("/").filter(Boolean).at(-1);
-    $("#problem").hidden = true;
+    const name = await fetchModelName(apiKey());
+    const pathComponents = name.split("/").filter(Boolean);
+    $("#model").title = name;
+    $("#model").textContent = pathComponents.at(-1);
+    errorBanner.hidden = true;
   } catch (error) {
-    report(error);
+    showError(error);
   }
 }
 
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
-  ask(event.submitter === $("#compare"));
+  sendMessage({ compare: event.submitter === $("#compare") });
 };
-draft.onkeydown = (event) => {
+messageInput.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  ask(false);
+  sendMessage({ compare: false });
 };
-$("#stop").onclick = () => running?.abort();
+$("#stop").onclick = () => abortController?.abort();
 $("#clear").onclick = () => {
-  running?.abort();
+  abortController?.abort();
   turns = [];
   $("#turns").replaceChildren();
-  $("#problem").hidden = true;
+  errorBanner.hidden = true;
 };
 for (const example of document.querySelectorAll("[data-prompt]")) {
-  example.onclick = () => Object.assign(draft, { value: example.dataset.prompt }).focus();
+  example.onclick = () => {
+    messageInput.value = example.dataset.prompt;
+    messageInput.focus();
+  };
 }
-settings.onsubmit = (event) => event.preventDefault();
-settings.elements.key.onchange = showModel;
+settingsForm.onsubmit = (event) => event.preventDefault();
+settingsForm.elements.key.onchange = showModelName;
 
 $("#panel").open = matchMedia("(width >= 56rem)").matches;
-showModel();
+showModelName();

@@ -1,81 +1,111 @@
-// One reply on the page. Whatever the model or the user wrote enters the document as text, never as markup.
+// Renders one reply. Text from the model or the user always enters the document as text, never as markup.
 
-const SOURCES = {
+// Labels for the `source` of a traced token.
+const SOURCE_LABELS = {
   target: "the model itself",
   model: "draft model or copy",
   lookup: "lookup in this chat",
   replies: "lookup in earlier replies",
 };
 
-export function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
+function sourceLabel(source) {
+  return SOURCE_LABELS[source] ?? source;
 }
 
-export class Reply {
+export function createElement(tag, className, text = "") {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.textContent = text;
+  return element;
+}
+
+export class ReplyView {
   content = "";
-  tokens = [];
+  tokens = []; // the text of each token, including reasoning
   timings = null;
-  #ended = false;
-  #counts = new Map();
-  #node = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
+  #finished = false;
+  #tokensBySource = new Map();
+  #root = document.querySelector("#reply").content.firstElementChild.cloneNode(true);
 
   constructor(parent, title = "") {
-    this.#part("h2").textContent = title;
-    parent.append(this.#node);
+    this.#find("h2").textContent = title;
+    parent.append(this.#root);
   }
 
-  add({ delta, speculation_trace: trace, finish_reason: ending }) {
-    this.content += delta.content ?? "";
+  /** Takes the choice of one streamed chunk. */
+  append(choice) {
+    this.content += choice.delta.content ?? "";
+    const trace = choice.speculation_trace;
     if (!trace) return;
-    for (const { text, source, reasoning } of trace.tokens) {
-      const token = element("span", reasoning ? "thought" : "", text);
-      token.dataset.source = source;
-      token.title = SOURCES[source] ?? source;
-      this.#part(".text").append(token);
-      this.tokens.push(text);
-      this.#counts.set(source, (this.#counts.get(source) ?? 0) + 1);
+    for (const token of trace.tokens) {
+      this.#appendToken(token);
     }
     this.timings = trace.timings;
-    this.#ended = Boolean(ending);
-    this.#showFigures(ending);
-    this.#showLegend();
+    this.#finished = Boolean(choice.finish_reason);
+    this.#renderStats(choice.finish_reason);
+    this.#renderLegend();
   }
 
-  /** It will get no more, although it had not ended. */
-  breakOff() {
-    if (this.timings && !this.#ended) this.#part(".figures").append(" · interrupted");
+  /** Marks a reply whose stream stopped before it finished. */
+  markInterrupted() {
+    if (this.timings && !this.#finished) this.#find(".stats").append(" · interrupted");
   }
 
-  #part(selector) {
-    return this.#node.querySelector(selector);
+  #find(selector) {
+    return this.#root.querySelector(selector);
   }
 
-  #showFigures(ending) {
-    const { predicted_per_second: rate, predicted_n: tokens, draft_n: drafted, draft_n_accepted: accepted } = this.timings;
-    const share = Math.round((100 * accepted) / drafted);
-    const figures = [`${tokens} tokens`, drafted ? `${accepted} of ${drafted} drafts accepted (${share}%)` : "no drafts"];
-    if (ending === "length") figures.push("cut off at its limit");
-    this.#part(".figures").replaceChildren(element("b", "", `${rate.toFixed(1)} tok/s`), ` · ${figures.join(" · ")}`);
+  #appendToken({ text, source, reasoning }) {
+    const span = createElement("span", reasoning ? "reasoning" : "", text);
+    span.dataset.source = source;
+    span.title = sourceLabel(source);
+    this.#find(".text").append(span);
+    this.tokens.push(text);
+    const count = this.#tokensBySource.get(source) ?? 0;
+    this.#tokensBySource.set(source, count + 1);
   }
 
-  #showLegend() {
-    const entries = [...this.#counts].map(([source, count]) => {
-      const entry = element("li", "", `${SOURCES[source] ?? source}: ${count}`);
+  #renderStats(finishReason) {
+    const drafted = this.timings.draft_n;
+    const accepted = this.timings.draft_n_accepted;
+    const stats = [`${this.timings.predicted_n} tokens`];
+    if (drafted) {
+      const percent = Math.round((100 * accepted) / drafted);
+      stats.push(`${accepted} of ${drafted} drafts accepted (${percent}%)`);
+    } else {
+      stats.push("no drafts");
+    }
+    if (finishReason === "length") stats.push("cut off at its limit");
+    const speed = createElement("b", "", `${this.timings.predicted_per_second.toFixed(1)} tok/s`);
+    this.#find(".stats").replaceChildren(speed, ` · ${stats.join(" · ")}`);
+  }
+
+  #renderLegend() {
+    const entries = [];
+    for (const [source, count] of this.#tokensBySource) {
+      const entry = createElement("li", "", `${sourceLabel(source)}: ${count}`);
       entry.dataset.source = source;
-      return entry;
-    });
-    this.#part(".legend").replaceChildren(...entries);
+      entries.push(entry);
+    }
+    this.#find(".legend").replaceChildren(...entries);
   }
 }
 
-/** What two whole replies to one seed show. */
-export function verdict(off, on) {
-  const longer = off.tokens.length > on.tokens.length ? off : on;
-  const first = longer.tokens.findIndex((_, index) => off.tokens[index] !== on.tokens[index]);
-  if (first >= 0 || off.content !== on.content) {
-    return element("p", "verdict bad", first >= 0 ? `The texts differ, from token ${first + 1}.` : "The texts differ.");
+/** Compares two complete replies to the same seed, one without speculation and one with it. */
+export function renderComparison(baseline, speculative) {
+  const numTokens = Math.max(baseline.tokens.length, speculative.tokens.length);
+  for (let index = 0; index < numTokens; index++) {
+    if (baseline.tokens[index] !== speculative.tokens[index]) {
+      return createElement("p", "verdict bad", `The texts differ, from token ${index + 1}.`);
+    }
   }
-  if (!on.timings.draft_n) return element("p", "verdict", "The texts match, but no drafts were made, so this shows nothing.");
-  const ratio = on.timings.predicted_per_second / off.timings.predicted_per_second;
-  return element("p", "verdict good", `The texts match, token for token. Speculation ran at ${ratio.toFixed(2)}× the speed.`);
+  if (baseline.content !== speculative.content) {
+    return createElement("p", "verdict bad", "The texts differ.");
+  }
+  if (!speculative.timings.draft_n) {
+    return createElement("p", "verdict", "The texts match, but no drafts were made, so this shows nothing.");
+  }
+  const speedup = speculative.timings.predicted_per_second / baseline.timings.predicted_per_second;
+  const message = `The texts match, token for token. Speculation ran at ${speedup.toFixed(2)}× the speed.`;
+  return createElement("p", "verdict good", message);
 }
