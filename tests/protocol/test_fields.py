@@ -1,13 +1,15 @@
+"""Request fields, parsed and converted without a server."""
+
 import json
 import shutil
 
 import pytest
 
-from freetoken.message import Usage
+from freetoken.errors import RequestError
 from freetoken.models.generation import load_generation_config
 from freetoken.protocol.body import parse_body
+from freetoken.protocol.chat import ChatBody
 from freetoken.protocol.completions import CompletionBody
-from freetoken.protocol.usage import timings
 
 
 @pytest.mark.parametrize(
@@ -31,6 +33,20 @@ def test_unset_values_come_from_the_generation_config(tiny, tmp_path, generation
     assert (params.temperature, params.top_k, params.top_p, params.repetition_penalty) == expected
 
 
-def test_choices_that_overlap_share_their_time_and_queued_ones_add_theirs():
-    choices = [Usage(5, 0, 11, 0, 0, first - 1, first, last) for first, last in [(10, 12), (11, 13), (20, 22)]]
-    assert timings(choices, n=3)["predicted_per_second"] == 30 / 5
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logit_bias": {f"x{index}": "" for index in range(1000)}},
+        {"stop_token_ids": ["x"] * 1000},
+        {"tools": ["x"] * 1000},
+        {"structured_outputs": {"choice": [0] * 1000}},
+        {"structured_outputs": {f"x{index}": 0 for index in range(1000)}},
+    ],
+    ids=["logit_bias", "stop_token_ids", "tools", "choice", "unknown constraints"],
+)
+def test_validation_stops_at_the_first_bad_item(fields):
+    """An error object for each item of a large body would take hundreds of megabytes."""
+    raw = json.dumps({"messages": [{"role": "user", "content": "Hi"}]} | fields).encode()
+    with pytest.raises(RequestError) as error:
+        parse_body(raw, ChatBody)
+    assert error.value.__cause__.error_count() <= 2  # a dict entry has a key and a value

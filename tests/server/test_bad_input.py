@@ -1,26 +1,30 @@
+"""Invalid requests get a 4xx that names the cause, and leave the server working."""
+
 import openai
 import pytest
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
-VALID = {TEXT: {"prompt": "Hi"}, CHAT: HI, RESPONSES: {"input": "Hi"}, MESSAGES: HI}
+VALID_BODIES = {TEXT: {"prompt": "Hi"}, CHAT: HI, RESPONSES: {"input": "Hi"}, MESSAGES: HI}
 TOOL = {"function": {"name": "f"}}
-# Each overflows the native stack of llguidance's compiler.
+# DEEP_RULES and DEEP_SCHEMA each overflow the native stack of llguidance's compiler.
 DEEP_RULES = "\n".join(["start: r0", *(f'r{i}: "a" r{i + 1}' for i in range(20_000)), 'r20000: "b"'])
-LINKS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(20_000)}
-DEEP_SCHEMA = {"$ref": "#/$defs/d0", "$defs": LINKS | {"d20000": {"type": "integer"}}}
+NESTED_DEFINITIONS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(20_000)}
+DEEP_SCHEMA = {"$ref": "#/$defs/d0", "$defs": NESTED_DEFINITIONS | {"d20000": {"type": "integer"}}}
 
 
 @pytest.fixture(autouse=True)
-def the_server_carries_on(server):
+def check_that_the_server_still_works(server):
     yield
     assert server.whole(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
     assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(
-    ("path", "change", "param", "cause"),
+    ("path", "overrides", "param", "cause"),
     [
         (TEXT, {"prompt": None}, "prompt", "required"),
         (TEXT, {"prompt": ""}, "prompt", "empty"),
@@ -119,8 +123,8 @@ def the_server_carries_on(server):
         (MESSAGES, {"stop_sequences": [1]}, "stop_sequences[0]", "string"),
     ],
 )
-def test_a_bad_field_is_named_before_any_stream_starts(server, path, change, param, cause):
-    response = server.post(path, **VALID[path] | change, stream=True)
+def test_a_bad_field_is_named_before_any_stream_starts(server, path, overrides, param, cause):
+    response = server.post(path, **(VALID_BODIES[path] | overrides), stream=True)
     error = response.json()["error"]
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert error["message"].startswith(f"{param}: ")
@@ -139,21 +143,21 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, path, change, par
         (b'{"prompt": "Hi", "temperature": NaN}', "temperature: input should be a finite number"),
     ],
 )
-def test_a_malformed_body_is_refused(server, content, cause):
+def test_a_malformed_body_is_rejected(server, content, cause):
     response = server.http.post(TEXT, content=content)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 
 
-def test_an_over_long_prompt_is_refused_in_the_words_that_clients_recognise(server):
-    with pytest.raises(openai.BadRequestError) as refusal:
+def test_a_prompt_that_is_too_long_gets_the_error_that_clients_recognise(server):
+    with pytest.raises(openai.BadRequestError) as error:
         server.openai.post("/completions", cast_to=object, body={"prompt": " the" * 8192, "stream": True})
-    assert refusal.value.code == "context_length_exceeded"
-    assert refusal.value.body["message"] == "prompt is too long: 8192 tokens > 8191 maximum"
+    assert error.value.code == "context_length_exceeded"
+    assert error.value.body["message"] == "prompt is too long: 8192 tokens > 8191 maximum"
 
 
 @pytest.mark.parametrize(("path", "status"), [("/v1/nothing", 404), (TEXT, 405)])
-def test_unknown_routes_answer_in_the_same_shape(server, path, status):
+def test_routing_errors_use_the_same_error_format(server, path, status):
     response = server.http.get(path)
     assert response.status_code == status
     assert path in response.json()["error"]["message"]

@@ -1,4 +1,4 @@
-"""Sampling controls through real processes serving SmolLM2-135M."""
+"""Sampling parameters and structured output, on a real server that runs SmolLM2-135M."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 
 CHAT = "/v1/chat/completions"
 COUNTING = " one two three four" * 5
-ASK = [{"role": "user", "content": "Describe a cat."}]
+QUESTION = [{"role": "user", "content": "Describe a cat."}]
 
 
 def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(server):
@@ -33,51 +33,59 @@ def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(server):
 
 def test_several_prompts_and_choices_stream_under_their_own_indexes(server):
     body = {"prompt": [COUNTING, [253, 278] * 8], "n": 2, "max_tokens": 4, "stop": " three"}
-    *chunks, last = server.chunks(**body, stream_options={"include_usage": True})
-    texts, reasons = defaultdict(str), []
-    for (choice,) in (chunk["choices"] for chunk in chunks):
+    *chunks, usage_chunk = server.chunks(**body, stream_options={"include_usage": True})
+    texts = defaultdict(str)
+    finished = []
+    for chunk in chunks:
+        (choice,) = chunk["choices"]
         texts[choice["index"]] += choice["text"]
-        reasons += [choice["index"]] * bool(choice["finish_reason"])
-    whole = server.whole(**body)
-    assert texts == {choice["index"]: choice["text"] for choice in whole["choices"]}
-    assert (texts[0], texts[1], texts[2], sorted(reasons)) == (" one two", " one two", " a b a b", [0, 1, 2, 3])
-    assert last["usage"] == whole["usage"]
-    assert (whole["usage"]["prompt_tokens"], whole["usage"]["completion_tokens"]) == (36, 14)
+        if choice["finish_reason"]:
+            finished.append(choice["index"])
+    assert texts == {0: " one two", 1: " one two", 2: " a b a b", 3: " a b a b"}
+    assert sorted(finished) == [0, 1, 2, 3]
+
+    reply = server.whole(**body)
+    assert texts == {choice["index"]: choice["text"] for choice in reply["choices"]}
+    assert usage_chunk["usage"] == reply["usage"]
+    assert reply["usage"]["prompt_tokens"] == 36
+    assert reply["usage"]["completion_tokens"] == 14
 
 
-def test_every_chat_choice_opens_with_its_role(server):
-    with server.openai.chat.completions.stream(model="m", messages=ASK, n=2, max_tokens=60, stop=[" "]) as stream:
+def test_every_streamed_chat_choice_starts_with_its_role(server):
+    with server.openai.chat.completions.stream(model="m", messages=QUESTION, n=2, max_tokens=60, stop=[" "]) as stream:
         assert [choice.message.role for choice in stream.get_final_completion().choices] == ["assistant"] * 2
 
 
-@pytest.mark.parametrize("max_tokens", [0, 3])
-def test_echo_scores_the_prompt(server, max_tokens):
+@pytest.mark.parametrize(("max_tokens", "continuation"), [(0, ""), (3, " one two three")])
+def test_echo_scores_the_prompt(server, max_tokens, continuation):
     body = {"prompt": "Hé 鬱" + COUNTING, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
     reply = server.whole(**body)
-    (choice,), usage = reply["choices"], reply["usage"]
-    table = choice["logprobs"]
-    assert choice["text"] == body["prompt"] + " one two three"[: 14 * bool(max_tokens)]
+    (choice,) = reply["choices"]
+    usage = reply["usage"]
+    logprobs = choice["logprobs"]
+    assert choice["text"] == body["prompt"] + continuation
     assert "".join(chunk["choices"][0]["text"] for chunk in server.chunks(**body)) == choice["text"]
-    assert (usage["completion_tokens"], len(table["tokens"])) == (max_tokens, usage["total_tokens"])
-    assert table["token_logprobs"][0] is table["top_logprobs"][0] is None
-    for token, offset in zip(table["tokens"], table["text_offset"], strict=True):
+    assert (usage["completion_tokens"], len(logprobs["tokens"])) == (max_tokens, usage["total_tokens"])
+    assert logprobs["token_logprobs"][0] is None
+    assert logprobs["top_logprobs"][0] is None
+    for token, offset in zip(logprobs["tokens"], logprobs["text_offset"], strict=True):
         assert token.startswith("bytes:") or choice["text"].startswith(token, offset)
 
 
-def test_a_prompts_logprobs_are_those_that_its_tokens_had_when_generated(server):
-    made = server.whole(prompt=[260] * 3, max_tokens=6, logprobs=2, logit_bias={"260": 100})["choices"][0]["logprobs"]
-    echoed = server.whole(prompt=[260] * 9, max_tokens=0, logprobs=2, echo=True)["choices"][0]
+def test_prompt_logprobs_equal_the_logprobs_of_the_same_tokens_when_generated(server):
+    (generated,) = server.whole(prompt=[260] * 3, max_tokens=6, logprobs=2, logit_bias={"260": 100})["choices"]
+    (echoed,) = server.whole(prompt=[260] * 9, max_tokens=0, logprobs=2, echo=True)["choices"]
     assert echoed["text"] == " the" * 9
-    assert echoed["logprobs"]["top_logprobs"][3:] == made["top_logprobs"]
+    assert echoed["logprobs"]["top_logprobs"][3:] == generated["logprobs"]["top_logprobs"]
 
 
-def test_min_tokens_holds_off_eos_and_stop_strings(server):
+def test_min_tokens_suppresses_eos_and_stop_strings(server):
     assert server.whole(prompt=COUNTING, min_tokens=5, logit_bias={"2": 100})["usage"]["completion_tokens"] == 6
     assert server.whole(prompt=COUNTING, min_tokens=5, stop=" one")["choices"][0]["text"] == " one two three four" * 2
 
 
 @pytest.mark.parametrize(
-    "control",
+    "params",
     [
         {"frequency_penalty": 2},
         {"presence_penalty": 2},
@@ -87,10 +95,10 @@ def test_min_tokens_holds_off_eos_and_stop_strings(server):
     ],
     ids=str,
 )
-def test_a_control_changes_the_reply_and_drafts_do_not(server, control):
+def test_sampling_params_change_the_reply_and_drafts_do_not(server, params):
     body = {"prompt": "The cat sat on the mat. The dog sat on the", "max_tokens": 24, "logprobs": 1}
-    reply = server.whole(**body, **control)
-    assert reply["choices"] == server.whole(**body, **control, speculation=False)["choices"]
+    reply = server.whole(**body, **params)
+    assert reply["choices"] == server.whole(**body, **params, speculation=False)["choices"]
     assert reply["choices"] != server.whole(**body)["choices"]
     assert reply["timings"]["draft_n"]
 
@@ -100,13 +108,18 @@ def test_the_openai_client_parses_a_schema_whose_punctuation_was_drafted(server)
         name_of_the_cat: str = pydantic.Field(max_length=12)
         age_in_years: int = pydantic.Field(ge=0, le=30)
 
-    reply = server.openai.chat.completions.parse(model="m", messages=ASK, response_format=Cat, temperature=0)
+    reply = server.openai.chat.completions.parse(model="m", messages=QUESTION, response_format=Cat, temperature=0)
     assert isinstance(reply.choices[0].message.parsed, Cat)
     assert reply.timings["draft_n_accepted"] > 0
 
 
 def test_json_object_mode_gives_an_object(server):
-    body = {"messages": ASK, "response_format": {"type": "json_object"}, "logit_bias": {"109": 100}, "max_tokens": 99}
+    body = {
+        "messages": QUESTION,
+        "response_format": {"type": "json_object"},
+        "logit_bias": {"109": 100},
+        "max_tokens": 99,
+    }
     assert isinstance(json.loads(server.whole(CHAT, **body)["choices"][0]["message"]["content"]), dict)
 
 
@@ -125,6 +138,8 @@ def test_json_object_mode_gives_an_object(server):
     ids=str,
 )
 def test_structured_outputs_hold_for_every_choice(server, outputs, pattern):
-    for choice in server.whole(CHAT, messages=ASK, structured_outputs=outputs, temperature=2, n=3, seed=0)["choices"]:
+    reply = server.whole(CHAT, messages=QUESTION, structured_outputs=outputs, temperature=2, n=3, seed=0)
+    assert len(reply["choices"]) == 3
+    for choice in reply["choices"]:
         assert re.fullmatch(pattern, choice["message"]["content"])
         assert choice["finish_reason"] == "stop"

@@ -31,12 +31,13 @@ def replicas(tmp_path_factory, endless):
 
 @pytest.fixture(scope="module")
 def router(replicas):
-    program, *flags = json.loads(
-        re.search(r'\["vllm-router".*', (DOCKER / "Dockerfile").read_text().replace("\\\n", ""))[0]
-    )
-    flags += yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]["router"]["command"]
-    urls, port = (replica.url for replica in replicas), free_port()
-    flags = [next(urls) if flag.startswith("http://") else flag for flag in flags]
+    dockerfile = (DOCKER / "Dockerfile").read_text().replace("\\\n", "")
+    program, *flags = json.loads(re.search(r'\["vllm-router".*', dockerfile)[0])
+    compose = yaml.safe_load((DOCKER / "compose.yaml").read_text())
+    flags += compose["services"]["router"]["command"]
+    replica_urls = iter([replica.url for replica in replicas])
+    flags = [next(replica_urls) if flag.startswith("http://") else flag for flag in flags]
+    port = free_port()
     flags += ["--host", "127.0.0.1", "--port", str(port), "--prometheus-port", str(free_port())]
 
     def ready():
@@ -55,49 +56,60 @@ def router(replicas):
             process.kill()
 
 
-def ask(client, messages, **fields):
+def chat(client, messages, **fields):
     response = client.post(CHAT, json={"messages": messages, "max_tokens": 8} | fields)
     assert response.status_code == 200, response.text
     return response.json()
 
 
-def test_a_conversation_stays_with_its_cache_though_the_other_replica_is_idle(router, replicas):
-    def answered():
-        return [replica.metrics().get(("freetoken_requests_total", "completed"), 0) for replica in replicas]
+def chat_and_find_replica(router, replicas, messages, **fields):
+    """Returns the reply, and the replica that served it."""
 
-    def turn(messages):
-        before, reply = answered(), ask(router, messages, tools=TOOLS)
-        return [now - then for now, then in zip(answered(), before, strict=True)].index(1), reply["usage"]
+    def num_completed(replica):
+        return replica.metrics().get(("freetoken_requests_total", "completed"), 0)
 
+    before = {replica: num_completed(replica) for replica in replicas}
+    reply = chat(router, messages, **fields)
+    (served_by,) = (replica for replica in replicas if num_completed(replica) == before[replica] + 1)
+    return reply, served_by
+
+
+def test_a_conversation_is_routed_to_its_prefix_cache_although_the_other_replica_is_idle(router, replicas):
     messages = [{"role": "user", "content": "Tell me of rivers. " * 40}]
-    home, usage = turn(messages)
+    reply, cached_replica = chat_and_find_replica(router, replicas, messages, tools=TOOLS)
     endless = {"messages": messages, "tools": TOOLS, "ignore_eos": True, "stream": True}
     with router.stream("POST", CHAT, json=endless):
-        assert eventually(lambda: replicas[home].load()[0])
+        eventually(lambda: cached_replica.metrics()["vllm:num_requests_running"] > 0)
         for number in range(3):
-            stranger, _ = turn([{"role": "system", "content": f"{number} is new. " * 99}, *messages])
+            unrelated = [{"role": "system", "content": f"{number} is new. " * 99}, *messages]
+            _, replica = chat_and_find_replica(router, replicas, unrelated, tools=TOOLS)
+            assert replica is not cached_replica
+
+            previous_prompt_tokens = reply["usage"]["prompt_tokens"]
             messages += [{"role": "assistant", "content": "They flow."}, {"role": "user", "content": "Go on."}]
-            earlier, (replica, usage) = usage["prompt_tokens"], turn(messages)
-            assert (replica, stranger) == (home, 1 - home)
-            assert usage["prompt_tokens_details"]["cached_tokens"] >= earlier // 16 * 16
+            reply, replica = chat_and_find_replica(router, replicas, messages, tools=TOOLS)
+            assert replica is cached_replica
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= previous_prompt_tokens // 16 * 16
 
 
 def test_a_seed_gives_one_text_from_either_replica_and_through_the_router(router, replicas):
-    messages, fields = [{"role": "user", "content": "Hi"}], {"temperature": 0.8, "max_tokens": 40, "speculation": 3}
-    replies = [ask(client, messages, seed=7, **fields) for client in (router, *(each.http for each in replicas))]
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {"temperature": 0.8, "max_tokens": 40, "speculation": 3}
+    clients = [router, replicas[0].http, replicas[1].http]
+    replies = [chat(client, messages, seed=7, **fields) for client in clients]
     assert len({reply["choices"][0]["message"]["content"] for reply in replies}) == 1
     assert all(reply["timings"]["draft_n_accepted"] for reply in replies)
-    assert ask(router, messages, seed=8, **fields)["choices"] != replies[0]["choices"]
+    assert chat(router, messages, seed=8, **fields)["choices"] != replies[0]["choices"]
 
 
-def test_bad_requests_shut_no_replica_out(router):
+def test_bad_requests_do_not_mark_a_replica_unhealthy(router):
     messages = [{"role": "user", "content": "Hi"}]
     for _ in range(8):
         assert router.post(CHAT, json={"messages": messages, "speculation": 99}).status_code == 400
-    assert ask(router, messages)["choices"]
+    assert chat(router, messages)["choices"]
 
 
-def test_the_manifests_flags_are_the_routers():
+def test_the_router_accepts_the_kubernetes_manifests_flags():
     from vllm_router.launch_router import parse_router_args
 
     _, deployment, *_ = yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text())
@@ -107,11 +119,8 @@ def test_the_manifests_flags_are_the_routers():
 
 def test_requests_succeed_after_the_replica_with_their_cache_is_killed(router, replicas):
     messages = [{"role": "user", "content": "Tell me of mountains. " * 40}]
-    before = [replica.metrics()["freetoken_prompt_tokens_total"] for replica in replicas]
-    expected = ask(router, messages, seed=1)["choices"]
-    (victim,) = (
-        each for each, n in zip(replicas, before, strict=True) if each.metrics()["freetoken_prompt_tokens_total"] > n
-    )
-    victim.process.kill()
-    victim.process.wait(30)
-    assert [ask(router, messages, seed=1)["choices"] for _ in range(5)] == [expected] * 5
+    expected, replica = chat_and_find_replica(router, replicas, messages, seed=1)
+    replica.process.kill()
+    replica.process.wait(30)
+    for _ in range(5):
+        assert chat(router, messages, seed=1)["choices"] == expected["choices"]
