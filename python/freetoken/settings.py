@@ -15,8 +15,11 @@ ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral",
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
-MAX_DRAFT_TOKENS, MAX_THREADS, MAX_ROWS = 32, 1024, 65536
-CPU_ROWS, GPU_ROWS = 256, 1024  # in a step, by default
+MAX_DRAFT_TOKENS = 32
+MAX_THREADS = 1024
+MAX_ROWS = 65536
+CPU_ROWS = 256
+GPU_ROWS = 1024
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +47,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     watermark: str | None = None  # a path: the keys themselves must not reach a command line
 
     def problem(self) -> tuple[str, str] | None:
-        """A setting that cannot be had, and why."""
+        """The name of a setting that is invalid or conflicts with another, and the reason."""
         if not 0 < self.gpu_memory_utilization <= 1:
             return "gpu_memory_utilization", "it must be above 0 and at most 1"
         if self.draft_tokens and self.drafter == "none":

@@ -35,7 +35,7 @@ class WatermarkConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return "WatermarkConfig(...)"  # the keys are secret
 
 
-def _absorb(hashes: NDArray[np.int64], values: NDArray[np.int64]) -> NDArray[np.int64]:
+def _hash_step(hashes: NDArray[np.int64], values: NDArray[np.int64]) -> NDArray[np.int64]:
     return (hashes + values) * _MULTIPLIER + 1  # wraps at 64 bits
 
 
@@ -52,42 +52,46 @@ class Watermark:
 
     def g_values(self, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.uint8]:
         """`[keys, tokens]` bits, for tokens that each follow their row of `contexts`, or all follow its one row."""
-        return self.table[self._slots(contexts, tokens)]
+        return self.table[self._table_indices(contexts, tokens)]
 
     def processor(self, vocab_size: int, kernels: Kernels) -> LogitsProcessor:
-        size, vocabulary = len(self.table), np.arange(vocab_size)
-        # A slot is (token * multiplier² + a constant) mod size. If size is a power of two, wrapping does not disturb
-        # that and the factor has an inverse, so the whole vocabulary's bits are a slice of the table reordered once.
-        sliceable = size.bit_count() == 1
+        table_size = len(self.table)
+        vocabulary = np.arange(vocab_size)
+        # A token's table index is (token * multiplier² + a constant) mod table_size. If the size is a power of two,
+        # 64-bit wrapping does not disturb that and the factor has an inverse. The g-values of the whole vocabulary
+        # are then one slice of a table that is reordered once, here, instead of a hash for each token in each step.
+        sliceable = table_size.bit_count() == 1
         if sliceable:
-            step = _MULTIPLIER**2 % size
-            slices = sliding_window_view(self.table[np.arange(size + vocab_size) * step % size], vocab_size)
-            inverse = pow(step, -1, size)
+            stride = _MULTIPLIER**2 % table_size
+            inverse = pow(stride, -1, table_size)
+            reordered = self.table[np.arange(table_size + vocab_size) * stride % table_size]
+            slices = sliding_window_view(reordered, vocab_size)
 
-        def process(logits: Tensor, reply: Sequence[int]) -> Tensor:
-            context = self._fresh_context(reply)
+        def process(logits: Tensor, output_ids: Sequence[int]) -> Tensor:
+            context = self._unseen_context(output_ids)
             if context is None:
                 return logits
             if sliceable:
-                bits = slices[self._slots(context, vocabulary[:1])[:, 0] * inverse % size]
+                g_values = slices[self._table_indices(context, vocabulary[:1])[:, 0] * inverse % table_size]
             else:
-                bits = self.g_values(context, vocabulary)
-            return kernels.tournament(logits, torch.from_numpy(bits).to(kernels.device, non_blocking=True))
+                g_values = self.g_values(context, vocabulary)
+            return kernels.tournament(logits, torch.from_numpy(g_values).to(kernels.device, non_blocking=True))
 
         return process
 
-    def _slots(self, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _table_indices(self, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.int64]:
         hashes = np.ones(len(contexts), np.int64)
         for column in contexts.T:
-            hashes = _absorb(hashes, column)
-        return _absorb(_absorb(hashes, tokens), self._keys[:, None]) % len(self.table)
+            hashes = _hash_step(hashes, column)
+        return _hash_step(_hash_step(hashes, tokens), self._keys[:, None]) % len(self.table)
 
-    def _fresh_context(self, reply: Sequence[int]) -> NDArray[np.int64] | None:
-        """The next token's context as one row, or None if it goes unmarked. Before the reply there are zeros."""
-        width = self.config.ngram_len - 1
-        first_marked = width if self.config.skip_first_ngram_calls else 0
-        if len(reply) < first_marked:
+    def _unseen_context(self, output_ids: Sequence[int]) -> NDArray[np.int64] | None:
+        """The next token's context as one row, or None if it goes unmarked. The output is padded with zeros."""
+        context_len = self.config.ngram_len - 1
+        first_marked = context_len if self.config.skip_first_ngram_calls else 0
+        if len(output_ids) < first_marked:
             return None
-        oldest = max(first_marked, len(reply) - self.config.context_history_size)
-        contexts = sliding_window_view(np.array([0] * width + list(reply), np.int64)[oldest:], width)
-        return None if (contexts[:-1] == contexts[-1]).all(axis=1).any() else contexts[-1:]
+        oldest = max(first_marked, len(output_ids) - self.config.context_history_size)
+        contexts = sliding_window_view(np.array([0] * context_len + list(output_ids), np.int64)[oldest:], context_len)
+        was_seen = (contexts[:-1] == contexts[-1]).all(axis=1).any()
+        return None if was_seen else contexts[-1:]
