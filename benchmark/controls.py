@@ -40,7 +40,8 @@ def main() -> None:
 
     folder = str(find_model(args.model))
     engine, ready = build_engine(EngineSettings(model=folder, device="cpu", drafter="none"))
-    prompt, unmarked = load_tokenizer(folder).encode(PROMPT * 6), engine.executor.sampling
+    prompt = load_tokenizer(folder).encode(PROMPT * 6)
+    unmarked = engine.executor.sampling
     watermark = Watermark(WatermarkConfig(ngram_len=5, keys=list(range(100, 1000, 100))))
     marked = replace(unmarked, watermark=watermark.processor(ready.vocab_size, unmarked.kernels))
 
@@ -51,11 +52,13 @@ def main() -> None:
             params = structs.replace(
                 SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=seed, temperature=0), **controls
             )
-            twin = prompt[-1:] if "guidance_scale" in controls else []
-            times[name].append(seconds_per_token(engine, GenerateMsg(0, prompt, params, twin)))
+            negative_ids = prompt[-1:] if "guidance_scale" in controls else []
+            times[name].append(seconds_per_token(engine, GenerateMsg(0, prompt, params, negative_ids)))
     plain = times.pop("none")
-    lost = {f"{name}, % of decode speed": [100 * (1 - share) for share in ratios(plain, times[name])] for name in times}
-    report({"none, tok/s": [1 / seconds for seconds in plain]} | lost)
+    samples = {"none, tok/s": [1 / seconds for seconds in plain]}
+    for name, seconds in times.items():
+        samples[f"{name}, % of decode speed"] = [100 * (1 - share) for share in ratios(plain, seconds)]
+    report(samples)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ ROWS = (1, 2, 4, 8, 16)
 def memory_readers(size: int, threads: int) -> list[Callable[[], object]]:
     """Each reads `size` bytes on huge pages once, in a way of its own, compiled for this machine."""
     with tempfile.TemporaryDirectory() as scratch:
-        built, source = f"{scratch}/read_rate.so", Path(__file__).with_name("read_rate.cpp")
+        source = Path(__file__).with_name("read_rate.cpp")
+        built = f"{scratch}/read_rate.so"
         flags = ["-std=c++17", "-O3", "-march=native", "-pthread", "-shared", "-fPIC"]
         subprocess.run([os.getenv("CXX", "c++"), *flags, source, "-o", built], check=True)
         library = ctypes.CDLL(built)
@@ -60,15 +61,19 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    threads, length = default_threads(), args.context + max(ROWS)
-    kernels, source = CpuKernels(threads, args.isa), ModelSource(find_model(args.model), "bfloat16", args.bits)
-    decoder, pages = source.load(kernels, length), list(range(pages_for(length)))
+    threads = default_threads()
+    length = args.context + max(ROWS)
+    kernels = CpuKernels(threads, args.isa)
+    source = ModelSource(find_model(args.model), "bfloat16", args.bits)
+    decoder = source.load(kernels, length)
+    pages = list(range(pages_for(length)))
     runner = ModelRunner(decoder, decoder.new_cache(len(pages)), length)
     runner.forward([TokenSpan(list(range(length)), 0, pages, 1)])
     weight_bytes = int(source.config.matmul_weights * source.bytes_per_weight)
 
     readers = memory_readers(weight_bytes, threads)
-    samples, read_ms = defaultdict(list), defaultdict(list)
+    samples = defaultdict(list)
+    read_ms = defaultdict(list)
     for _ in track(range(args.rounds), "Timing", auto_refresh=False):
         time.sleep(0.005)  # our threads spin for a moment after a step
         for way, reader in enumerate(readers):
@@ -78,11 +83,12 @@ def main() -> None:
             samples[f"{rows}-row step, ms"].append(milliseconds(step))
 
     samples["memory read rate, GB/s"] = [weight_bytes / ms / 1e6 for ms in min(read_ms.values(), key=median)]
-    one = samples["1-row step, ms"]
-    samples["1 row reads weights at, GB/s"] = reads = [weight_bytes / ms / 1e6 for ms in one]
-    samples["  as a share of the read rate"] = ratios(reads, samples["memory read rate, GB/s"])
+    one_row_ms = samples["1-row step, ms"]
+    weight_read_rates = [weight_bytes / ms / 1e6 for ms in one_row_ms]
+    samples["1 row reads weights at, GB/s"] = weight_read_rates
+    samples["  as a share of the read rate"] = ratios(weight_read_rates, samples["memory read rate, GB/s"])
     for rows in ROWS[1:]:
-        samples[f"cost of {rows} rows against 1"] = ratios(samples[f"{rows}-row step, ms"], one)
+        samples[f"cost of {rows} rows against 1"] = ratios(samples[f"{rows}-row step, ms"], one_row_ms)
     print(f"{args.model}, {args.bits or 16} bits, {kernels.name}, {threads} threads")
     report(samples)
 
