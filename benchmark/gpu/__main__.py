@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parents[2]
-TESTS = ("matrices", "attention", "sampling", "engine", "check")
+TESTS = ("model_kernels", "attention", "sampling", "engine", "check")
 # For an H100 or H200, by the names of the `steps` stage's figures.
 GOALS: dict[str, Callable[[float], bool]] = {
     "decode_share_of_copy_rate": lambda share: share >= 0.8,
@@ -102,7 +102,7 @@ def main() -> int:
         stages = Stages(Path(folder), args.out, args.seconds, args.tiny)
         stages.write()
         with ThreadPoolExecutor(len(TESTS)) as pool:  # they spend their time compiling
-            tests = [("matrices", "-k", "refine_top_logits")] if args.tiny else [(name,) for name in TESTS]
+            tests = [("model_kernels", "-k", "refine_top_logits")] if args.tiny else [(name,) for name in TESTS]
             testing = pool.map(lambda test: stages.test(*test), tests)
             stages.measure("checkpoint")
             list(testing)

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from freetoken.kernels.cuda import attention, experts, matmul, matrix, pointwise, sampling
+from freetoken.kernels.cuda import attention, matmul, matrix, moe, pointwise, sampling
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample, SampledToken
 from freetoken.kv_cache import PAGE_SIZE
@@ -66,9 +66,9 @@ class CudaKernels:
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
     glu = staticmethod(pointwise.glu)
-    topk_softmax = staticmethod(experts.topk_softmax)
-    moe_matmul = staticmethod(experts.moe_matmul)
-    moe_sum = staticmethod(experts.moe_sum)
+    topk_softmax = staticmethod(moe.topk_softmax)
+    moe_matmul = staticmethod(moe.moe_matmul)
+    moe_sum = staticmethod(moe.moe_sum)
     log_softmax = staticmethod(sampling.log_softmax)
     truncate = staticmethod(sampling.truncate)
     tournament = staticmethod(sampling.tournament)
