@@ -1,1 +1,1 @@
-"""The whole check of the GPU back end: `python -m benchmark.gpu`."""
+"""Tests and benchmarks of the GPU back end, in one command: `python -m benchmark.gpu`."""

@@ -1,4 +1,4 @@
-"""Check the GPU back end with no network: tests, exactness, speed on a random 8B Llama, and the real server."""
+"""Check the GPU back end with no network: its tests, exactness and speed on a random 8B Llama, and the real server."""
 
 import argparse
 import contextlib
@@ -18,8 +18,12 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parents[2]
-TESTS = ("model_kernels", "attention", "sampling", "engine", "check")
-# For an H100 or H200, by the names of the `steps` stage's figures.
+TEST_FOLDER = "tests/kernels/cuda"
+TEST_FILES = ("test_model_kernels.py", "test_attention.py", "test_sampling.py", "test_engine.py", "test_check.py")
+TESTS_TIME_FRACTION = 0.4  # of --seconds, so that a test that hangs leaves time for the measurements
+MAX_OUTPUT_CHARS = 20000  # of a failed stage's output, in the report
+
+# The goals for an H100 or H200. Each key names a figure of the `steps` stage.
 GOALS: dict[str, Callable[[float], bool]] = {
     "decode_share_of_copy_rate": lambda share: share >= 0.8,
     "cost_of_8_rows": lambda cost: cost <= 1.1,
@@ -27,49 +31,57 @@ GOALS: dict[str, Callable[[float], bool]] = {
 }
 
 
-class Stages:
-    """Each runs in a process of its own, so that it has the card's memory to itself and cannot take the rest down."""
+class StageRunner:
+    """Runs each stage in a subprocess, which frees its GPU memory on exit and cannot crash the later stages."""
 
-    def __init__(self, folder: Path, out: Path, seconds: float, tiny: bool) -> None:
-        card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-        versions = {name: version(name) for name in ("torch", "triton", "transformers")}
-        self.results: dict[str, Any] = {}
-        self._about = {"card": card, "tiny": tiny, "python": sys.version.split()[0], **versions}
-        self._folder, self._out = folder, out
-        self._deadline, self._tests_deadline = (time.monotonic() + share * seconds for share in (1, 0.4))
-        path = [str(ROOT / "python"), str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
-        self._env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "TRITON_INTERPRET": "0" if card else "1"}
+    def __init__(self, model_folder: Path, report_path: Path, seconds: float, tiny: bool) -> None:
+        self.results: dict[str, dict[str, Any]] = {}
+        self._model_folder = model_folder
+        self._report_path = report_path
+        self._tiny = tiny
+        self._gpu_name = torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
-    def test(self, name: str, *options: str) -> None:
-        file = f"tests/kernels/cuda/test_{name}.py"
-        self._run(
-            file,
-            self._tests_deadline,
-            "pytest",
-            file,
-            "-qm",
-            "gpu",
-            "--tb=short",
-            "--confcutdir=tests/kernels/cuda",
-            *options,
-        )
+        start = time.monotonic()
+        self._deadline = start + seconds
+        self._tests_deadline = start + TESTS_TIME_FRACTION * seconds
 
-    def measure(self, name: str) -> None:
-        size = "tiny" if self._about["tiny"] else "full"
-        self._run(name, self._deadline, "benchmark.gpu.stages", name, str(self._folder), size)
-        with contextlib.suppress(FileNotFoundError):
-            self.results[name] |= json.loads((self._folder / f"{name}.result").read_text())
-        self.write()
+        python_path = [str(ROOT / "python"), str(ROOT)]
+        if os.getenv("PYTHONPATH"):
+            python_path.append(os.environ["PYTHONPATH"])
+        self._env = os.environ | {
+            "PYTHONPATH": os.pathsep.join(python_path),
+            "TRITON_INTERPRET": "0" if self._gpu_name else "1",
+        }
 
-    def write(self) -> None:
-        steps = self.results.get("steps", {})
-        goals = {name: met(steps[name]) for name, met in GOALS.items() if name in steps and not self._about["tiny"]}
-        self._out.write_text(
-            json.dumps(self._about | {"stages": self.results.copy(), "goals_met": goals}, indent=2) + "\n"
-        )
+    def run_tests(self, file_name: str, *pytest_options: str) -> None:
+        path = f"{TEST_FOLDER}/{file_name}"
+        # --confcutdir leaves out the parent conftest, which needs the C++ extension.
+        arguments = ["pytest", path, "-q", "-m", "gpu", "--tb=short", f"--confcutdir={TEST_FOLDER}", *pytest_options]
+        self._run_module(path, arguments, self._tests_deadline)
 
-    def _run(self, name: str, deadline: float, *module: str) -> None:
-        start, command = time.monotonic(), [sys.executable, "-m", *module]
+    def run_stage(self, name: str) -> None:
+        size = "tiny" if self._tiny else "full"
+        self._run_module(name, ["benchmark.gpu.stages", name, str(self._model_folder), size], self._deadline)
+        figures_path = self._model_folder / f"{name}.result"
+        if figures_path.exists():
+            self.results[name] |= json.loads(figures_path.read_text())
+        self.write_report()
+
+    def write_report(self) -> None:
+        figures = {} if self._tiny else self.results.get("steps", {})
+        report = {
+            "gpu": self._gpu_name,
+            "tiny": self._tiny,
+            "python": sys.version.split()[0],
+            **{package: version(package) for package in ("torch", "triton", "transformers")},
+            "stages": self.results.copy(),  # the tests' threads may be adding to it
+            "goals_met": {name: is_met(figures[name]) for name, is_met in GOALS.items() if name in figures},
+        }
+        self._report_path.write_text(json.dumps(report, indent=2) + "\n")
+
+    def _run_module(self, name: str, arguments: list[str], deadline: float) -> None:
+        start = time.monotonic()
+        command = [sys.executable, "-m", *arguments]
         with tempfile.TemporaryFile("w+") as log:
             with subprocess.Popen(
                 command, cwd=ROOT, env=self._env, stdout=log, stderr=log, start_new_session=True
@@ -79,37 +91,46 @@ class Stages:
                 except subprocess.TimeoutExpired:
                     print("out of time", file=log, flush=True)
                 finally:
+                    # The whole process group, since a stage may have started a server.
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
             log.seek(0)
-            output, passed, seconds = log.read(), process.returncode == 0, round(time.monotonic() - start, 1)
-        self.results[name] = {"passed": passed, "seconds": seconds} | ({} if passed else {"output": output[-20000:]})
-        print(
-            f"{name}: {'passed' if passed else 'FAILED'} in {seconds} s", *[output] * (not passed), sep="\n", flush=True
-        )
+            output = log.read()
+
+        seconds = round(time.monotonic() - start, 1)
+        if process.returncode == 0:
+            self.results[name] = {"passed": True, "seconds": seconds}
+            print(f"{name}: passed in {seconds} s", flush=True)
+        else:
+            self.results[name] = {"passed": False, "seconds": seconds, "output": output[-MAX_OUTPUT_CHARS:]}
+            print(f"{name}: FAILED in {seconds} s\n{output}", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmark.gpu", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="rewritten after each stage")
-    parser.add_argument("--tiny", action="store_true", help="one test and a toy model; needs no card")
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="the report, rewritten after each stage")
+    parser.add_argument("--tiny", action="store_true", help="one test and a toy model; needs no GPU")
     parser.add_argument("--seconds", type=float, default=460, help="stages that have not ended by then fail")
     args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
+    if not args.tiny and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device; --tiny runs without one")
 
-    with tempfile.TemporaryDirectory() as folder:
-        stages = Stages(Path(folder), args.out, args.seconds, args.tiny)
-        stages.write()
-        with ThreadPoolExecutor(len(TESTS)) as pool:  # they spend their time compiling
-            tests = [("model_kernels", "-k", "refine_top_logits")] if args.tiny else [(name,) for name in TESTS]
-            testing = pool.map(lambda test: stages.test(*test), tests)
-            stages.measure("checkpoint")
-            list(testing)
+    with tempfile.TemporaryDirectory() as model_folder:
+        runner = StageRunner(Path(model_folder), args.out, args.seconds, args.tiny)
+        runner.write_report()
+        # The tests spend their time compiling on the CPU, so they overlap each other and the writing of the checkpoint.
+        with ThreadPoolExecutor(len(TEST_FILES)) as pool:
+            if args.tiny:
+                tests = [pool.submit(runner.run_tests, "test_model_kernels.py", "-k", "refine_top_logits")]
+            else:
+                tests = [pool.submit(runner.run_tests, file_name) for file_name in TEST_FILES]
+            runner.run_stage("checkpoint")
+            for test in tests:
+                test.result()
         for name in ("exactness", "steps", "transformers", "server"):
-            stages.measure(name)
+            runner.run_stage(name)
     print(args.out.read_text())
-    return 0 if all(stage["passed"] for stage in stages.results.values()) else 1
+    return 0 if all(result["passed"] for result in runner.results.values()) else 1
 
 
 if __name__ == "__main__":

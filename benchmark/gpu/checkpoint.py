@@ -7,25 +7,33 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmark.gpu.size import DEVICE, DTYPE, Size
 
+EOS_TOKEN = "<|endoftext|>"
+
 
 def write_checkpoint(folder: Path, size: Size) -> dict[str, int]:
-    from transformers import AutoModelForCausalLM, GPT2Tokenizer, LlamaConfig  # as in steps.py
+    # transformers' models are slow to import, and most stages do not need them.
+    from transformers import AutoModelForCausalLM, GPT2Tokenizer, LlamaConfig
 
-    pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-    pieces += [f"Ġw{index}" for index in range(len(pieces), size.vocab)]
-    GPT2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[]).save_pretrained(folder)
-    shape = {
-        "num_hidden_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "num_key_value_heads": size.kv_heads,
-        "hidden_size": size.hidden,
-        "intermediate_size": size.inner,
-        "vocab_size": size.vocab,
-        "max_position_embeddings": 8192,
-        "eos_token_id": pieces.index("<|endoftext|>"),
-    }
+    # The 256 bytes, EOS, and filler words. "Ġ" is a space in a byte-level vocabulary.
+    tokens = [*sorted(ByteLevel.alphabet()), EOS_TOKEN]
+    tokens += [f"Ġw{token_id}" for token_id in range(len(tokens), size.vocab)]
+    vocab = {token: token_id for token_id, token in enumerate(tokens)}
+    GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(folder)
+
+    config = LlamaConfig.from_dict(
+        {
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.kv_heads,
+            "hidden_size": size.hidden,
+            "intermediate_size": size.inner,
+            "vocab_size": size.vocab,
+            "max_position_embeddings": 8192,
+            "eos_token_id": vocab[EOS_TOKEN],
+        }
+    )
     torch.manual_seed(0)
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(shape), dtype=DTYPE)
+        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     model.save_pretrained(folder, max_shard_size="2GB")
     return {"parameters": model.num_parameters()}

@@ -1,4 +1,4 @@
-"""What is measured, and where."""
+"""The device that the stages run on, and the sizes of their model and workload."""
 
 from dataclasses import dataclass
 
@@ -8,23 +8,26 @@ from freetoken.kernels.cuda.backend import CudaKernels
 
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_CARD else "cpu")
-DTYPE = torch.bfloat16 if ON_CARD else torch.float16  # the interpreter's bfloat16 dot is wrong
+DTYPE = torch.bfloat16 if ON_CARD else torch.float16  # the interpreter's bfloat16 tl.dot is wrong
 KERNELS = CudaKernels(DEVICE)
 
 
 @dataclass(frozen=True)
 class Size:
+    # The model.
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    inner: int
+    inner: int  # the MLP's intermediate size
     vocab: int
-    prompt: int  # tokens before decoding
-    reply: int
-    prefill: int  # tokens in one step
-    rows: tuple[int, ...]
-    rounds: int
+
+    # The workload.
+    prompt: int  # input tokens before decode is timed
+    reply: int  # output tokens
+    prefill: int  # tokens in the prefill step that is timed
+    rows: tuple[int, ...]  # the batch sizes, in tokens, at which a step is timed
+    rounds: int  # repetitions of each timing
 
     @property
     def hidden(self) -> int:
@@ -32,6 +35,30 @@ class Size:
 
 
 SIZES = {
-    "full": Size(32, 32, 8, 128, 14336, 128256, 128, 64, 1024, (1, 2, 4, 8, 16, 32, 64, 128, 256), 15),
-    "tiny": Size(1, 2, 1, 16, 64, 300, 3, 6, 8, (1, 8), 1),
+    "full": Size(  # the shape of Llama 3 8B
+        layers=32,
+        heads=32,
+        kv_heads=8,
+        head_dim=128,
+        inner=14336,
+        vocab=128256,
+        prompt=128,
+        reply=64,
+        prefill=1024,
+        rows=(1, 2, 4, 8, 16, 32, 64, 128, 256),
+        rounds=15,
+    ),
+    "tiny": Size(
+        layers=1,
+        heads=2,
+        kv_heads=1,
+        head_dim=16,
+        inner=64,
+        vocab=300,
+        prompt=3,
+        reply=6,
+        prefill=8,
+        rows=(1, 8),
+        rounds=1,
+    ),
 }

@@ -1,4 +1,4 @@
-"""Runs one stage on a folder, and leaves its figures there."""
+"""`python -m benchmark.gpu.stages STAGE MODEL_FOLDER SIZE`: run one stage, and write its figures to the folder."""
 
 import json
 import sys
@@ -19,5 +19,6 @@ STAGES: dict[str, Callable[[Path, Size], Mapping[str, object]]] = {
 }
 
 if __name__ == "__main__":
-    name, folder, size = sys.argv[1:]
-    Path(folder, f"{name}.result").write_text(json.dumps(STAGES[name](Path(folder), SIZES[size])))
+    stage_name, model_folder, size_name = sys.argv[1:]
+    figures = STAGES[stage_name](Path(model_folder), SIZES[size_name])
+    Path(model_folder, f"{stage_name}.result").write_text(json.dumps(figures))

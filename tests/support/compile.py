@@ -1,4 +1,10 @@
-"""`python -m tests.support.compile 80`: compile what the back end would launch on such a card, and list it as JSON."""
+"""Compile the kernels for a GPU architecture without a GPU, and print one JSON record for each variant.
+
+    TRITON_INTERPRET=0 python -m tests.support.compile 80
+
+It calls the back end on CPU tensors, with every launch replaced by a compilation. So the variants have the signatures,
+constants and specializations that real launches would have.
+"""
 
 import json
 import sys
@@ -13,16 +19,25 @@ from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.interface import ForwardBatch, RowToSample
 
+WARP_SIZE = 32
 
-def launch_model_kernels(kernels, dtype):
+
+def launch_matmul_kernels(kernels, dtype):
+    n = 128
+    k = 1024
+    # Compiling is slow, so the MoE matmul's largest tile is tried in one dtype only.
+    moe_batch_sizes = [1, matmul.TILE_CONFIGS[-1].block_m] if dtype == torch.bfloat16 else [1]
     for bits in (None, 8, 4):
-        matrix = kernels.pack(torch.zeros(128, 1024, dtype=dtype), bits=bits)
-        kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, 1024))
-        for tile in matmul.TILES:
-            kernels.matmul(torch.zeros(tile.rows, 1024), matrix, torch.zeros(tile.rows, 128), accumulate=True)
-        for rows in (1, matmul.TILES[-1].rows) if dtype == torch.bfloat16 else (1,):
-            chosen = torch.zeros(rows, 1, dtype=torch.int32)
-            kernels.moe_matmul(torch.zeros(rows, 1024), matrix, chosen, torch.zeros(rows, 128))
+        matrix = kernels.pack(torch.zeros(n, k, dtype=dtype), bits=bits)
+        kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, k))
+        for config in matmul.TILE_CONFIGS:
+            kernels.matmul(torch.zeros(config.block_m, k), matrix, torch.zeros(config.block_m, n), accumulate=True)
+        for num_rows in moe_batch_sizes:
+            topk_ids = torch.zeros(num_rows, 1, dtype=torch.int32)
+            kernels.moe_matmul(torch.zeros(num_rows, k), matrix, topk_ids, torch.zeros(num_rows, n))
+
+
+def launch_per_row_kernels(kernels, dtype):
     kernels.topk_softmax(torch.zeros(1, 128), True, torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8))
     kernels.moe_sum(torch.zeros(8, 2048), torch.zeros(1, 8), torch.zeros(1, 2048))
     kernels.affine(torch.zeros(1, 2048), 1.0, torch.zeros(2048))
@@ -31,46 +46,69 @@ def launch_model_kernels(kernels, dtype):
     kernels.rms_norm(torch.zeros(1, 4096), torch.zeros(4096), 1e-5, torch.zeros(1, 4096, dtype=dtype))
     for gelu in (False, True):
         kernels.glu(torch.zeros(1, 2048), torch.zeros(1, 1024, dtype=dtype), gelu)
-    for group, head_dim in [(3, 64), (4, 128), (2, 256)]:
-        for rows in (1, attention.SPREAD_ROWS + 1):
-            index, qkv = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, 2 * (group + 2) * head_dim)
-            batch, cache = (
-                ForwardBatch(index, index, index, index[None, :1].repeat(1, 64)),
-                kernels.new_kv_layer(1, 2, head_dim, dtype),
-            )
+
+
+def launch_attention_kernels(kernels, dtype):
+    num_kv_heads = 2
+    page_table = torch.zeros(1, 64, dtype=torch.int32)
+    for num_heads, head_dim in [(6, 64), (8, 128), (4, 256)]:
+        cache = kernels.new_kv_layer(1, num_kv_heads, head_dim, dtype)
+        for num_rows in (1, attention.MAX_ROWS_FOR_PARALLEL_SPLITS + 1):
+            zeros = torch.zeros(num_rows, dtype=torch.int32)
+            batch = ForwardBatch(zeros, zeros, zeros, page_table)
+            qkv = torch.zeros(num_rows, (num_heads + 2 * num_kv_heads) * head_dim)
+            out = torch.zeros(num_rows, num_heads * head_dim, dtype=dtype)
             kernels.rope_and_cache(qkv, torch.zeros(1, head_dim), batch, cache)
-            kernels.attention(qkv, batch, cache, 1.0, torch.zeros(rows, 2 * group * head_dim, dtype=dtype))
+            kernels.attention(qkv, batch, cache, 1.0, out)
 
 
 def launch_sampling_kernels(kernels):
-    logits = torch.zeros(49152)
-    kernels.truncate(logits, 5, 0.9, 0.1)
-    kernels.tournament(logits, torch.zeros(2, len(logits), dtype=torch.uint8))
-    kernels.sample([RowToSample(logits)])
+    vocab_size = 49152
+    aligned = torch.zeros(vocab_size)
+    unaligned = torch.zeros(vocab_size + 1)[1:]
+    for logits in (aligned, unaligned):
+        kernels.truncate(logits, 5, 0.9, 0.1)
+        kernels.log_softmax(logits)
+        kernels.tournament(logits, torch.zeros(2, vocab_size, dtype=torch.uint8))
+        kernels.sample([RowToSample(logits)])
+
+
+def describe(kernel):
+    ptx_lines = kernel.asm["ptx"].splitlines()
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "binary_bytes": len(kernel.asm["cubin"]),
+        "bfloat16_tensor_cores": any("mma" in line and ".bf16.bf16" in line for line in ptx_lines),
+    }
 
 
 def main(architecture):
-    target, run, compiled = GPUTarget("cuda", architecture, 32), JITFunction.run, {}
-    driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    triton.runtime.driver.set_active(driver)
+    fake_driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", architecture, WARP_SIZE),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(fake_driver)
 
-    def compile_only(function, *args, **options):
-        kernel = run(function, *args, **options | {"warmup": True})
-        ptx = kernel.asm["ptx"]
-        compiled[kernel.hash] = {
-            "name": kernel.name,
-            "shared_bytes": kernel.metadata.shared,
-            "binary_bytes": len(kernel.asm["cubin"]),
-            "bfloat16_tensor_cores": any("mma" in line and ".bf16.bf16" in line for line in ptx.splitlines()),
-        }
+    variants = {}
+    original_run = JITFunction.run
 
-    JITFunction.run = compile_only
-    torch.empty = torch.zeros  # nothing will write the results that are read back
+    def compile_without_launching(function, *args, **options):
+        options["warmup"] = True
+        kernel = original_run(function, *args, **options)
+        variants[kernel.hash] = describe(kernel)
+
+    JITFunction.run = compile_without_launching
+    torch.empty = torch.zeros  # `sample` reads back a result that no kernel has written, and int(NaN) would raise
+
     kernels = CudaKernels(torch.device("cpu"))
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        launch_model_kernels(kernels, dtype)
+        launch_matmul_kernels(kernels, dtype)
+        launch_per_row_kernels(kernels, dtype)
+        launch_attention_kernels(kernels, dtype)
     launch_sampling_kernels(kernels)
-    print(json.dumps(list(compiled.values())))
+    print(json.dumps(list(variants.values())))
 
 
 if __name__ == "__main__":

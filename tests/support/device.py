@@ -1,26 +1,33 @@
-"""Where Triton kernels run: on a card, or else in the interpreter, which must be chosen before Triton is imported."""
+"""Where the Triton tests run: on a GPU if there is one, and otherwise in Triton's interpreter.
+
+TRITON_INTERPRET must be set before Triton is imported, so pyproject.toml loads this module as a pytest plugin.
+"""
 
 import os
 
 import pytest
 import torch
 
-ON_CARD = torch.cuda.is_available()
-if not ON_CARD:
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
+DTYPES = [torch.float32, torch.float16]
+if HAS_GPU:
+    DTYPES.append(torch.bfloat16)  # the interpreter's bfloat16 tl.dot is wrong
+else:
     os.environ["TRITON_INTERPRET"] = "1"
 
-DEVICE = torch.device("cuda:0" if ON_CARD else "cpu")
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_CARD]  # the interpreter's bfloat16 dot is wrong
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-def random(*size):
+def randn(*size):
+    """Drawn on the CPU, so that a seed gives the same numbers with or without a GPU."""
     return torch.randn(size).to(DEVICE)
 
 
-def blank(*size, dtype=torch.float32):
-    return torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
+def nans(*size):
+    """An output buffer in which any element that a kernel leaves unwritten shows."""
+    return torch.full(size, torch.nan, dtype=torch.float32, device=DEVICE)
 
 
-def ints(values):
+def int32_tensor(values):
     return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)

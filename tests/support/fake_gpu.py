@@ -1,4 +1,7 @@
-"""A CUDA device made of fake tensors. They hold no numbers, but torch refuses to mix them with the host's."""
+"""A CUDA device made of torch's fake tensors, for testing device placement and host-device syncs without a GPU.
+
+A fake tensor has a shape, a dtype and a device but no data, and torch refuses to mix it with a CPU tensor.
+"""
 
 import contextlib
 from unittest import mock
@@ -13,71 +16,94 @@ from triton.runtime.jit import KernelInterface
 from freetoken.models.checkpoint import Checkpoint
 
 CARD = torch.device("cuda:0")
-ANSWER = 5  # every number that is read back from it
+ANSWER = 5  # every number read back from the device, and so every sampled token
 
 
-class _Reads(TorchFunctionMode):
-    """Counts the calls that would wait for the card."""
+class _SyncCounter(TorchFunctionMode):
+    """Counts the calls that would make the host wait for the GPU."""
 
     waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        on_card = bool(args) and isinstance(args[0], Tensor) and args[0].is_cuda
-        result = (_NEED_A_DRIVER.get(function, function) if on_card else function)(*args, **kwargs)
+        on_gpu = len(args) > 0 and isinstance(args[0], Tensor) and args[0].is_cuda
+        if on_gpu and function in _DRIVERLESS_REPLACEMENTS:
+            result = _DRIVERLESS_REPLACEMENTS[function](*args, **kwargs)
+        else:
+            result = function(*args, **kwargs)
+
         if isinstance(result, Tensor) and function in (Tensor.to, Tensor.cpu, Tensor.copy_, torch.tensor):
-            source = args[function is Tensor.copy_]
-            crosses = getattr(source, "is_cuda", False) != result.is_cuda
-            self.waits += crosses and not (result.is_cuda and kwargs.get("non_blocking"))
+            source = args[1] if function is Tensor.copy_ else args[0]
+            source_on_gpu = isinstance(source, Tensor) and source.is_cuda
+            is_download = source_on_gpu and not result.is_cuda
+            is_blocking_upload = result.is_cuda and not source_on_gpu and not kwargs.get("non_blocking")
+            if is_download or is_blocking_upload:
+                self.waits += 1
         return result
 
     def synchronize(self, device=None):
         self.waits += 1
 
     def read(self, tensor):
-        self.waits += tensor.is_cuda
-        return _filled(tensor.shape)
+        """Stands in for `tolist` and `item`."""
+        if tensor.is_cuda:
+            self.waits += 1
+        return _nested_list(tensor.shape)
 
 
-def _index(tensor, index):
-    def outline(each):
-        assert each.is_cuda, "an index is a host tensor"
-        return torch.empty(each.shape, dtype=each.dtype, device="meta")
-
-    return tensor.new_empty(outline(tensor)[tree_map_only(Tensor, outline, index)].shape)
+def _nested_list(shape):
+    if not shape:
+        return ANSWER
+    return [_nested_list(shape[1:])] * shape[0]
 
 
-# These ask for a driver before fake tensors get a say, and a CPU build of torch has none.
-_NEED_A_DRIVER = {
-    Tensor.__getitem__: _index,
-    Tensor.__setitem__: lambda tensor, index, value: _index(tensor, index).add_(value),
+def _getitem(tensor, index):
+    """Index on the meta device, which gives the result's shape."""
+
+    def to_meta(gpu_tensor):
+        assert gpu_tensor.is_cuda, "an index is a host tensor"
+        return torch.empty(gpu_tensor.shape, dtype=gpu_tensor.dtype, device="meta")
+
+    result = to_meta(tensor)[tree_map_only(Tensor, to_meta, index)]
+    return tensor.new_empty(result.shape)
+
+
+def _setitem(tensor, index, value):
+    """An in-place add checks the value's device and shape."""
+    _getitem(tensor, index).add_(value)
+
+
+# These methods initialize the CUDA driver before fake tensors can intercept them, and a CPU build of torch has none.
+_DRIVERLESS_REPLACEMENTS = {
+    Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
     Tensor.copy_: torch.ops.aten.copy_.default,
 }
 
 
-def _filled(shape):
-    return [_filled(shape[1:])] * shape[0] if shape else ANSWER
-
-
-def _launch(*args, **options):
-    assert all(each.device == CARD for each in args if isinstance(each, Tensor)), "a kernel got a host tensor"
+def _fake_launch(*args, **kwargs):
+    for argument in [*args, *kwargs.values()]:
+        if isinstance(argument, Tensor):
+            assert argument.device == CARD, "a kernel got a host tensor"
 
 
 @contextlib.contextmanager
 def fake_card(free=80 << 30, total=80 << 30):
-    reads = _Reads()
-    cuda = {
-        "mem_get_info": lambda device: (free, total),
-        "synchronize": reads.synchronize,
-        "graph": mock.DEFAULT,
-        "CUDAGraph": mock.DEFAULT,
-    }
+    """Fake a GPU with `free` of `total` bytes available. Yields the sync counter. Checkpoints read as zeros."""
+    syncs = _SyncCounter()
     with (
-        mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: _launch),
+        mock.patch.multiple(
+            torch.cuda,
+            mem_get_info=lambda device: (free, total),
+            synchronize=syncs.synchronize,
+            graph=mock.DEFAULT,
+            CUDAGraph=mock.DEFAULT,
+        ),
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: _fake_launch),
         mock.patch.object(Checkpoint, "read", lambda checkpoint, name, *shape: torch.zeros(shape)),
-        mock.patch.multiple(FakeTensor, tolist=lambda each: reads.read(each), item=lambda each: reads.read(each)),
+        mock.patch.object(FakeTensor, "tolist", lambda tensor: syncs.read(tensor)),
+        mock.patch.object(FakeTensor, "item", lambda tensor: syncs.read(tensor)),
         FakeTensorMode(allow_non_fake_inputs=True),
-        reads,
+        syncs,
     ):
-        yield reads
+        yield syncs

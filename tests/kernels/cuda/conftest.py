@@ -1,4 +1,4 @@
-"""These tests need nothing from the conftest above, so they also run from a source tree with no C++ extension."""
+"""These tests use no fixture of a parent conftest, so they also run from a source tree with no C++ extension."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seed_torch():
     torch.manual_seed(0)
 
 
@@ -19,9 +19,7 @@ def seeded():
 def triton():
     from freetoken.kernels.cuda.backend import CudaKernels
 
-    kernels = CudaKernels(DEVICE)
-    assert kernels.name == "triton"
-    return kernels
+    return CudaKernels(DEVICE)
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +29,12 @@ def twin():
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """The interpreter takes its time over each program, and there are some for each layer, key head and row."""
-    shape = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    return save_tiny_byte_llama(tmp_path_factory.mktemp("small"), dtype=DTYPES[-1], **shape)
+    """A checkpoint with one layer and one KV head. The interpreter is slow, and runs programs for each of those."""
+    return save_tiny_byte_llama(
+        tmp_path_factory.mktemp("small"),
+        dtype=DTYPES[-1],
+        hidden_size=48,
+        num_attention_heads=3,
+        num_key_value_heads=1,
+        num_hidden_layers=1,
+    )

@@ -2,21 +2,29 @@ import json
 import subprocess
 import sys
 
-
-def check(pytestconfig, out, *flags):
-    command = [sys.executable, "-m", "benchmark.gpu", "--tiny", "--out", out, *flags]
-    return subprocess.run(command, cwd=pytestconfig.rootpath).returncode, json.loads(out.read_text())["stages"]
+NUM_STAGES = 6  # one test file and five measurements
 
 
-def test_the_gpu_check_runs_whole_in_its_tiny_mode(pytestconfig, tmp_path):
-    status, stages = check(pytestconfig, tmp_path / "gpu.json")
-    assert (status, len(stages)) == (0, 6)
-    assert 0 < stages["exactness"]["predicted"]["accepted"] < stages["exactness"]["predicted"]["drafted"]
+def run_tiny_benchmark(pytestconfig, report_path, *flags):
+    command = [sys.executable, "-m", "benchmark.gpu", "--tiny", "--out", report_path, *flags]
+    process = subprocess.run(command, cwd=pytestconfig.rootpath)
+    return process.returncode, json.loads(report_path.read_text())["stages"]
+
+
+def test_every_stage_passes_in_tiny_mode(pytestconfig, tmp_path):
+    exit_status, stages = run_tiny_benchmark(pytestconfig, tmp_path / "gpu.json")
+    assert exit_status == 0
+    assert len(stages) == NUM_STAGES
+    predicted = stages["exactness"]["predicted"]
+    assert 0 < predicted["accepted"] < predicted["drafted"]
     assert stages["steps"]["step_ms_by_rows"].keys() == {"1", "8"}
     assert stages["server"]["timings"]["predicted_n"] == 6
 
 
-def test_stages_that_run_out_of_time_fail_and_are_reported(pytestconfig, tmp_path):
-    status, stages = check(pytestconfig, tmp_path / "gpu.json", "--seconds", "0")
-    assert status == 1
-    assert [(stage["passed"], stage["output"]) for stage in stages.values()] == [(False, "out of time\n")] * 6
+def test_stages_that_time_out_fail_and_are_reported(pytestconfig, tmp_path):
+    exit_status, stages = run_tiny_benchmark(pytestconfig, tmp_path / "gpu.json", "--seconds", "0")
+    assert exit_status == 1
+    assert len(stages) == NUM_STAGES
+    for stage in stages.values():
+        assert not stage["passed"]
+        assert stage["output"] == "out of time\n"

@@ -1,4 +1,4 @@
-"""The check at start, and what happens when it fails."""
+"""The kernel check at start-up, and the fallback when it fails."""
 
 import logging
 import re
@@ -16,113 +16,121 @@ from freetoken.settings import EngineSettings
 from tests.support.device import DTYPES
 from tests.support.engine import request, run
 
+CPU = torch.device("cpu")
 SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)
 
 
-class Sound(ReferenceKernels):
-    """Row-invariant, the slow way: a quick stand-in for the interpreter."""
+class RowByRowKernels(ReferenceKernels):
+    """The reference, made batch-invariant by running one row at a time. It is much faster than the interpreter."""
 
-    name, batch_invariant = "sound", True
+    name = "row-by-row"
+    batch_invariant = True
 
     def __init__(self):
-        super().__init__(torch.device("cpu"))
+        super().__init__(CPU)
 
     def matmul(self, x, matrix, out, accumulate=False):
-        matrix = matrix if isinstance(matrix, torch.Tensor) else matrix.weights()
+        weights = matrix if isinstance(matrix, torch.Tensor) else matrix.weights()
         for row in range(len(x)):
-            super().matmul(x[row : row + 1], matrix.float(), out[row : row + 1], accumulate)
+            super().matmul(x[row : row + 1], weights.float(), out[row : row + 1], accumulate)
 
     def attention(self, qkv, batch, cache, scale, out, window):
-        for row in (slice(index, index + 1) for index in range(len(qkv))):
-            own = ForwardBatch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
-            super().attention(qkv[row], own, cache, scale, out[row], window)
+        for index in range(len(qkv)):
+            row = slice(index, index + 1)
+            one_row = ForwardBatch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
+            super().attention(qkv[row], one_row, cache, scale, out[row], window)
 
     def rms_norm(self, x, weight, eps, out):
         for row in range(len(x)):
             super().rms_norm(x[row], weight, eps, out[row])
 
 
-class WrongNorm(Sound):
+class WrongNorm(RowByRowKernels):
     def rms_norm(self, x, weight, eps, out):
         super().rms_norm(x, weight * 1.1, eps, out)
 
 
-class SwayedByTheBatch(Sound):
+class BatchDependentMatmul(RowByRowKernels):
     def matmul(self, x, matrix, out, accumulate=False):
         super().matmul(x, matrix, out, accumulate)
-        out *= 1 + 2**-23 * (len(x) > 256)
+        if len(x) > 256:
+            out *= 1 + 2**-23  # one unit in the last place
 
 
-class StaleGraphs(Sound):
+class GraphsThatDoNotReplay(RowByRowKernels):
     def capture(self, step):
         step()
         return lambda: None
 
 
-class OtherNoise(Sound):
-    def sample(self, choices):
-        return super().sample([each._replace(noise_key=each.noise_key and each.noise_key + 1) for each in choices])
+class WrongNoise(RowByRowKernels):
+    def sample(self, rows):
+        rows = [row if row.noise_key is None else row._replace(noise_key=row.noise_key + 1) for row in rows]
+        return super().sample(rows)
+
+
+def missing_compiler():
+    raise RuntimeError("no C compiler")
 
 
 @pytest.fixture
-def start(small, monkeypatch):
-    """As if `--device cuda` had found a card with this capability, and these were its kernels."""
+def start_engine(small, monkeypatch):
+    """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels()` as its back end."""
 
-    def start(back_end, capability=(8, 0), synchronize=lambda device: None, **settings):
+    def start(make_kernels, capability=(8, 0), synchronize=lambda device: None, **settings):
         monkeypatch.setattr("freetoken.kernels.select._find_device", lambda name: torch.device("cuda"))
-        monkeypatch.setattr(
-            "freetoken.kernels.select.ReferenceKernels", lambda device: ReferenceKernels(torch.device("cpu"))
-        )
+        monkeypatch.setattr("freetoken.kernels.select.ReferenceKernels", lambda device: ReferenceKernels(CPU))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "The card")
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-        monkeypatch.setattr(backend, "CudaKernels", lambda device: back_end())
+        monkeypatch.setattr(backend, "CudaKernels", lambda device: make_kernels())
         return build_engine(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256, **settings))
 
     return start
 
 
 @pytest.mark.gpu
-def test_the_triton_kernels_pass(triton):
-    check_kernels(triton, SHAPE._replace(windowed=True, experts=True))
+def test_the_triton_kernels_pass_the_check(triton):
+    check_kernels(triton, SHAPE._replace(windowed=True, experts=True))  # raises if they do not
 
 
-def test_kernels_that_pass_are_used_with_drafts(start, caplog):
+def test_kernels_that_pass_are_used_with_drafts(start_engine, caplog):
     with caplog.at_level(logging.INFO):
-        _, ready = start(Sound)
-    assert "sound kernels" in ready.summary
+        _, ready = start_engine(RowByRowKernels)
+    assert "row-by-row kernels" in ready.summary
     assert "drafter lookup + self" in ready.summary
     assert "kernels passed" in caplog.text
 
 
-def broken_driver():
-    raise RuntimeError("no C compiler")
-
-
 @pytest.mark.parametrize(
-    ("kernels", "capability", "reason"),
+    ("make_kernels", "capability", "reason"),
     [
         (WrongNorm, (8, 0), "norm differs from the reference by 10%"),
-        (SwayedByTheBatch, (8, 0), "gives a row other bits in another batch"),
-        (StaleGraphs, (8, 0), "matmul of torch.*16 differs from the reference"),
-        (OtherNoise, (9, 0), "sampling draws other tokens"),
-        (broken_driver, (9, 0), "no C compiler"),
-        (Sound, (7, 5), "The card is older than Ampere"),
+        (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
+        (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 differs from the reference"),
+        (WrongNoise, (9, 0), "sampling draws other tokens"),
+        (missing_compiler, (9, 0), "no C compiler"),
+        (RowByRowKernels, (7, 5), "Test GPU is older than Ampere"),
     ],
 )
-def test_after_a_failed_check_torch_serves_without_drafts_and_says_so(start, caplog, kernels, capability, reason):
-    engine, ready = start(kernels, capability)
+def test_a_failed_check_is_logged_and_torch_serves_without_drafts(
+    start_engine, caplog, make_kernels, capability, reason
+):
+    engine, ready = start_engine(make_kernels, capability)
     (result,) = run(engine, request(0, [5] * 4, max_tokens=9, logit_bias={5: 100}, speculation=3))
     assert re.search(f"THE GPU KERNELS FAILED THEIR CHECK .*{reason}", caplog.text)
     assert "Drafts are off" in caplog.text
     assert "torch kernels" in ready.summary
-    assert (result.tokens, result.accepted) == ([5] * 9, 0)
+    assert result.tokens == [5] * 9
+    assert result.accepted == 0
 
 
-def test_a_crash_that_takes_the_card_down_names_the_way_round_it(start):
+def test_a_crash_that_breaks_the_cuda_context_suggests_the_torch_kernels(start_engine):
     def crash(*args):
         raise RuntimeError("CUDA error: an illegal memory access\nand advice")
 
     with pytest.raises(StartupError, match=r"illegal memory access\): start with --kernels torch"):
-        start(crash, synchronize=crash)
-    assert "torch kernels" in start(crash, synchronize=crash, kernels="torch")[1].summary
+        start_engine(crash, synchronize=crash)
+
+    _, ready = start_engine(crash, synchronize=crash, kernels="torch")
+    assert "torch kernels" in ready.summary

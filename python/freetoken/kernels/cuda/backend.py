@@ -1,4 +1,4 @@
-"""The Triton kernels behind the interface. On a CPU they run in Triton's interpreter, for tests."""
+"""The `Kernels` interface, implemented in Triton. With TRITON_INTERPRET=1 it also runs on a CPU, for tests."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from freetoken.kv_cache import PAGE_SIZE
 
 
 class KvLayer(NamedTuple):
-    keys: Tensor  # [pages, heads, PAGE_SIZE, head_dim]
-    values: Tensor
+    keys: Tensor  # [num_pages, num_kv_heads, PAGE_SIZE, head_dim]
+    values: Tensor  # the same shape
 
 
 class CudaKernels:
@@ -25,40 +25,50 @@ class CudaKernels:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # Graphs run one at a time and leave nothing in their scratch memory, so they all share that of the first.
+        # Every graph shares the first one's memory pool. That is safe because graphs are replayed one at a time, and
+        # none keeps a result in the pool.
         self._first_graph: torch.cuda.CUDAGraph | None = None
         if triton.knobs.runtime.interpret:
-            from freetoken.kernels.cuda.interpreter import mend_interpreter
+            from freetoken.kernels.cuda.interpreter import patch_interpreter
 
-            mend_interpreter()
+            patch_interpreter()
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         return matrix.pack(parts, bits or 0, self.device)
 
     def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
         shape = (pages, heads, PAGE_SIZE, head_dim)
-        return KvLayer(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in KvLayer._fields))
+        keys = torch.zeros(shape, dtype=dtype, device=self.device)
+        values = torch.zeros(shape, dtype=dtype, device=self.device)
+        return KvLayer(keys, values)
 
     def copy_page(self, cache: KvLayer, source: int, target: int) -> None:
-        for half in cache:
-            half[target] = half[source]
+        cache.keys[target] = cache.keys[source]
+        cache.values[target] = cache.values[source]
 
     def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
     def bucket(self, rows: int) -> int:
-        """Never more than the matmul's tiles hold anyway."""
-        tallest = matmul.TILES[-1].rows
-        return int(triton.next_power_of_2(rows) if rows <= tallest else triton.cdiv(rows, tallest) * tallest)
+        """The CUDA graph size: a power of two up to the largest matmul tile, and a multiple of that tile above it.
+
+        The matmul computes whole tiles, so this padding adds next to no work to it.
+        """
+        max_block_m = matmul.TILE_CONFIGS[-1].block_m
+        if rows <= max_block_m:
+            return int(triton.next_power_of_2(rows))
+        return int(triton.cdiv(rows, max_block_m)) * max_block_m
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":
             return step
-        step()  # this compiles and loads the kernels, which a capture would not allow
+        step()  # a warm-up, because kernels cannot be compiled or loaded during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._first_graph.pool() if self._first_graph else None):
+        pool = None if self._first_graph is None else self._first_graph.pool()
+        with torch.cuda.graph(graph, pool):
             step()
-        self._first_graph = self._first_graph or graph
+        if self._first_graph is None:
+            self._first_graph = graph
         return graph.replay
 
     embed = staticmethod(matrix.embed)
@@ -77,27 +87,32 @@ class CudaKernels:
         matmul.matmul(x, matrix, out, accumulate)
 
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
-        if len(x):
-            highest = out.topk(min(count, matrix.outputs), sorted=False).indices
-            weights = torch.empty(*highest.shape, matrix.inputs, dtype=torch.float32, device=self.device)
-            self.embed(highest.flatten(), matrix, weights)
-            out.scatter_(1, highest, (weights * x[:, None]).sum(-1))
+        if len(x) == 0:
+            return
+        top_ids = out.topk(min(count, matrix.num_outputs), sorted=False).indices  # [num_rows, count]
+        weights = torch.empty(*top_ids.shape, matrix.num_inputs, dtype=torch.float32, device=self.device)
+        self.embed(top_ids.flatten(), matrix, weights)
+        exact_logits = (weights * x[:, None]).sum(-1)
+        out.scatter_(1, top_ids, exact_logits)
 
     def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        pointwise.rope_and_cache(qkv, rotations, batch, *cache)
+        pointwise.rope_and_cache(qkv, rotations, batch, cache.keys, cache.values)
 
     def attention(
         self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
-        attention.attention(qkv, batch, *cache, scale, out, window)
+        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window)
 
     def top_tokens(self, logits: Tensor, count: int) -> list[int]:
-        """A library sort will do, since it adds nothing up."""
-        return logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
+        """torch's stable sort is batch-invariant, since it does no arithmetic."""
+        if count == 0:
+            return []
+        return logits.argsort(descending=True, stable=True)[:count].tolist()
 
-    def sample(self, choices: Sequence[RowToSample]) -> list[SampledToken]:
-        if choices:
-            return sampling.sample(choices)
+    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
+        if rows:
+            return sampling.sample(rows)
+        # There is no result to wait for, but the interface promises that queued work has ended.
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return []

@@ -1,58 +1,79 @@
-"""Running the kernels with no card, under TRITON_INTERPRET=1. That is right for float16 and float32, not bfloat16."""
+"""Patches for Triton's interpreter (TRITON_INTERPRET=1), which runs the kernels in NumPy when there is no GPU.
+
+Some make it behave as a GPU does, and the others make it faster. Its bfloat16 `tl.dot` is wrong even so: use float16
+or float32.
+"""
 
 from dataclasses import replace
-from functools import cache, partialmethod
+from functools import cache
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_patch_tensor = interpreter._patch_lang_tensor
-_patch_language, _launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-_numpy_type = interpreter._get_np_dtype
-_cached_numpy_type = cache(_numpy_type)
-_patched_for: set[str] = set()  # modules, during this launch
+_original_patch_lang = interpreter._patch_lang
+_original_patch_lang_tensor = interpreter._patch_lang_tensor
+_original_launch = interpreter.GridExecutor.__call__
+_original_get_np_dtype = interpreter._get_np_dtype
+_cached_get_np_dtype = cache(_original_get_np_dtype)
+
+_modules_patched_in_this_launch: set[str] = set()
 
 
-def _dot(builder: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:
-    """A tensor core treats every element of a tile alike. The BLAS that the interpreter would call does not."""
-    left, right = (np.ascontiguousarray(each.data, total.data.dtype) for each in (a, b))
-    return interpreter.TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, total.dtype.scalar)
+def _create_dot(builder: Any, a: Any, b: Any, acc: Any, *options: Any) -> Any:
+    """A tensor core sums every element of a tile in the same order. BLAS does not, so this uses einsum's plain loop."""
+    lhs = np.ascontiguousarray(a.data, acc.data.dtype)
+    rhs = np.ascontiguousarray(b.data, acc.data.dtype)
+    return interpreter.TensorHandle(np.einsum("ik,kj->ij", lhs, rhs) + acc.data, acc.dtype.scalar)
 
 
-def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
-    """Triton 3.6 makes a loop's bound by `int` of an array, which newer NumPy refuses."""
-    _patch_tensor(tensor, scope)
+def _create_maxnumf(builder: Any, lhs: Any, rhs: Any) -> Any:
+    """On a GPU, `tl.maximum` returns the other operand when one is NaN. The interpreter's own returns NaN."""
+    return builder.binary_op(lhs, rhs, np.fmax)
+
+
+def _create_minnumf(builder: Any, lhs: Any, rhs: Any) -> Any:
+    return builder.binary_op(lhs, rhs, np.fmin)
+
+
+def _patch_lang_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 gets a loop bound by calling `int` on a one-element array, which recent NumPy refuses."""
+    _original_patch_lang_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
-def _patch_language_once(function: Any) -> Any:
-    """The interpreter would go through the whole language again at each call of a helper."""
-    if function.__module__ in _patched_for:
+def _patch_lang_once_per_launch(function: Any) -> Any:
+    """The interpreter patches all of `triton.language` again at every call of a `@triton.jit` helper."""
+    if function.__module__ in _modules_patched_in_this_launch:
         return None
-    _patched_for.add(function.__module__)
-    return _patch_language(function)
+    _modules_patched_in_this_launch.add(function.__module__)
+    return _original_patch_lang(function)
 
 
-def _launch_afresh(*args: Any, **kwargs: Any) -> Any:
-    _patched_for.clear()
-    return _launch(*args, **kwargs)
+def _launch(*args: Any, **kwargs: Any) -> Any:
+    _modules_patched_in_this_launch.clear()
+    return _original_launch(*args, **kwargs)
 
 
-def _numpy_type_once(kind: Any) -> Any:
-    """The interpreter builds its table of types for each question. Only scalar types can be hashed."""
-    return _cached_numpy_type(kind) if type(kind) is tl.dtype else _numpy_type(kind)
+def _get_np_dtype(dtype: Any) -> Any:
+    """The interpreter rebuilds its table of dtypes at every lookup. Only scalar dtypes are hashable."""
+    if type(dtype) is tl.dtype:
+        return _cached_get_np_dtype(dtype)
+    return _original_get_np_dtype(dtype)
 
 
-def mend_interpreter() -> None:
-    interpreter._get_np_dtype = _numpy_type_once
-    interpreter.InterpreterBuilder.create_dot = _dot
-    # On a GPU, tl.maximum and tl.minimum return the other operand when one is NaN. The interpreter returns NaN.
-    interpreter.InterpreterBuilder.create_maxnumf = partialmethod(interpreter.InterpreterBuilder.binary_op, op=np.fmax)
-    interpreter.InterpreterBuilder.create_minnumf = partialmethod(interpreter.InterpreterBuilder.binary_op, op=np.fmin)
-    interpreter._patch_lang_tensor = _patch_tensor_and_index
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_language_once, _launch_afresh
-    # Outside debug mode the verdict of an overflow check is thrown away, after taking a third of the time.
+def patch_interpreter() -> None:
+    # For correctness.
+    interpreter.InterpreterBuilder.create_dot = _create_dot
+    interpreter.InterpreterBuilder.create_maxnumf = _create_maxnumf
+    interpreter.InterpreterBuilder.create_minnumf = _create_minnumf
+    interpreter._patch_lang_tensor = _patch_lang_tensor
+
+    # For speed.
+    interpreter._get_np_dtype = _get_np_dtype
+    interpreter._patch_lang = _patch_lang_once_per_launch
+    interpreter.GridExecutor.__call__ = _launch
+    # The integer overflow checks take a third of the time, and their result is used only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -1,8 +1,11 @@
-"""One matmul for any number of rows.
+"""A batch-invariant split-K matmul: `out[M, N] = x[M, K] @ weights[N, K].T`, for any number of rows M.
 
-Weights are the left operand, so every tile is at least 64 high and gets the same tensor-core instruction however few
-the rows. A matrix with few outputs is split along its inputs, by its shape alone. Few rows spread the splits over the
-card, and many rows go through them in one program; either way each is summed from zero, and they are added in order.
+The kernel computes the transposed tile, with the weights as the left operand. That side is then at least 64 high
+however small the batch, so every batch gets the same tensor-core instruction.
+
+A matrix with few outputs is split along K, and the number of splits depends only on its shape. A small batch runs each
+split in its own program, to fill the GPU. A large batch loops over the splits in one program. Either way each split is
+summed from zero and the splits are added in order, so both give a row the same bits.
 """
 
 from typing import NamedTuple
@@ -12,102 +15,161 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.cuda.matrix import Matrix, load_weights
+from freetoken.kernels.cuda.matrix import Matrix, load_weight_tile
 
-_ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of the largest cards
-_FEWEST_SLABS = 4  # in a split
-_MOST_SPLITS = 8
-SPREAD_ROWS = 256  # past this, the rows alone fill the card
-
-
-class Tile(NamedTuple):
-    rows: int
-    outputs: int
-    warps: int
-    stages: int
+# None of the sizes in this file was tuned by measurement. The first three set the number of splits, and so the bits.
+_TARGET_NUM_PROGRAMS = 256  # about two for each of an H100's 132 SMs
+_MIN_K_BLOCKS_PER_SPLIT = 4
+_MAX_SPLITS = 8
+MAX_ROWS_FOR_PARALLEL_SPLITS = 256  # a larger batch is assumed to fill the GPU by its rows alone
+_REDUCE_BLOCK_SIZE = 512
 
 
-# The first that holds the rows is used, or else the last. All fit in the 99 kB of shared memory of a consumer card.
-TILES = (Tile(16, 64, 4, 5), Tile(32, 64, 4, 4), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3))
-_QUANTIZED_TILES = (Tile(16, 64, 4, 4), Tile(32, 64, 4, 4), Tile(64, 128, 8, 2))
+class TileConfig(NamedTuple):
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
 
 
-@triton.jit(do_not_specialize=["rows", "slabs", "split_slabs", "program_slabs", "accumulate"])
-def _multiply(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    padded: tl.tensor,
-    slabs: tl.tensor,
-    split_slabs: tl.tensor,
-    program_slabs: tl.tensor,
+# In order of block_m. All fit in a consumer GPU's 99 kB of shared memory.
+TILE_CONFIGS = (
+    TileConfig(block_m=16, block_n=64, num_warps=4, num_stages=5),
+    TileConfig(block_m=32, block_n=64, num_warps=4, num_stages=4),
+    TileConfig(block_m=64, block_n=64, num_warps=4, num_stages=4),
+    TileConfig(block_m=128, block_n=128, num_warps=8, num_stages=3),
+)
+_QUANTIZED_TILE_CONFIGS = (
+    TileConfig(block_m=16, block_n=64, num_warps=4, num_stages=4),
+    TileConfig(block_m=32, block_n=64, num_warps=4, num_stages=4),
+    TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=2),
+)
+
+
+@triton.jit(do_not_specialize=["M", "num_k_blocks", "k_blocks_per_split", "k_blocks_per_program", "accumulate"])
+def _matmul_kernel(
+    x_ptr: tl.tensor,  # [M, K]
+    weights_ptr: tl.tensor,  # Matrix.weights
+    scales_ptr: tl.tensor,  # Matrix.scales
+    out_ptr: tl.tensor,  # [num_partials, M, N]
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    padded_n: tl.tensor,
+    num_k_blocks: tl.tensor,
+    k_blocks_per_split: tl.tensor,
+    k_blocks_per_program: tl.tensor,  # one split's, or all of them
     accumulate: tl.tensor,
     BITS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """`out` is `[programs along the inputs, rows, outputs]`. Neighbouring programs share their weights."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    first = tl.program_id(2) * program_slabs
-    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    for split in range(first, tl.minimum(first + program_slabs, slabs), split_slabs):
-        part = tl.zeros([OUTPUTS, ROWS], tl.float32)
-        for slab in range(split, tl.minimum(split + split_slabs, slabs)):
-            column = slab * DEPTH + tl.arange(0, DEPTH)[:, None]
-            right = tl.load(x + row * inputs + column, (row < rows) & (column < inputs), other=0.0)
-            left = load_weights(values, scales, (slab * padded + output).to(tl.int64), BITS, DEPTH)
-            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
-        total += part
-    out += (tl.program_id(2) * rows + row).to(tl.int64) * outputs + output[:, None]
-    inside = (row < rows) & (output[:, None] < outputs)
+    """Grid: (M tiles, N tiles, num_partials). M varies fastest, so neighbouring programs read the same weights."""
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    partial = tl.program_id(2)
+    start_k_block = partial * k_blocks_per_program
+
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    end_k_block = tl.minimum(start_k_block + k_blocks_per_program, num_k_blocks)
+    for split_start in range(start_k_block, end_k_block, k_blocks_per_split):
+        split_acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        split_end = tl.minimum(split_start + k_blocks_per_split, num_k_blocks)
+        for k_block in range(split_start, split_end):
+            offs_k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+            x_ptrs = x_ptr + offs_m * K + offs_k
+            x = tl.load(x_ptrs, mask=(offs_m < M) & (offs_k < K), other=0.0)  # [BLOCK_K, BLOCK_M]
+            block_rows = (k_block * padded_n + offs_n).to(tl.int64)
+            w = load_weight_tile(weights_ptr, scales_ptr, block_rows, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
+            split_acc = tl.dot(w.to(x.dtype), x, split_acc, input_precision="ieee")
+        acc += split_acc
+
+    out_offsets = (partial * M + offs_m).to(tl.int64) * N + offs_n[:, None]
+    out_ptrs = out_ptr + out_offsets
+    out_mask = (offs_m < M) & (offs_n[:, None] < N)
     if accumulate:
-        total += tl.load(out, inside)
-    tl.store(out, total, inside)
+        acc += tl.load(out_ptrs, mask=out_mask)
+    tl.store(out_ptrs, acc, mask=out_mask)
 
 
 @triton.jit
-def _add_splits(
-    parts: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, ACCUMULATE: tl.constexpr
+def _reduce_splits_kernel(
+    partials_ptr: tl.tensor,  # [NUM_SPLITS, num_elements]
+    out_ptr: tl.tensor,  # [num_elements]
+    num_elements: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * 512 + tl.arange(0, 512)
-    total = tl.zeros([512], tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(parts + split * size + index, index < size)
+    """Add the splits and then `out`, in the order in which `_matmul_kernel` adds them when it runs them all."""
+    offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    acc = tl.zeros([BLOCK_SIZE], tl.float32)
+    for split in tl.static_range(NUM_SPLITS):
+        split_ptrs = partials_ptr + split * num_elements + offsets
+        acc += tl.load(split_ptrs, mask=offsets < num_elements)
     if ACCUMULATE:
-        total += tl.load(out + index, index < size)
-    tl.store(out + index, total, index < size)
+        acc += tl.load(out_ptr + offsets, mask=offsets < num_elements)
+    tl.store(out_ptr + offsets, acc, mask=offsets < num_elements)
 
 
-def tile_for(rows: int, matrix: Matrix) -> Tile:
-    tiles = _QUANTIZED_TILES if matrix.bits else TILES
-    return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+def select_tile_config(num_rows: int, matrix: Matrix) -> TileConfig:
+    """The smallest tile that holds all the rows, or else the largest."""
+    configs = _QUANTIZED_TILE_CONFIGS if matrix.bits else TILE_CONFIGS
+    for config in configs:
+        if num_rows <= config.block_m:
+            return config
+    return configs[-1]
 
 
-def slabs_in_split(matrix: Matrix) -> int:
-    slabs, padded, _ = matrix.values.shape
-    wanted = triton.cdiv(_ENOUGH_PROGRAMS, padded // TILES[0].outputs)
-    return int(triton.cdiv(slabs, max(1, min(wanted, _MOST_SPLITS, slabs // _FEWEST_SLABS))))
+def k_blocks_per_split(matrix: Matrix) -> int:
+    """Split K until a batch of one row has enough programs. The batch size must play no part in this."""
+    num_n_tiles = matrix.padded_n // TILE_CONFIGS[0].block_n
+    wanted_splits = triton.cdiv(_TARGET_NUM_PROGRAMS, num_n_tiles)
+    allowed_splits = min(_MAX_SPLITS, matrix.num_k_blocks // _MIN_K_BLOCKS_PER_SPLIT)
+    num_splits = max(1, min(wanted_splits, allowed_splits))
+    return int(triton.cdiv(matrix.num_k_blocks, num_splits))
 
 
 def matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool) -> None:
-    rows, (slabs, padded, _), split_slabs = len(x), matrix.values.shape, slabs_in_split(matrix)
-    if not rows:
+    num_rows = len(x)
+    if num_rows == 0:
         return
-    tile = tile_for(rows, matrix)
-    spread = triton.cdiv(slabs, split_slabs) if rows <= SPREAD_ROWS else 1
-    parts = torch.empty(spread, *out.shape, dtype=torch.float32, device=out.device) if spread > 1 else out
-    _multiply[triton.cdiv(rows, tile.rows), padded // tile.outputs, spread](
-        *(x.to(matrix.dtype), matrix.values, matrix.scales, parts),
-        *(rows, matrix.outputs, matrix.inputs, padded, slabs, split_slabs, split_slabs if spread > 1 else slabs),
-        *(int(accumulate and spread == 1), matrix.bits, matrix.depth, tile.rows, tile.outputs),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+    config = select_tile_config(num_rows, matrix)
+    split_size = k_blocks_per_split(matrix)
+    num_splits = triton.cdiv(matrix.num_k_blocks, split_size)
+
+    parallel_splits = num_splits > 1 and num_rows <= MAX_ROWS_FOR_PARALLEL_SPLITS
+    if parallel_splits:
+        num_partials = num_splits
+        k_blocks_per_program = split_size
+        partials = torch.empty(num_splits, *out.shape, dtype=torch.float32, device=out.device)
+    else:
+        num_partials = 1
+        k_blocks_per_program = matrix.num_k_blocks
+        partials = out
+
+    _matmul_kernel[triton.cdiv(num_rows, config.block_m), matrix.padded_n // config.block_n, num_partials](
+        x.to(matrix.dtype),
+        matrix.weights,
+        matrix.scales,
+        partials,
+        num_rows,
+        matrix.num_outputs,
+        matrix.num_inputs,
+        matrix.padded_n,
+        matrix.num_k_blocks,
+        split_size,
+        k_blocks_per_program,
+        int(accumulate and not parallel_splits),
+        BITS=matrix.bits,
+        BLOCK_K=matrix.block_k,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
     )
-    if spread > 1:
-        _add_splits[(triton.cdiv(out.numel(), 512),)](parts, out, out.numel(), spread, accumulate)
+    if parallel_splits:
+        _reduce_splits_kernel[(triton.cdiv(out.numel(), _REDUCE_BLOCK_SIZE),)](
+            partials, out, out.numel(), NUM_SPLITS=num_splits, ACCUMULATE=accumulate, BLOCK_SIZE=_REDUCE_BLOCK_SIZE
+        )

@@ -1,4 +1,7 @@
-"""Kernels in which a program sees one row, and so cannot be swayed by the others."""
+"""Bias, RMSNorm, gated activations and RoPE. Each program reads a single row, which makes them batch-invariant.
+
+The block size and the warp counts were not tuned by measurement. A norm's warp count sets the order of its sum.
+"""
 
 import torch
 import triton
@@ -8,121 +11,178 @@ from torch import Tensor
 from freetoken.kernels.interface import ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+_BLOCK_SIZE = 1024
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
-def _affine(x: tl.tensor, bias: tl.tensor, width: tl.tensor, factor: tl.tensor, BLOCK: tl.constexpr) -> None:
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x += tl.program_id(0).to(tl.int64) * width + column
-    tl.store(x, tl.load(x, column < width) * factor + tl.load(bias + column, column < width), column < width)
+def _affine_kernel(
+    x_ptr: tl.tensor,  # [num_rows, width], updated in place
+    bias_ptr: tl.tensor,  # [width]
+    width: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Grid: (num_rows, blocks of columns)."""
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    row = tl.program_id(0).to(tl.int64)
+    x_ptrs = x_ptr + (row * width + columns)
+    mask = columns < width
+    scaled = tl.load(x_ptrs, mask=mask) * scale
+    tl.store(x_ptrs, scaled + tl.load(bias_ptr + columns, mask=mask), mask=mask)
 
 
-def affine(x: Tensor, factor: float, bias: Tensor) -> None:
-    _affine[len(x), triton.cdiv(len(bias), 1024)](x, bias, len(bias), factor, 1024)
+def affine(x: Tensor, scale: float, bias: Tensor) -> None:
+    width = len(bias)
+    _affine_kernel[len(x), triton.cdiv(width, _BLOCK_SIZE)](x, bias, width, scale, BLOCK_SIZE=_BLOCK_SIZE)
 
 
 @triton.jit
-def _rms_norm(
-    x: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    stride: tl.tensor,
+def _rms_norm_kernel(
+    x_ptr: tl.tensor,  # [num_rows, row_stride]
+    weight_ptr: tl.tensor,  # [num_heads, width]
+    out_ptr: tl.tensor,  # [num_rows, row_stride]; may be x_ptr
+    row_stride: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
     ACCUMULATE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # width, padded
 ) -> None:
-    """A program takes `width` columns of a row: all of it, or one head."""
-    column, inside = tl.program_id(1) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
-    index = tl.program_id(0) * stride + column
-    row = tl.load(x + index, inside, other=0.0)
-    normed = row * tl.rsqrt(tl.sum(row * row) / width + eps) * tl.load(weights + column, inside)
+    """Normalize `width` columns: one head, or a whole row as a single head. Grid: (num_rows, num_heads)."""
+    columns = tl.program_id(1) * width + tl.arange(0, BLOCK_SIZE)
+    mask = tl.arange(0, BLOCK_SIZE) < width
+    offsets = tl.program_id(0) * row_stride + columns
+    x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
+    inv_rms = tl.rsqrt(tl.sum(x * x) / width + eps)
+    normed = x * inv_rms * tl.load(weight_ptr + columns, mask=mask)
     if ACCUMULATE:
-        normed += tl.load(out + index, inside)
-    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one writes it
-    tl.store(out + index, normed, inside)
+        normed += tl.load(out_ptr + offsets, mask=mask)
+    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one overwrites it
+    tl.store(out_ptr + offsets, normed, mask=mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
     width = len(weight)
-    _rms_norm[len(x), 1](x, weight, out, width, width, eps, accumulate, triton.next_power_of_2(width), num_warps=8)
+    block_size = triton.next_power_of_2(width)
+    _rms_norm_kernel[len(x), 1](
+        x, weight, out, width, width, eps, ACCUMULATE=accumulate, BLOCK_SIZE=block_size, num_warps=8
+    )
 
 
 def qk_norm(qkv: Tensor, weights: Tensor, eps: float) -> None:
-    heads, width = weights.shape
-    _rms_norm[len(qkv), heads](
-        qkv, weights, qkv, qkv.shape[1], width, eps, False, triton.next_power_of_2(width), num_warps=1
+    num_rows, row_stride = qkv.shape
+    num_heads, head_dim = weights.shape
+    block_size = triton.next_power_of_2(head_dim)
+    _rms_norm_kernel[num_rows, num_heads](
+        qkv, weights, qkv, row_stride, head_dim, eps, ACCUMULATE=False, BLOCK_SIZE=block_size, num_warps=1
     )
 
 
 @triton.jit
-def _glu(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    start, column = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + 2 * start + column, column < width)
-    up = tl.load(gate_up + 2 * start + width + column, column < width)
-    steep = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate  # (1 + tanh(y)) / 2 is sigmoid(2y)
-    tl.store(out + start + column, gate * tl.sigmoid(steep) * up, column < width)
+def _glu_kernel(
+    gate_up_ptr: tl.tensor,  # [num_rows, 2 * width]
+    out_ptr: tl.tensor,  # [num_rows, width]
+    width: tl.tensor,
+    GELU: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Grid: (num_rows, blocks of columns)."""
+    row_start = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    gate_ptrs = gate_up_ptr + 2 * row_start + columns
+    mask = columns < width
+    gate = tl.load(gate_ptrs, mask=mask)
+    up = tl.load(gate_up_ptr + 2 * row_start + width + columns, mask=mask)
+    # SiLU is x * sigmoid(x). The tanh GELU is x * (1 + tanh(y)) / 2 with y = sqrt(2 / pi) * (x + 0.044715 * x**3),
+    # which equals x * sigmoid(2 * y).
+    sigmoid_input = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
+    tl.store(out_ptr + row_start + columns, gate * tl.sigmoid(sigmoid_input) * up, mask=mask)
 
 
 def glu(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
-    _glu[len(out), triton.cdiv(out.shape[1], 1024)](gate_up, out, out.shape[1], gelu, 1024)
+    num_rows, width = out.shape
+    _glu_kernel[num_rows, triton.cdiv(width, _BLOCK_SIZE)](gate_up, out, width, GELU=gelu, BLOCK_SIZE=_BLOCK_SIZE)
 
 
-@triton.jit(do_not_specialize=["table_width"])
-def _rope_store(
-    qkv: tl.tensor,
-    rotations: tl.tensor,
-    positions: tl.tensor,
-    sequences: tl.tensor,
-    page_table: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table_width: tl.tensor,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    LARGEST: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["page_table_stride"])
+def _rope_and_cache_kernel(
+    qkv_ptr: tl.tensor,  # [num_rows, num_heads + 2 * NUM_KV_HEADS, head_dim]
+    cos_sin_ptr: tl.tensor,  # [max_positions, head_dim]: cosines, then sines
+    positions_ptr: tl.tensor,  # [num_rows]
+    seq_indices_ptr: tl.tensor,  # [num_rows]
+    page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
+    k_cache_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE, head_dim]
+    v_cache_ptr: tl.tensor,  # as k_cache_ptr
+    page_table_stride: tl.tensor,
+    QUERIES_PER_KV: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HALF_DIM: tl.constexpr,  # head_dim / 2
+    MAX_VALUE: tl.constexpr,  # the largest finite number of the cache's dtype
+    BLOCK_HEADS: tl.constexpr,  # QUERIES_PER_KV, padded
+    BLOCK_HALF_DIM: tl.constexpr,  # HALF_DIM, padded
 ) -> None:
-    """A program takes one key, its value and the queries that share them."""
-    row, kv_head = tl.program_id(0), tl.program_id(1)
-    position = tl.load(positions + row)
-    if position < 0:
+    """Apply NeoX-style RoPE to one KV head's queries and key, and cache its key and value.
+
+    Grid: (num_rows, NUM_KV_HEADS).
+    """
+    row = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    position = tl.load(positions_ptr + row)
+    if position < 0:  # a padding row
         return
-    column = tl.arange(0, HALF_BLOCK)[None, :]
-    inside = column < HALF
-    cos = tl.load(rotations + position * 2 * HALF + column, inside)
-    sin = tl.load(rotations + position * 2 * HALF + HALF + column, inside)
-    heads = qkv + row * (GROUP + 2) * KV_HEADS * 2 * HALF + column
+    dims = tl.arange(0, BLOCK_HALF_DIM)[None, :]
+    dim_mask = dims < HALF_DIM
+    cos = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + dims, mask=dim_mask)
+    sin = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + HALF_DIM + dims, mask=dim_mask)
+    row_ptrs = qkv_ptr + row * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * 2 * HALF_DIM + dims
 
-    member = tl.arange(0, GROUP_BLOCK)[:, None]
-    queries, live = heads + (kv_head * GROUP + member) * 2 * HALF, inside & (member < GROUP)
-    a, b = tl.load(queries, live), tl.load(queries + HALF, live)
-    tl.debug_barrier()
-    tl.store(queries, a * cos - b * sin, live)
-    tl.store(queries + HALF, b * cos + a * sin, live)
+    # The queries are rotated in place.
+    heads_in_group = tl.arange(0, BLOCK_HEADS)[:, None]
+    q_ptrs = row_ptrs + (kv_head * QUERIES_PER_KV + heads_in_group) * 2 * HALF_DIM  # [BLOCK_HEADS, BLOCK_HALF_DIM]
+    q_mask = dim_mask & (heads_in_group < QUERIES_PER_KV)
+    q1 = tl.load(q_ptrs, mask=q_mask)
+    q2 = tl.load(q_ptrs + HALF_DIM, mask=q_mask)
+    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one overwrites it
+    tl.store(q_ptrs, q1 * cos - q2 * sin, mask=q_mask)
+    tl.store(q_ptrs + HALF_DIM, q2 * cos + q1 * sin, mask=q_mask)
 
-    page = tl.load(page_table + tl.load(sequences + row) * table_width + position // _PAGE)
-    slot = ((page.to(tl.int64) * KV_HEADS + kv_head) * _PAGE + position % _PAGE) * 2 * HALF + column
-    key = heads + (GROUP * KV_HEADS + kv_head) * 2 * HALF
-    a, b = tl.load(key, inside), tl.load(key + HALF, inside)
-    tl.store(keys + slot, a * cos - b * sin, inside)
-    tl.store(keys + slot + HALF, b * cos + a * sin, inside)
-    # Attention multiplies later rows' values by zero. They are kept finite, or a draft could spoil the rows before it.
+    # The key is rotated on its way into the cache.
+    seq = tl.load(seq_indices_ptr + row)
+    page = tl.load(page_table_ptr + seq * page_table_stride + position // _PAGE_SIZE).to(tl.int64)
+    slot = (page * NUM_KV_HEADS + kv_head) * _PAGE_SIZE + position % _PAGE_SIZE
+    cache_offsets = slot * 2 * HALF_DIM + dims
+    k_ptrs = row_ptrs + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * 2 * HALF_DIM
+    k1 = tl.load(k_ptrs, mask=dim_mask)
+    k2 = tl.load(k_ptrs + HALF_DIM, mask=dim_mask)
+    tl.store(k_cache_ptr + cache_offsets, k1 * cos - k2 * sin, mask=dim_mask)
+    tl.store(k_cache_ptr + cache_offsets + HALF_DIM, k2 * cos + k1 * sin, mask=dim_mask)
+
+    # The value is clamped to a finite number, and NaN becomes MAX_VALUE. Attention multiplies the values at later
+    # positions by zero, and 0 * inf is NaN, so a draft token that overflowed would corrupt the rows before it.
     for half in tl.static_range(2):
-        value = tl.load(key + (2 * KV_HEADS + half) * HALF, inside)
-        value = tl.where(tl.abs(value) <= LARGEST, value, tl.where(value < 0, -LARGEST, LARGEST))
-        tl.store(values + slot + half * HALF, value, inside)
+        v = tl.load(k_ptrs + (2 * NUM_KV_HEADS + half) * HALF_DIM, mask=dim_mask)
+        v = tl.where(tl.abs(v) <= MAX_VALUE, v, tl.where(v < 0, -MAX_VALUE, MAX_VALUE))
+        tl.store(v_cache_ptr + cache_offsets + half * HALF_DIM, v, mask=dim_mask)
 
 
-def rope_and_cache(qkv: Tensor, rotations: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
-    _, kv_heads, _, head_dim = keys.shape
-    group, half = qkv.shape[1] // (kv_heads * head_dim) - 2, head_dim // 2
-    _rope_store[len(qkv), kv_heads](
-        *(qkv, rotations, batch.positions, batch.sequences, batch.page_table, keys, values, batch.page_table.shape[1]),
-        *(group, kv_heads, half, torch.finfo(values.dtype).max),
-        *(triton.next_power_of_2(group), triton.next_power_of_2(half)),
+def rope_and_cache(qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, k_cache: Tensor, v_cache: Tensor) -> None:
+    _, num_kv_heads, _, head_dim = k_cache.shape
+    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    queries_per_kv = num_heads // num_kv_heads
+    _rope_and_cache_kernel[len(qkv), num_kv_heads](
+        qkv,
+        cos_sin,
+        batch.positions,
+        batch.sequences,
+        batch.page_table,
+        k_cache,
+        v_cache,
+        batch.page_table.shape[1],
+        QUERIES_PER_KV=queries_per_kv,
+        NUM_KV_HEADS=num_kv_heads,
+        HALF_DIM=head_dim // 2,
+        MAX_VALUE=torch.finfo(v_cache.dtype).max,
+        BLOCK_HEADS=triton.next_power_of_2(queries_per_kv),
+        BLOCK_HALF_DIM=triton.next_power_of_2(head_dim // 2),
         num_warps=2,
     )
