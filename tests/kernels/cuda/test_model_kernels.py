@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from freetoken.kernels.cuda.matmul import MAX_ROWS_FOR_PARALLEL_SPLITS, TILE_CONFIGS, k_blocks_per_split
 from freetoken.kernels.reference import Quantized
-from tests.support.device import DTYPES, each_dtype, int32_tensor, nans, randn
+from tests.support.device import DEVICE, DTYPES, each_dtype, int32_tensor, nans, randn
 from tests.support.kernels import (
     POINTWISE,
     assert_experts_are_right,
@@ -116,6 +116,18 @@ def test_moe_matches_the_reference_and_is_batch_invariant(
 
 def test_rows_with_ties_or_nan_are_routed_to_distinct_experts(triton):
     assert_routes_ties_and_nan(triton)
+
+
+@pytest.mark.parametrize("bad_value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_one_bad_router_logit_makes_its_own_rows_expert_weights_nan(triton, bad_value, renormalize):
+    router_logits = randn(2, 5)
+    router_logits[0, 3] = bad_value
+    topk_ids = torch.zeros(2, 2, dtype=torch.int32, device=DEVICE)
+    topk_weights = torch.zeros(2, 2, device=DEVICE)
+    triton.topk_softmax(router_logits, renormalize, topk_ids, topk_weights)
+    assert topk_weights[0].isnan().all()
+    assert topk_weights[1].isfinite().all()
 
 
 def test_each_replay_of_a_captured_step_reads_the_current_inputs(triton):

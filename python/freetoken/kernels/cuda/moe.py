@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freetoken.kernels.cuda.matmul import select_tile_config
 from freetoken.kernels.cuda.matrix import Matrix, load_weight_tile
+from freetoken.kernels.cuda.sampling import nan_to_inf
 from freetoken.kernels.interface import EXPERT_ALIGN
 
 # Not tuned by measurement. Neither affects the results.
@@ -36,7 +37,8 @@ def _topk_softmax_kernel(
     experts = tl.arange(0, BLOCK_SIZE)
     logit_ptrs = router_logits_ptr + row * num_experts + experts
     logits = tl.load(logit_ptrs, mask=experts < num_experts, other=float("-inf"))
-    weights = tl.exp(logits - tl.max(logits))
+    # With a NaN logit the max is +inf and every other weight 0, so the division below gives NaN for the whole row.
+    weights = tl.exp(logits - tl.max(nan_to_inf(logits)))
 
     # Below, -inf marks padding and experts already taken. A real expert's NaN or -inf is raised above that, so that
     # any row gets distinct ids that exist: the grouped matmul indexes memory with them.

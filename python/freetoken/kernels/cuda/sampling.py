@@ -60,7 +60,7 @@ def _load_scores(
 
 
 @triton.jit
-def _nan_to_inf(scores: tl.tensor) -> tl.tensor:
+def nan_to_inf(scores: tl.tensor) -> tl.tensor:
     """A GPU's max skips NaN, which would hide it. As +inf it becomes the row max, and that fails the whole row."""
     return tl.where(scores != scores, _INF, scores)
 
@@ -71,7 +71,7 @@ def _row_max(logits_ptr: tl.tensor, vocab_size: tl.tensor, inv_temperature: tl.t
     lane_max = tl.full([_BLOCK_SIZE], _NEG_INF, tl.float32)
     for block_start in range(0, vocab_size, _BLOCK_SIZE):
         _, scores = _load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
-        lane_max = tl.maximum(lane_max, _nan_to_inf(scores))
+        lane_max = tl.maximum(lane_max, nan_to_inf(scores))
     return tl.max(lane_max)
 
 
@@ -201,7 +201,7 @@ def _sample_kernel(
     lane_argmax = tl.zeros([_BLOCK_SIZE], tl.int32)
     for block_start in range(0, vocab_size, _BLOCK_SIZE):
         token_ids, scores = _load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
-        scores = _nan_to_inf(scores)
+        scores = nan_to_inf(scores)
         scores = tl.where(scores >= threshold, scores, _NEG_INF)
         if has_noise:
             scores += gumbel_noise(token_ids, key_low, key_high)
