@@ -1,1 +1,9 @@
-"""The decoder, its checkpoint, and running it over a paged KV cache."""
+"""Loading a checkpoint, and the decoder that runs it.
+
+config.json -> hf_config.py -> families.py -> ModelConfig --+
+                                                            +-> weights.py -> Decoder
+*.safetensors -> checkpoint.py -----------------------------+
+
+`loading.ModelSource` is the entry point. This file imports nothing, so that a process without torch can use
+hf_config.py.
+"""

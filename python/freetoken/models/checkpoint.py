@@ -1,66 +1,106 @@
-"""Tensors from a folder of safetensors files, one at a time."""
+"""Reads tensors from a folder of safetensors files, one at a time."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Self
 
 import msgspec
+import rich.console
+import rich.progress
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from freetoken.errors import StartupError
-from freetoken.models.progress import Progress
 from freetoken.runtime.files import read_json
 
+log = logging.getLogger(__name__)
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]  # tensor name -> file name
 
 
 class Checkpoint:
-    """Shows the progress of reading while it is used as a context manager."""
+    """The constructor reads only the files' headers. Inside a `with` block, reads advance a progress bar."""
 
-    def __init__(self, folder: Path, doing: str = "Reading") -> None:
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json(index, _Index).weight_map.values()) if index.exists() else {"model.safetensors"}
-        self._files: dict[str, Path] = {}
+    def __init__(self, folder: Path, description: str = "Reading") -> None:
+        self._tensor_files: dict[str, Path] = {}
         self.parameters = 0
-        for path in (folder / name for name in sorted(names)):
-            if not path.exists():
-                raise StartupError(f"{path} is missing: the weights must be in safetensors files")
-            try:
-                with safe_open(path, "pt") as file:
-                    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}, which may be truncated: {error}") from error
-            self._files |= dict.fromkeys(shapes, path)
-            self.parameters += sum(map(math.prod, shapes.values()))
-        self._progress = Progress(doing, self.parameters)
+        for path in _shard_paths(folder):
+            for name, shape in _read_shapes(path).items():
+                self._tensor_files[name] = path
+                self.parameters += math.prod(shape)
+        self._progress = _LoadingProgress(description, self.parameters)
 
     def __enter__(self) -> Self:
         self._progress.start()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self._progress.stop()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def same(self, name: str, other: str) -> bool:
-        return self._map(name).equal(self._map(other))
+        return name in self._tensor_files
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = self._map(name)
+        """Returns a memory-mapped tensor, after checking that it has the expected shape."""
+        tensor = self._mmap(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         self._progress.advance(tensor.numel())
         return tensor
 
-    def _map(self, name: str) -> Tensor:
-        if name not in self._files:
+    def tensors_equal(self, name: str, other_name: str) -> bool:
+        return self._mmap(name).equal(self._mmap(other_name))
+
+    def _mmap(self, name: str) -> Tensor:
+        if name not in self._tensor_files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        # A mapping of its own, so that the file's pages leave this process when the tensor does.
-        with safe_open(self._files[name], "pt") as file:
+        # Each tensor gets its own mapping of the file, so its pages leave this process's memory when it is freed.
+        with safe_open(self._tensor_files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+
+def _shard_paths(folder: Path) -> list[Path]:
+    index_path = folder / "model.safetensors.index.json"
+    if not index_path.exists():
+        return [folder / "model.safetensors"]
+    file_names = set(read_json(index_path, _ShardIndex).weight_map.values())
+    return [folder / file_name for file_name in sorted(file_names)]
+
+
+def _read_shapes(path: Path) -> dict[str, list[int]]:
+    if not path.exists():
+        raise StartupError(f"{path} is missing: the weights must be in safetensors files")
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read {path}, which may be truncated: {error}") from error
+
+
+class _LoadingProgress:
+    """Draws a bar on a terminal. Anywhere else, logs a line at every 25%."""
+
+    def __init__(self, description: str, total: int) -> None:
+        console = rich.console.Console(stderr=True)
+        self._is_terminal = console.is_terminal
+        self._bar = rich.progress.Progress(console=console, transient=True, disable=not self._is_terminal)
+        self._task_id = self._bar.add_task(description, total=total)
+
+    def start(self) -> None:
+        self._bar.start()
+
+    def advance(self, amount: int) -> None:
+        task = self._bar.tasks[0]
+        quarters_before = task.percentage // 25
+        self._bar.advance(self._task_id, amount)
+        if not self._is_terminal and task.percentage // 25 > quarters_before:
+            log.info("%s: %d%%", task.description, task.percentage)
+
+    def stop(self) -> None:
+        if self._is_terminal:
+            self._bar.stop()

@@ -30,7 +30,7 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
         config = _build_config(_language_model_config(hf_config))
     except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{folder / 'config.json'} has a bad value: {error}") from error
-    return _fix_rope_scaling(config, max_model_len)
+    return _resolve_rope_scaling(config, max_model_len)
 
 
 def _language_model_config(hf_config: HfConfig) -> HfConfig:
@@ -60,7 +60,7 @@ def _build_config(hf_config: HfConfig) -> ModelConfig:
     return family.build_config(hf_config)
 
 
-def _fix_rope_scaling(config: ModelConfig, max_model_len: int | None) -> ModelConfig:
+def _resolve_rope_scaling(config: ModelConfig, max_model_len: int | None) -> ModelConfig:
     """Settles every length-dependent RoPE choice, from the config and --max-model-len alone.
 
     The context that is served may be shorter, but it follows free memory, which must never change a token.
