@@ -1,4 +1,4 @@
-"""Perplexity of a text under int8 and int4 weights, against the checkpoint's own precision."""
+"""Measures perplexity with int8 and int4 weights, against the checkpoint's own precision."""
 
 import argparse
 import math
@@ -14,34 +14,39 @@ from freetoken.settings import DEFAULT_MODEL, EngineSettings, QuantizationName
 from freetoken.tokenizer.load import load_tokenizer
 
 
-def perplexity(folder: str, quantization: QuantizationName | None, texts: list[list[int]]) -> float:
+def perplexity(folder: str, quantization: QuantizationName | None, prompts: list[list[int]]) -> float:
+    """Scores every token of every prompt, except each prompt's first, which has no context."""
     engine, _ = build_engine(EngineSettings(model=folder, quantization=quantization, drafter="none"))
-    logprobs = []
-    for ids in track(texts, quantization or "unquantized", auto_refresh=False, transient=True):
-        engine.add_request(GenerateMsg(0, ids, SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=True)))
+    score_only = SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=True)
+    logprobs: list[float] = []
+    for token_ids in track(prompts, quantization or "unquantized", auto_refresh=False, transient=True):
+        engine.add_request(GenerateMsg(0, token_ids, score_only))
         while engine.has_unfinished_requests:
             for msg in engine.step():
                 assert isinstance(msg, DetokenizeMsg), msg
-                logprobs += [each.chosen for each in msg.prompt_logprobs]
+                logprobs.extend(token_logprobs.chosen for token_logprobs in msg.prompt_logprobs)
     return math.exp(-math.fsum(logprobs) / len(logprobs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", type=Path, help="a file of prompts, as `freetoken bench` reads; the longest are used")
+    parser.add_argument("prompts", type=Path, help="a file of prompts, in a format that `freetoken bench` reads")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--count", type=int, default=16, help="texts")
-    parser.add_argument("--tokens", type=int, default=512, help="from the start of each")
+    parser.add_argument("--count", type=int, default=16, help="how many of the longest prompts to score")
+    parser.add_argument("--tokens", type=int, default=512, help="how many tokens to take from the start of each")
     args = parser.parse_args()
 
     folder = str(find_model(args.model))
-    tokenizer, longest = load_tokenizer(folder), sorted(read_prompts(args.texts), key=lambda each: -len(each.text))
-    texts = [tokenizer.encode(each.text)[: args.tokens] for each in longest[: args.count]]
-    base = perplexity(folder, None, texts)
-    print(f"{args.model}, {sum(len(ids) - 1 for ids in texts)} tokens: perplexity {base:.3f}")
-    for name in ("int8", "int4"):
-        value = perplexity(folder, name, texts)
-        print(f"{name}: {value:.3f} ({value / base - 1:+.2%})")
+    tokenizer = load_tokenizer(folder)
+    texts = sorted((prompt.text for prompt in read_prompts(args.prompts)), key=len, reverse=True)
+    prompts = [tokenizer.encode(text)[: args.tokens] for text in texts[: args.count]]
+    num_scored_tokens = sum(len(token_ids) - 1 for token_ids in prompts)
+
+    baseline = perplexity(folder, None, prompts)
+    print(f"{args.model}, {num_scored_tokens} tokens: perplexity {baseline:.3f}")
+    for quantization in ("int8", "int4"):
+        quantized = perplexity(folder, quantization, prompts)
+        print(f"{quantization}: {quantized:.3f} ({quantized / baseline - 1:+.2%})")
 
 
 if __name__ == "__main__":
