@@ -1,16 +1,16 @@
+"""What start-up does with a checkpoint that is damaged, unsupported or too large."""
+
 import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 
-from freetoken.errors import StartupError
-from freetoken.models.config_json import load_config
+from freetoken.errors import NotNative, StartupError
 from freetoken.models.generation import load_generation_config
-from freetoken.models.rope import build_cos_sin_cache, read_rope
+from freetoken.models.loading import ModelSource
 from tests.support.engine import real_engine
-from tests.support.models import edit_json as edit
+from tests.support.models import TINY_VOCAB, edit_json
 
 
 @pytest.fixture
@@ -18,31 +18,19 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def test_every_eos_id_of_the_checkpoint_counts(folder):
-    edit(folder / "config.json", eos_token_id=0)
-    edit(folder / "generation_config.json", eos_token_id=[7, 9, 10**6])
-    assert load_generation_config(folder, 131).eos_token_ids == {0, 7, 9}
+def test_eos_ids_come_from_both_config_files(folder):
+    edit_json(folder / "config.json", eos_token_id=0)
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 9, 10**6])
+    assert load_generation_config(folder, TINY_VOCAB).eos_token_ids == {0, 7, 9}
 
 
-def test_older_spellings_are_read(folder):
-    older = {"rope_theta": 77.0, "rope_scaling": {"type": "linear", "factor": 2}, "torch_dtype": "float16"}
-    edit(folder / "config.json", rope_parameters=None, dtype=None, head_dim=None, **older)
-    config = load_config(folder)
-    assert (config.dtype, config.head_dim) == ("float16", 12)
-    assert torch.equal(
-        build_cos_sin_cache(config.layers[0].rope, 4, 2)[1, 2:], (1 / 77 ** torch.tensor([0, 0.5]) / 2).sin()
-    )
-
-
-def test_a_config_saved_on_windows_is_read(folder, tiny):
-    path = folder / "config.json"
-    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert load_config(folder) == load_config(tiny)
-
-
-def test_rotations_do_not_depend_on_the_context_length():
-    rope = read_rope({"rope_type": "default", "rope_theta": 1e4}, 5000)
-    assert torch.equal(build_cos_sin_cache(rope, 10, 301)[:301], build_cos_sin_cache(rope, 10, 5000)[:301])
+@pytest.mark.parametrize(
+    ("checkpoint_dtype", "requested", "expected"),
+    [("float16", "auto", "float16"), (None, "auto", "float32"), ("float16", "bfloat16", "bfloat16")],
+)
+def test_the_dtype_defaults_to_that_of_the_checkpoint(folder, checkpoint_dtype, requested, expected):
+    edit_json(folder / "config.json", dtype=checkpoint_dtype)
+    assert ModelSource(folder, requested).dtype_name == expected
 
 
 @pytest.mark.parametrize(
@@ -52,19 +40,41 @@ def test_rotations_do_not_depend_on_the_context_length():
         ({"model_type": "unheard_of"}, "cannot load the model .*unheard_of"),
         ({"attention_bias": True}, "no tensor .*q_proj.bias"),
         ({"num_key_value_heads": 4}, "must divide"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads must be a positive integer"),
+        ({"head_dim": 3}, "head_dim must be even"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1], "short_factor": [1]}}, "6 numbers"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}}, "partial_rotary"),
+        ({"rope_parameters": {"rope_theta": -1.0}}, "rope_theta"),
+        ({"rope_scaling": "linear"}, "rope_parameters"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"intermediate_size": 99}, "gate_proj.weight has shape"),
-        ({"rope_scaling": "linear"}, "config.json"),
-        ({"num_hidden_layers": 1}, "more layers"),
-        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 2}, "more layers"),
+        ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
-    edit(folder / "config.json", **changes)
+    edit_json(folder / "config.json", **changes)
     with pytest.raises(StartupError, match=cause):
         real_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "gemma2"}, "its model_type is 'gemma2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "its architecture is"),
+        ({"hidden_act": "relu"}, "its activation is 'relu'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "its RoPE scaling is 'proportional'"),
+        ({"model_type": "qwen2", "architectures": None, "layer_types": ["chunked_attention"] * 3}, "layers of type"),
+    ],
+)
+def test_a_model_that_the_decoder_cannot_run_is_left_to_transformers(folder, changes, reason):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(NotNative, match=reason):
+        ModelSource(folder)
 
 
 def test_gguf_is_refused_by_name(tmp_path):
@@ -73,26 +83,32 @@ def test_gguf_is_refused_by_name(tmp_path):
         real_engine(tmp_path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_loading_never_holds_two_copies_of_the_weights(smol):
-    code = f"""if True:
-        import re, pathlib
-        from freetoken.kernels.cpu import CpuKernels
-        from freetoken.models.loading import ModelSource
-        def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
-        source = ModelSource({str(smol)!r})
-        before = peak()
-        source.load(CpuKernels(1), 16)
-        print((peak() - before) / source.weight_bytes)"""
-    assert 0.9 < float(subprocess.check_output([sys.executable, "-c", code])) < 1.3
+    script = f"""
+import pathlib, re
+from freetoken.kernels.cpu import CpuKernels
+from freetoken.models.loading import ModelSource
+
+def peak_bytes():
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) * 1024
+
+source = ModelSource({str(smol)!r})
+before = peak_bytes()
+source.load(CpuKernels(1), 16)
+print((peak_bytes() - before) / source.weight_bytes)
+"""
+    assert 0.9 < float(subprocess.check_output([sys.executable, "-c", script])) < 1.3
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_a_truncated_or_missing_file_is_named(folder, name):
-    (folder / name).write_bytes((folder / name).read_bytes()[:-50])
+    path = folder / name
+    path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(StartupError, match=name):
         real_engine(folder)
-    (folder / name).unlink()
+    path.unlink()
     with pytest.raises(StartupError, match=name):
         real_engine(folder)
 
@@ -110,6 +126,6 @@ def test_limits_that_cannot_be_met_are_refused(tiny, settings, cause):
         real_engine(tiny, **settings)
 
 
-def test_a_small_cache_shortens_the_context_and_says_so(tiny, caplog):
+def test_a_small_kv_cache_shortens_the_context_with_a_warning(tiny, caplog):
     assert real_engine(tiny, kv_cache_tokens=100).scheduler.config.max_model_len == 100
     assert "context is cut from 256" in caplog.text

@@ -1,4 +1,4 @@
-"""Checkpoints for tests."""
+"""Tiny random checkpoints, and transformers as the reference implementation."""
 
 import copy
 import json
@@ -8,44 +8,53 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
+from tests.support.engine import real_engine, request, run
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 131
+WATERMARK = {"ngram_len": 4, "keys": [654, 400, 836, 123, 340, 443, 597, 160, 57918273645]}
 
-
-WINDOW = {"sliding_window": 21}
-EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
-# Each with what sets it apart turned on.
+_WINDOW = {"sliding_window": 21}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+# For each model_type, config overrides that turn on the features that distinguish it.
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": WINDOW,
-    "ministral": WINDOW | {"head_dim": 12, "layer_types": ["full_attention", "sliding_attention"]},
-    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "mistral": _WINDOW,
+    "ministral": _WINDOW | {"head_dim": 12, "layer_types": ["full_attention", "sliding_attention", "full_attention"]},
+    "qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"head_dim": 20, "tie_word_embeddings": True},
-    "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
-    "phi3": WINDOW | {"partial_rotary_factor": 0.5},
-    "gemma3_text": WINDOW | {"head_dim": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
-    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]},
-    "mixtral": EXPERTS,
+    "smollm3": _WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "phi3": _WINDOW | {"partial_rotary_factor": 0.5},
+    "gemma3_text": _WINDOW | {"head_dim": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]},
+    "mixtral": _EXPERTS,
+}
+
+# No size is a multiple of a vector or tile width, so the kernels' edge cases run.
+_TINY_CONFIG = {
+    "vocab_size": TINY_VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    # An int4 model keeps its first and last layers in 8 bits, so with fewer than three no 4-bit layer would run.
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "eos_token_id": None,
+    "bos_token_id": None,
+    "pad_token_id": None,
 }
 
 
 def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, family="llama", **overrides):
-    """Or another `family`. Random weights, in sizes that fill no vector, tile or panel evenly."""
-    shape = {
-        "vocab_size": TINY_VOCAB,
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "initializer_range": 0.15,
-        "eos_token_id": None,
-        "bos_token_id": None,
-        "pad_token_id": None,
-    }
+    """Saves a seeded random model of the model_type `family`, without a tokenizer, and returns its folder."""
+    settings = copy.deepcopy(_TINY_CONFIG | overrides)  # the config classes modify nested dicts in place
+    if "layer_types" in overrides:
+        settings["num_hidden_layers"] = len(overrides["layer_types"])
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | overrides)))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    # Norm weights and biases start as constants, which would hide a missing or misplaced one.
     for name, weight in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
@@ -55,40 +64,61 @@ def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, family="llam
     return folder
 
 
-def edit_json(path, drop=(), **changes):
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in drop} | changes))
-
-
-def in_transformers(folder):
-    """In float32. The same weights stored column by column are quicker for torch to multiply by a few rows."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for weight in model.parameters():
-        weight.data = weight.data.t().contiguous().t()
-    return model
-
-
-def assert_generates_as_transformers(model, prompt, result, tokens, tolerance):
-    expected = model.generate(
-        torch.tensor([prompt]), max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
-    )
-    assert result.tokens == expected.sequences[0, len(prompt) :].tolist()
-    for token, ours, logits in zip(result.tokens, result.logprobs, expected.logits, strict=True):
-        theirs = logits[0].log_softmax(-1)
-        assert ours.chosen == pytest.approx(theirs[token].item(), abs=tolerance)
-        assert [value for _, value in ours.top] == pytest.approx(theirs.topk(5).values.tolist(), abs=tolerance)
-
-
-WATERMARK = {"ngram_len": 4, "keys": [654, 400, 836, 123, 340, 443, 597, 160, 57918273645]}
+def save_tiny_byte_llama(folder, **overrides):
+    """Also saves a tokenizer with a token for each byte and an EOS token, which is what grammars need."""
+    vocab = {piece: token_id for token_id, piece in enumerate(sorted(ByteLevel.alphabet()))}
+    vocab["<|endoftext|>"] = 256
+    GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(folder)
+    return save_tiny_llama(folder, vocab_size=260, eos_token_id=256, **overrides)
 
 
 def save_watermark(folder, **changes):
-    (folder / "watermark.json").write_text(json.dumps(WATERMARK | changes))
-    return str(folder / "watermark.json")
+    path = folder / "watermark.json"
+    path.write_text(json.dumps(WATERMARK | changes))
+    return str(path)
 
 
-def save_tiny_byte_llama(folder, **overrides):
-    """With a tokenizer of single bytes and an EOS, which a grammar needs."""
-    vocab = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
-    tokenizer = GPT2Tokenizer(vocab=vocab | {"<|endoftext|>": 256}, merges=[])
-    tokenizer.save_pretrained(folder)
-    return save_tiny_llama(folder, vocab_size=260, eos_token_id=256, **overrides)
+def edit_json(path, drop=(), **changes):
+    """Removes the keys in `drop` from a JSON file, and then applies `changes`."""
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(kept | changes))
+
+
+def in_transformers(folder):
+    """Loads the reference model, in float32."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # torch multiplies a few rows faster by column-major weights.
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data = weight.data.t().contiguous().t()
+    return model
+
+
+def assert_generates_as_transformers(model, prompt, result, max_tokens, tolerance):
+    """Asserts that `result` is `model`'s greedy reply, with the same chosen and top-5 logprobs.
+
+    The reference is one forward pass without a cache, because transformers' caches act on config keys that a model's
+    own code ignores, such as `sliding_window` in a Llama.
+    """
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *result.tokens[:-1]]]), use_cache=False).logits
+    expected_logprobs = logits[0, len(prompt) - 1 :].log_softmax(-1)  # [len(result.tokens), vocab_size]
+    assert result.tokens == expected_logprobs.argmax(-1).tolist()
+    for token, actual, expected in zip(result.tokens, result.logprobs, expected_logprobs, strict=True):
+        assert actual.chosen == pytest.approx(expected[token].item(), abs=tolerance)
+        assert [logprob for _, logprob in actual.top] == pytest.approx(expected.topk(5).values.tolist(), abs=tolerance)
+
+    eos = model.generation_config.eos_token_id
+    eos_token_ids = eos if isinstance(eos, list) else [eos]
+    assert not any(token in eos_token_ids for token in result.tokens[:-1])
+    if result.tokens[-1] in eos_token_ids:
+        assert len(result.tokens) <= max_tokens
+    else:
+        assert len(result.tokens) == max_tokens
+
+
+def assert_matches_transformers(folder, kernels, prompt=tuple(range(3, 60)), max_tokens=20, **settings):
+    """Serves a tiny checkpoint on our decoder, in float32 and with chunked prefill, and compares the reply."""
+    engine = real_engine(folder, kernels, dtype="float32", max_num_batched_tokens=25, **settings)
+    (result,) = run(engine, request(0, prompt, max_tokens=max_tokens, logprobs=5))
+    assert_generates_as_transformers(in_transformers(folder), prompt, result, max_tokens, 1e-4)
