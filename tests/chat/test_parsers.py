@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freetoken.chat.outline import Outline
 from freetoken.chat.reasoning import THINKING
+from freetoken.chat.reply_structure import Outline
 from freetoken.chat.tool_calls import Calling
 from freetoken.chat.tool_formats import FORMATS
 from freetoken.message import DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
-from freetoken.tokenizer.parts import Splitter, joined
+from freetoken.tokenizer.output_parser import Splitter, joined
 from tests.support.templates import with_template
 
 BY_NAME = {type(each).__name__: each for each in FORMATS}

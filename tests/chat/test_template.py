@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freetoken.chat.dialect import find_dialect
+from freetoken.chat.capabilities import find_dialect
 from freetoken.chat.escape import Escaper
 from freetoken.chat.template import ChatTemplate
 from freetoken.errors import StartupError

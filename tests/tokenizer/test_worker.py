@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from freetoken.chat.dialect import find_dialect
+from freetoken.chat.capabilities import find_dialect
 from freetoken.errors import RequestError
 from freetoken.message import (
     AbortMsg,

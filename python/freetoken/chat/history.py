@@ -3,7 +3,7 @@
 import json
 from itertools import groupby, pairwise
 
-from freetoken.chat.tool_formats.format import Message
+from freetoken.chat.tool_formats.base import Message
 from freetoken.chat.tool_formats.hermes import CLOSE, OPEN
 
 _INSTRUCTIONS = f"""\

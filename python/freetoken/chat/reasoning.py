@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from freetoken.chat.cursor import Cursor, Reading, Trimmed
+from freetoken.chat.text_stream import Cursor, Reading, Trimmed
 
 
 class Thinking(NamedTuple):

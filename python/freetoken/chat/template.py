@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from freetoken.chat.cursor import Malformed
-from freetoken.chat.dialect import Dialect
+from freetoken.chat.capabilities import Dialect
 from freetoken.chat.escape import Escaper
 from freetoken.chat.history import acknowledging, alternating, calls_as_text, describing
 from freetoken.chat.length import check_length
 from freetoken.chat.reasoning import Thinking
-from freetoken.chat.tool_formats.format import Message
+from freetoken.chat.text_stream import Malformed
+from freetoken.chat.tool_formats.base import Message
 from freetoken.chat.tool_formats.json_call import parse
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Tool

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from freetoken.chat.cursor import Cursor, Malformed, Reading, Trimmed
-from freetoken.chat.tool_formats.format import Format
+from freetoken.chat.text_stream import Cursor, Malformed, Reading, Trimmed
+from freetoken.chat.tool_formats.base import Format
 from freetoken.chat.tool_formats.json_call import parse
 from freetoken.message import Part, Tool
 

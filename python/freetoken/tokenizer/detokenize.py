@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
-from freetoken.chat.outline import Outline
+from freetoken.chat.reply_structure import Outline
 from freetoken.message import (
     DetokenizeMsg,
     FinishReason,
@@ -18,8 +18,8 @@ from freetoken.message import (
     Usage,
 )
 from freetoken.tokenizer.echo import Echo
-from freetoken.tokenizer.overlap import Overlap
-from freetoken.tokenizer.parts import Splitter, joined
+from freetoken.tokenizer.output_parser import Splitter, joined
+from freetoken.tokenizer.prediction import Overlap
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

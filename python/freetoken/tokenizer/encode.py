@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from freetoken.chat.dialect import Dialect
+from freetoken.chat.capabilities import Dialect
 from freetoken.chat.length import PIECE, check_length, too_long
-from freetoken.chat.outline import Outline
 from freetoken.chat.reasoning import Thinking
+from freetoken.chat.reply_structure import Outline
 from freetoken.chat.template import ChatTemplate
 from freetoken.chat.tool_calls import Calling
 from freetoken.errors import RequestError

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
-from freetoken.chat.dialect import Dialect, find_dialect
+from freetoken.chat.capabilities import Dialect, find_dialect
 from freetoken.errors import StartupError, explain_loading
 from freetoken.runtime.files import read_text
 from freetoken.settings import EngineSettings

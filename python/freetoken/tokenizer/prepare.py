@@ -4,7 +4,7 @@ from freetoken.message import Chat, GenerateMsg, TokenizeMsg
 from freetoken.tokenizer.detokenize import Reply
 from freetoken.tokenizer.echo import Echo
 from freetoken.tokenizer.encode import Encoder
-from freetoken.tokenizer.overlap import Overlap
+from freetoken.tokenizer.prediction import Overlap
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from freetoken.chat.dialect import Dialect
+from freetoken.chat.capabilities import Dialect
 from freetoken.chat.length import PIECE
 from freetoken.message import (
     AbortMsg,

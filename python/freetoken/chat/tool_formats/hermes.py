@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from freetoken.chat.cursor import Cursor, Reading
-from freetoken.chat.tool_formats.format import Calls, Format
+from freetoken.chat.text_stream import Cursor, Reading
+from freetoken.chat.tool_formats.base import Calls, Format
 from freetoken.chat.tool_formats.json_call import call_grammar, read_call
 from freetoken.grammar.lark import Lark
 from freetoken.message import Tool

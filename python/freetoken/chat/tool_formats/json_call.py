@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from freetoken.chat.cursor import SPACE, Cursor, Malformed, Reading, Sink
-from freetoken.chat.tool_formats.format import Calls
+from freetoken.chat.text_stream import SPACE, Cursor, Malformed, Reading, Sink
+from freetoken.chat.tool_formats.base import Calls
 from freetoken.grammar.lark import Lark
 from freetoken.message import Tool
 

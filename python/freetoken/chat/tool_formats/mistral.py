@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
-from freetoken.chat.cursor import Cursor, Reading
-from freetoken.chat.tool_formats.format import Calls, Format, Message
+from freetoken.chat.text_stream import Cursor, Reading
+from freetoken.chat.tool_formats.base import Calls, Format, Message
 from freetoken.chat.tool_formats.json_call import arguments_grammar, call_grammar, read_call, read_value
 from freetoken.grammar.lark import Lark
 from freetoken.message import Tool

@@ -3,7 +3,7 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freetoken.tokenizer.overlap import Overlap
+from freetoken.tokenizer.prediction import Overlap
 
 texts = st.lists(st.integers(0, 4), max_size=80)
 

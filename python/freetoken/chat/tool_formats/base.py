@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from freetoken.chat.cursor import Cursor, Reading
+from freetoken.chat.text_stream import Cursor, Reading
 from freetoken.grammar.lark import Lark
 from freetoken.message import Tool
 

@@ -9,8 +9,8 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Tokenizer
 
-from freetoken.chat.outline import Outline
 from freetoken.chat.reasoning import THINKING
+from freetoken.chat.reply_structure import Outline
 from freetoken.chat.tool_calls import Calling
 from freetoken.chat.tool_formats import FORMATS
 from freetoken.grammar.matchers import Matchers, new_matcher

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from freetoken.chat.reasoning import THINKING, Thinking
 from freetoken.chat.tool_calls import Calling, CallParser
 from freetoken.chat.tool_formats import FORMATS
-from freetoken.chat.tool_formats.format import Format, Message
+from freetoken.chat.tool_formats.base import Format, Message
 from freetoken.errors import StartupError
 from freetoken.message import Tool
 

@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from freetoken.chat.cursor import Cursor, Malformed, Reading, Sink
-from freetoken.chat.tool_formats.format import Calls
+from freetoken.chat.text_stream import Cursor, Malformed, Reading, Sink
+from freetoken.chat.tool_formats.base import Calls
 from freetoken.chat.tool_formats.hermes import Hermes
 from freetoken.chat.tool_formats.json_call import parse
 from freetoken.grammar.lark import Lark
