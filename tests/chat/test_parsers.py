@@ -1,23 +1,26 @@
-"""Thinking and tool calls, from text and from tokens."""
+"""The reasoning parser and the tool-call parsers, on text and on tokens."""
 
 import json
+from itertools import pairwise
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freetoken.chat.reasoning import THINKING
-from freetoken.chat.reply_structure import Outline
-from freetoken.chat.tool_calls import Calling
-from freetoken.chat.tool_formats import FORMATS
+from freetoken.chat.reasoning import REASONING_MARKERS
+from freetoken.chat.reply_structure import ReplyStructure
+from freetoken.chat.tool_calls import ToolCallConfig
+from freetoken.chat.tool_formats import formats_for
 from freetoken.message import DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks
+from freetoken.settings import ReasoningName
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
-from freetoken.tokenizer.output_parser import Splitter, joined
+from freetoken.tokenizer.output_parser import OutputParser, merge_parts
 from tests.support.templates import with_template
 
-BY_NAME = {type(each).__name__: each for each in FORMATS}
-THINK = THINKING["think"]
+FORMATS = {type(tool_format).__name__: tool_format for tool_format in formats_for("auto")}
+THINK = REASONING_MARKERS["think"]
 PROPERTIES = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
@@ -25,58 +28,85 @@ PROPERTIES = {
     "maybe": {"anyOf": [{"$ref": "#/$defs/Text"}, {"type": "null"}]},
 }
 TOOLS = (Tool("f", parameters=json.dumps({"properties": PROPERTIES, "$defs": {"Text": {"type": "string"}}})), Tool("g"))
-F, G = ("f", {"s": 'a "}" 世\n</', "n": 1}), ("g", {})
-F_JSON = json.dumps(F[1], ensure_ascii=False)
+F_ARGUMENTS = {"s": 'a "}" 世\n</', "n": 1}
+CALL_F = ("f", F_ARGUMENTS)
+CALL_G = ("g", {})
+F_JSON = json.dumps(F_ARGUMENTS, ensure_ascii=False)
 XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>".format
 TWO_CALLS = {
     "Hermes": f'<tool_call>\n{{"name": "f", "arguments": {F_JSON}}}\n</tool_call>'
     + '\n<tool_call>{"name":"g"}</tool_call>',
-    "QwenXml": XML(f"<parameter=s>\n{F[1]['s']}\n</parameter>\n<parameter=n>\n1\n</parameter>\n")
+    "QwenXml": XML(f"<parameter=s>\n{F_ARGUMENTS['s']}\n</parameter>\n<parameter=n>\n1\n</parameter>\n")
     + "\n<tool_call>\n<function=g>\n</function>\n</tool_call>",
     "Llama": f'{{"name": "f", "parameters": {F_JSON}}}; {{"type": "function", "name": "g", "parameters": {{}}}}',
     "MistralList": f'[TOOL_CALLS] [{{"name": "f", "arguments": {F_JSON}}}, '
     + '{"name": "g", "arguments": {}, "id": "a"}]',
     "MistralArgs": f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{F_JSON}[TOOL_CALLS]g[ARGS]{{}}",
 }
-each_format = pytest.mark.parametrize("name", BY_NAME)
+each_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def split(pieces, name=None, thinking=None, stop=(), **options):
-    splitter, parts = Splitter(stop, thinking, name and Calling(BY_NAME[name], TOOLS, **options)), []
-    for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
-        parts += [] if splitter.ended else splitter.feed(piece, last, armed=True)
-    return joined(parts)
+def parse_chunks(chunks, name=None, reasoning=None, stop=(), **options):
+    tool_calls = ToolCallConfig(FORMATS[name], TOOLS, **options) if name else None
+    parser = OutputParser(stop, reasoning, tool_calls)
+    parts = []
+    for chunk in chunks:
+        if not parser.finished:
+            parts += parser.feed(chunk, is_last=False, may_stop=True)
+    if not parser.finished:
+        parts += parser.feed("", is_last=True, may_stop=True)
+    return merge_parts(parts)
 
 
 def blocks(parts):
-    return [(b.name, json.loads(b.text)) if b.kind == "call" else (b.kind, b.text) for b in Blocks.of(parts)]
+    """Each call as (name, arguments), and anything else as (kind, text)."""
+    return [
+        (block.name, json.loads(block.text)) if block.kind == "call" else (block.kind, block.text)
+        for block in Blocks.of(parts)
+    ]
 
 
-def read(text, *args, **options):
-    whole = blocks(split([text], *args, **options))
-    assert blocks(split(text, *args, **options)) == whole
-    return whole
+def parse(text, *args, **options):
+    """Parse a text at once and character by character, which must give the same blocks."""
+    at_once = blocks(parse_chunks([text], *args, **options))
+    assert blocks(parse_chunks(list(text), *args, **options)) == at_once
+    return at_once
+
+
+def test_a_parser_name_selects_the_formats_of_that_name():
+    for tool_format in FORMATS.values():
+        assert tool_format in formats_for(tool_format.name)
+    assert formats_for("mistral") == [FORMATS["MistralArgs"], FORMATS["MistralList"]]
+    assert formats_for("qwen3_coder") == [FORMATS["QwenXml"]]
+
+
+def test_every_reasoning_parser_name_has_markers():
+    assert set(get_args(ReasoningName)) == {"auto", "none", *REASONING_MARKERS}
 
 
 def test_every_format_is_tested():
-    assert TWO_CALLS.keys() == BY_NAME.keys()
+    assert TWO_CALLS.keys() == FORMATS.keys()
 
 
 @each_format
 @pytest.mark.parametrize("enforced", [False, True])
-def test_parallel_calls_are_read(name, enforced):
-    assert read(TWO_CALLS[name], name, enforced=enforced) == [F, G]
-    assert read(TWO_CALLS[name], name, enforced=enforced, parallel=False) == [F]
+def test_parallel_calls_are_parsed(name, enforced):
+    assert parse(TWO_CALLS[name], name, enforced=enforced) == [CALL_F, CALL_G]
+    assert parse(TWO_CALLS[name], name, enforced=enforced, parallel=False) == [CALL_F]
 
 
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("Hermes", 'Well.\n<tool_call>{"name": "g"}</tool_call>\nDone. ', [("text", "Well."), G, ("text", "Done. ")]),
+        (
+            "Hermes",
+            'Well.\n<tool_call>{"name": "g"}</tool_call>\nDone. ',
+            [("text", "Well."), CALL_G, ("text", "Done. ")],
+        ),
         ("Hermes", '<tool_call>{"arguments": {"n": 1}, "name": "f"}', [("f", {"n": 1})]),
         ("Hermes", r'<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}</tool_call>', [("f", {"n": 1})]),
         ("Hermes", '<tool_call>{"name": "f", "arguments": {"s": "</tool_call>\n"}}', [("f", {"s": "</tool_call>\n"})]),
-        ("Hermes", '<tool_call>no<tool_call>{"name": "g"}</tool_call>', [("text", "<tool_call>no"), G]),
+        ("Hermes", '<tool_call>no<tool_call>{"name": "g"}</tool_call>', [("text", "<tool_call>no"), CALL_G]),
         ("QwenXml", XML("<parameter=s>\n12\n\n</parameter>"), [("f", {"s": "12\n"})]),
         ("QwenXml", XML("<parameter=b>\nTrue\n</parameter><parameter=n>x</parameter>"), [("f", {"b": True, "n": "x"})]),
         ("QwenXml", XML("<parameter=maybe>\n12\n</parameter>"), [("f", {"maybe": "12"})]),
@@ -87,8 +117,8 @@ def test_parallel_calls_are_read(name, enforced):
         ),
     ],
 )
-def test_what_models_really_write_is_understood(name, text, expected):
-    assert read(text, name) == expected
+def test_variations_that_models_write_are_parsed(name, text, expected):
+    assert parse(text, name) == expected
 
 
 @pytest.mark.parametrize("enforced", [False, True])
@@ -109,26 +139,28 @@ def test_what_models_really_write_is_understood(name, text, expected):
     ],
 )
 def test_a_call_that_does_not_parse_is_text(name, text, enforced):
-    assert "".join(each for _, each in read(text, name, enforced=enforced)) == text
+    assert "".join(content for _, content in parse(text, name, enforced=enforced)) == text
 
 
 @each_format
 def test_a_call_that_is_cut_short_is_text(name):
     for end in range(1, TWO_CALLS[name].index("世") + 8):
-        assert read(TWO_CALLS[name][:end], name) == [("text", TWO_CALLS[name][:end])]
+        assert parse(TWO_CALLS[name][:end], name) == [("text", TWO_CALLS[name][:end])]
 
 
 @each_format
-def test_arguments_stream_when_a_grammar_vouches_for_them_or_they_are_long(name):
-    def sent_early(text, **options):
-        splitter = Splitter(calling=Calling(BY_NAME[name], TOOLS, **options))
-        return joined(part for char in text[: text.index("世")] for part in splitter.feed(char, False, True))
+def test_arguments_stream_if_a_grammar_enforces_them_or_they_are_long(name):
+    def parts_sent_mid_call(text, **options):
+        parser = OutputParser(tool_calls=ToolCallConfig(FORMATS[name], TOOLS, **options))
+        parts = []
+        for char in text[: text.index("世")]:
+            parts += parser.feed(char, is_last=False, may_stop=True)
+        return merge_parts(parts)
 
-    assert sent_early(TWO_CALLS[name]) == []
-    for parts in (
-        sent_early(TWO_CALLS[name], enforced=True),
-        sent_early(TWO_CALLS[name].replace("世", "x" * 300 + "世")),
-    ):
+    short = TWO_CALLS[name]
+    long = short.replace("世", "x" * 300 + "世")
+    assert parts_sent_mid_call(short) == []
+    for parts in (parts_sent_mid_call(short, enforced=True), parts_sent_mid_call(long)):
         assert [part.kind for part in parts] == ["call", "arguments"]
         assert parts[1].text.startswith(r'{"s": "a \"}\" ')
 
@@ -145,14 +177,14 @@ def test_arguments_stream_when_a_grammar_vouches_for_them_or_they_are_long(name)
         ("<thi", False, [("text", "<thi")]),
     ],
 )
-def test_thinking_is_told_from_the_answer(text, opened, expected):
-    assert read(text, thinking=THINK._replace(opened=opened)) == expected
+def test_reasoning_is_separated_from_the_answer(text, opened, expected):
+    assert parse(text, reasoning=THINK._replace(opened=opened)) == expected
 
 
 def test_stop_strings_and_calls_count_only_in_the_answer():
-    thought = 'STOP <tool_call>{"name": "g"}</tool_call>'
-    expected = [("reasoning", thought), ("text", "Yes ")]
-    assert read(f"<think>{thought}</think>Yes STOP no", "Hermes", THINK, stop=["STOP"]) == expected
+    reasoning = 'STOP <tool_call>{"name": "g"}</tool_call>'
+    expected = [("reasoning", reasoning), ("text", "Yes ")]
+    assert parse(f"<think>{reasoning}</think>Yes STOP no", "Hermes", THINK, stop=["STOP"]) == expected
 
 
 FRAGMENTS = st.sampled_from(
@@ -166,54 +198,62 @@ FRAGMENTS = st.sampled_from(
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])
-def marked(request, byte_level):
+def tokenizer_and_manager(request, byte_level):
     tokenizer = with_template(byte_level, None, request.param)
     return tokenizer, DetokenizeManager(tokenizer)
 
 
-def reply(manager, steps, outline, stop=()):
-    manager.open(0, Reply(manager.vocabulary, stop=stop, outline=outline))
+def detokenize_steps(manager, steps, structure, stop=()):
+    """Return the parts, finish reason and token counts of a reply that has these steps and then a stop token."""
+    manager.add_reply(0, Reply(manager.vocabulary, stop=stop, structure=structure))
     msgs = [DetokenizeMsg(0, ids, False) for ids in steps] + [DetokenizeMsg(0, [0], True, "stop")]
-    outs = [out for msg in msgs if (out := manager.advance(msg))]
-    usage = outs[-1].usage
-    parts = joined(part for out in outs for part in out.parts)
-    return parts, outs[-1].finish_reason, usage.completion_tokens, usage.reasoning_tokens
+    outputs = [output for output in map(manager.process, msgs) if output is not None]
+    parts = merge_parts(part for output in outputs for part in output.parts)
+    last = outputs[-1]
+    return parts, last.finish_reason, last.usage.completion_tokens, last.usage.reasoning_tokens
 
 
 @settings(max_examples=300)
 @given(
-    st.lists(FRAGMENTS, max_size=8),
-    st.sampled_from(FORMATS),
-    st.lists(st.booleans(), min_size=3, max_size=3),
-    st.data(),
+    fragments=st.lists(FRAGMENTS, max_size=8),
+    name=st.sampled_from(list(FORMATS)),
+    opened=st.booleans(),
+    parallel=st.booleans(),
+    enforced=st.booleans(),
+    data=st.data(),
 )
-def test_reasoning_content_calls_and_counts_do_not_depend_on_the_steps(marked, fragments, format, flags, data):
-    (tokenizer, manager), (opened, parallel, enforced) = marked, flags
-    outline = Outline(THINK._replace(opened=opened), Calling(format, TOOLS, parallel, enforced=enforced))
+def test_reasoning_content_calls_and_counts_do_not_depend_on_the_steps(
+    tokenizer_and_manager, fragments, name, opened, parallel, enforced, data
+):
+    tokenizer, manager = tokenizer_and_manager
+    tool_calls = ToolCallConfig(FORMATS[name], TOOLS, parallel, enforced=enforced)
+    structure = ReplyStructure(THINK._replace(opened=opened), tool_calls)
     ids = tokenizer.encode("".join(fragments))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)), max_size=6)))
-    steps = [ids[start:end] for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True)]
-    assert reply(manager, steps, outline, ["END"]) == reply(manager, [[token] for token in ids], outline, ["END"])
+    steps = [ids[start:end] for start, end in pairwise([0, *cuts, len(ids)])]
+    expected = detokenize_steps(manager, [[token] for token in ids], structure, stop=["END"])
+    assert detokenize_steps(manager, steps, structure, stop=["END"]) == expected
 
 
 @each_format
-def test_the_end_marker_is_found_anywhere_in_a_step_and_counted(marked, name):
-    tokenizer, manager = marked
-    thought, answer = tokenizer.encode("<think>Hm, 🙂.</think>"), tokenizer.encode("\n\n" + TWO_CALLS[name])
-    ids = thought + answer
-    for cut in range(len(thought) + 3):
-        parts, reason, total, reasoning = reply(
-            manager, [ids[:cut], ids[cut:]], Outline(THINK, Calling(BY_NAME[name], TOOLS))
-        )
-        assert blocks(parts) == [("reasoning", "Hm, 🙂."), F, G]
-        assert (reason, total, reasoning) == ("tool_calls", len(ids) + 1, len(thought))
+def test_the_end_marker_is_found_anywhere_in_a_step_and_counted(tokenizer_and_manager, name):
+    tokenizer, manager = tokenizer_and_manager
+    structure = ReplyStructure(THINK, ToolCallConfig(FORMATS[name], TOOLS))
+    reasoning_ids = tokenizer.encode("<think>Hm, 🙂.</think>")
+    ids = reasoning_ids + tokenizer.encode("\n\n" + TWO_CALLS[name])
+    for cut in range(len(reasoning_ids) + 3):
+        parts, reason, num_tokens, num_reasoning_tokens = detokenize_steps(manager, [ids[:cut], ids[cut:]], structure)
+        assert blocks(parts) == [("reasoning", "Hm, 🙂."), CALL_F, CALL_G]
+        assert (reason, num_tokens, num_reasoning_tokens) == ("tool_calls", len(ids) + 1, len(reasoning_ids))
 
 
 @settings(max_examples=1000)
 @given(
-    st.lists(FRAGMENTS | st.text(max_size=3), max_size=10).map("".join), st.sampled_from(list(BY_NAME)), st.booleans()
+    text=st.lists(FRAGMENTS | st.text(max_size=3), max_size=10).map("".join),
+    name=st.sampled_from(list(FORMATS)),
+    enforced=st.booleans(),
 )
-def test_no_text_crashes_a_parser_or_is_lost_or_reads_otherwise_in_pieces(text, name, enforced):
-    found = read(text, name, enforced=enforced)
-    if all(kind == "text" for kind, _ in found):
-        assert "".join(each for _, each in found) == text
+def test_any_text_parses_the_same_in_chunks_and_none_is_lost(text, name, enforced):
+    parsed = parse(text, name, enforced=enforced)
+    if all(kind == "text" for kind, _ in parsed):
+        assert "".join(content for _, content in parsed) == text

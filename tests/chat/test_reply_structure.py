@@ -1,4 +1,4 @@
-"""The grammar of a reply, walked at random: whatever it allows must parse, and as what was asked for."""
+"""Random replies are sampled from a reply's grammar. Each must parse as what the request asked for."""
 
 import json
 import random
@@ -9,10 +9,10 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Tokenizer
 
-from freetoken.chat.reasoning import THINKING
-from freetoken.chat.reply_structure import Outline
-from freetoken.chat.tool_calls import Calling
-from freetoken.chat.tool_formats import FORMATS
+from freetoken.chat.reasoning import REASONING_MARKERS
+from freetoken.chat.reply_structure import ReplyStructure
+from freetoken.chat.tool_calls import ToolCallConfig
+from freetoken.chat.tool_formats import formats_for
 from freetoken.grammar.matchers import Matchers, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
@@ -20,7 +20,10 @@ from freetoken.protocol.blocks import Blocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from tests.support.templates import TEMPLATES, with_template
 
-THINK, EOS = THINKING["think"], 256
+THINK = REASONING_MARKERS["think"]
+OPENED_THINK = THINK._replace(opened=True)
+EOS = 256
+FORMATS = {type(tool_format).__name__: tool_format for tool_format in formats_for("auto")}
 PARAMETERS = {
     "properties": {"unit": {"$ref": "#/$defs/Unit"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
     "required": ["unit"],
@@ -28,43 +31,53 @@ PARAMETERS = {
 }
 TOOLS = (Tool("get", parameters=json.dumps(PARAMETERS)), Tool("get_time"))
 ANSWER = Constraint("json", json.dumps({"enum": [{"sky": "blue"}, {"sky": "grey"}]}), "response_format")
-each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda each: type(each).__name__)
+each_format = pytest.mark.parametrize("tool_format", FORMATS.values(), ids=FORMATS)
 
 
-class Speaker:
+class GrammarSampler:
+    """Stands in for a model: it picks uniformly among the tokens that a grammar allows."""
+
     def __init__(self, folder, markers):
         vocab = {piece: index for index, piece in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
         self.tokenizer = with_template(GPT2Tokenizer(vocab=vocab, merges=[]), None, markers)
         self.tokenizer.save_pretrained(folder)
-        self.matchers = Matchers(folder / "tokenizer.json", len(self.tokenizer), [EOS])
-        added_tokens = self.tokenizer.get_added_vocab()
-        self.compile = cache(TrialCompiler(folder / "tokenizer.json", len(self.tokenizer), [EOS], added_tokens).compile)
+        tokenizer_file = folder / "tokenizer.json"
+        self.matchers = Matchers(tokenizer_file, len(self.tokenizer), [EOS])
+        compiler = TrialCompiler(tokenizer_file, len(self.tokenizer), [EOS], self.tokenizer.get_added_vocab())
+        self.compile = cache(compiler.compile)
         self.random = random.Random(0)
 
-    def matcher(self, outline):
-        return new_matcher(self.matchers.load(), self.compile(outline))
+    def matcher(self, structure):
+        return new_matcher(self.matchers.load(), self.compile(structure))
 
-    def allows(self, outline, text):
+    def allows(self, structure, text):
         ids = [*self.tokenizer.encode(text), EOS]
-        return self.matcher(outline).validate_tokens(ids) == len(ids)
+        return self.matcher(structure).validate_tokens(ids) == len(ids)
 
-    def speak(self, outline, start=""):
-        matcher, ids = self.matcher(outline), self.tokenizer.encode(start)
+    def sample(self, structure, prefix=""):
+        """Complete a reply that starts with `prefix`, and return its parsed blocks."""
+        matcher = self.matcher(structure)
+        ids = self.tokenizer.encode(prefix)
         assert matcher.consume_tokens(ids)
         while EOS not in ids:
-            ids.append(int(self.random.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0])))
+            allowed_ids = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+            ids.append(int(self.random.choice(allowed_ids)))
             assert matcher.consume_token(ids[-1])
         manager = DetokenizeManager(self.tokenizer)
-        manager.open(0, Reply(manager.vocabulary, outline=outline))
-        return Blocks.of(manager.advance(DetokenizeMsg(0, ids, True, "stop")).parts)
+        manager.add_reply(0, Reply(manager.vocabulary, structure=structure))
+        return Blocks.of(manager.process(DetokenizeMsg(0, ids, True, "stop")).parts)
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])
-def speaker(request, tmp_path_factory):
-    return Speaker(tmp_path_factory.mktemp("tokenizer"), request.param)
+def sampler(request, tmp_path_factory):
+    return GrammarSampler(tmp_path_factory.mktemp("tokenizer"), request.param)
 
 
-def assert_fits(call):
+def requiring_call(tool_format, tools, parallel=False):
+    return ReplyStructure(tool_calls=ToolCallConfig(tool_format, tools, parallel, required=True, enforced=True))
+
+
+def assert_fits_schema(call):
     arguments = json.loads(call.text)
     if call.name == "get":
         assert arguments.pop("unit") in ("C", "F")
@@ -74,21 +87,26 @@ def assert_fits(call):
 
 @each_format
 @pytest.mark.parametrize("parallel", [False, True])
-def test_a_required_call_is_made_and_fits_its_schema(speaker, format, parallel):
-    replies = [speaker.speak(Outline(None, Calling(format, TOOLS, parallel, True, True))) for _ in range(20)]
-    for call in (call for reply in replies for call in reply):
-        assert_fits(call)
+def test_a_required_call_is_made_and_fits_its_schema(sampler, tool_format, parallel):
+    replies = [sampler.sample(requiring_call(tool_format, TOOLS, parallel)) for _ in range(20)]
+    for reply in replies:
+        for call in reply:
+            assert_fits_schema(call)
     assert {reply[0].name for reply in replies} == {"get", "get_time"}
-    assert (max(map(len, replies)) > 1) == parallel
+    assert any(len(reply) > 1 for reply in replies) == parallel
 
 
 @each_format
-def test_after_thinking_comes_a_call_or_the_schema(speaker, format):
-    outline = Outline(THINK._replace(opened=True), Calling(format, TOOLS, False, False, True), ANSWER)
-    replies = [speaker.speak(outline, "Hm </th {\n</think>") for _ in range(30)]
-    for thought, outcome in replies:
-        assert (thought.kind, thought.text) == ("reasoning", "Hm </th {")
-        assert json.loads(outcome.text)["sky"] if outcome.kind == "text" else assert_fits(outcome) is None
+def test_reasoning_is_followed_by_a_call_or_a_structured_answer(sampler, tool_format):
+    tool_calls = ToolCallConfig(tool_format, TOOLS, parallel=False, enforced=True)
+    structure = ReplyStructure(OPENED_THINK, tool_calls, ANSWER)
+    replies = [sampler.sample(structure, "Hm </th {\n</think>") for _ in range(30)]
+    for reasoning, outcome in replies:
+        assert (reasoning.kind, reasoning.text) == ("reasoning", "Hm </th {")
+        if outcome.kind == "text":
+            assert json.loads(outcome.text) in [{"sky": "blue"}, {"sky": "grey"}]
+        else:
+            assert_fits_schema(outcome)
     assert {outcome.kind for _, outcome in replies} == {"text", "call"}
 
 
@@ -100,32 +118,32 @@ def test_after_thinking_comes_a_call_or_the_schema(speaker, format):
         Constraint("grammar", 'root ::= "yes"', ""),
     ],
 )
-def test_a_grammar_starts_after_the_thinking_or_at_once_if_there_is_none(speaker, constraint):
-    maybe, opened = (Outline(THINK._replace(opened=opened), None, constraint) for opened in (False, True))
-    assert speaker.allows(maybe, "yes")
-    assert speaker.allows(maybe, "<think>\nno?\n</think>\n\nyes")
-    assert speaker.allows(opened, "</think>yes")
+def test_a_constraint_starts_after_the_reasoning_or_at_once_if_there_is_none(sampler, constraint):
+    optional = ReplyStructure(THINK, constraint=constraint)
+    opened = ReplyStructure(OPENED_THINK, constraint=constraint)
+    assert sampler.allows(optional, "yes")
+    assert sampler.allows(optional, "<think>\nno?\n</think>\n\nyes")
+    assert sampler.allows(opened, "</think>yes")
     for text in ("yes", "no</think>no", "a</think>b</think>yes"):
-        assert not speaker.allows(opened, text)
-    assert not speaker.allows(maybe, "no")
+        assert not sampler.allows(opened, text)
+    assert not sampler.allows(optional, "no")
 
 
-def test_a_strict_tool_leaves_text_free_but_not_a_call(speaker):
-    outline, call = (
-        Outline(THINK, Calling(FORMATS[0], TOOLS, enforced=True)),
-        '<tool_call>\n{"name": "get", "arguments": %s}\n</tool_call>',
-    )
-    for start in ("", "<think>Hm.</think>\n\n"):
-        assert speaker.allows(outline, start + "It is 1 < 2.")
-        assert speaker.allows(outline, start + "Let me see.\n" + call % '{"unit": "C"}')
-        assert speaker.allows(outline, start + call % '{"unit": "C"}')
-        assert not speaker.allows(outline, start + "Let me see.\n" + call % '{"unit": "K"}')
+def test_a_strict_tool_constrains_calls_but_not_text(sampler):
+    structure = ReplyStructure(THINK, ToolCallConfig(FORMATS["Hermes"], TOOLS, enforced=True))
+    valid_call = '<tool_call>\n{"name": "get", "arguments": {"unit": "C"}}\n</tool_call>'
+    invalid_call = valid_call.replace('"C"', '"K"')
+    for reasoning in ("", "<think>Hm.</think>\n\n"):
+        assert sampler.allows(structure, reasoning + "It is 1 < 2.")
+        assert sampler.allows(structure, reasoning + "Let me see.\n" + valid_call)
+        assert sampler.allows(structure, reasoning + valid_call)
+        assert not sampler.allows(structure, reasoning + "Let me see.\n" + invalid_call)
 
 
-def test_a_string_in_xml_is_any_text(speaker):
+def test_a_string_in_xml_is_any_text(sampler):
     tool = Tool("f", parameters=json.dumps({"properties": {"s": {"type": "string"}}, "required": ["s"]}))
-    outline = Outline(None, Calling(FORMATS[1], (tool,), False, True, True))
-    (call,) = speaker.speak(outline, '<tool_call>\n<function=f>\n<parameter=s>\n<b>\n"x"\n</parameter>')
+    structure = requiring_call(FORMATS["QwenXml"], (tool,))
+    (call,) = sampler.sample(structure, '<tool_call>\n<function=f>\n<parameter=s>\n<b>\n"x"\n</parameter>')
     assert json.loads(call.text) == {"s": '<b>\n"x"'}
 
 
@@ -151,14 +169,13 @@ LOOKAHEAD = {"type": "string", "pattern": "^(?!x).*$"}
         ({"properties": {"a": DAYS}, "required": None}, {"a": [1]}, {"b": 1}),
     ],
 )
-def test_schemas_as_libraries_write_them_are_enforced_as_far_as_they_can_be(speaker, name, parameters, good, bad):
-    format = next(each for each in FORMATS if type(each).__name__ == name)
-    outline = Outline(None, Calling(format, (Tool("f", parameters=json.dumps(parameters)),), False, True, True))
+def test_schemas_as_libraries_write_them_are_enforced_as_far_as_they_can_be(sampler, name, parameters, good, bad):
+    structure = requiring_call(FORMATS[name], (Tool("f", parameters=json.dumps(parameters)),))
 
-    def written(arguments):
+    def render_call(arguments):
         messages = [{"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-        text = speaker.tokenizer.apply_chat_template(messages, chat_template=TEMPLATES[name], tokenize=False)
+        text = sampler.tokenizer.apply_chat_template(messages, chat_template=TEMPLATES[name], tokenize=False)
         return text[text.index("<tool_call>") :].removesuffix("<|im_end|>")
 
-    assert json.loads(speaker.speak(outline, written(good))[0].text) == good
-    assert not speaker.allows(outline, written(bad))
+    assert json.loads(sampler.sample(structure, render_call(good))[0].text) == good
+    assert not sampler.allows(structure, render_call(bad))

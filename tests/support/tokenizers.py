@@ -20,14 +20,9 @@ def sentencepiece():
 def byte_fallback():
     """Llama 2's kind, with few pieces, so that most characters are spelled in bytes."""
     merges = [("▁", "a"), ("▁", "▁"), ("a", "b"), ("▁a", "b"), ("▁", "世")]
-    pieces = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁abcé世\ufffd",
-        *map("".join, merges),
-    ]
+    byte_pieces = [f"<0x{byte:02X}>" for byte in range(256)]
+    merged_pieces = [left + right for left, right in merges]
+    pieces = ["<unk>", "<s>", "</s>", *byte_pieces, *"▁abcé世\ufffd", *merged_pieces]
     return LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges)
 
 

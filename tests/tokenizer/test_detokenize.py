@@ -43,27 +43,34 @@ def decode(tokenizer, ids):
     return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def split(data, items):
+def draw_chunks(data, items):
+    """Cut a list at random places. Some chunks may be empty."""
     cuts = sorted(data.draw(st.lists(st.integers(0, len(items)), max_size=len(items) + 1)))
     return [items[start:end] for start, end in pairwise([0, *cuts, len(items)])]
 
 
-def messages(data, uid, ids):
-    *steps, last = split(data, ids)
+def draw_messages(data, uid, ids):
+    *steps, last = draw_chunks(data, ids)
     return [DetokenizeMsg(uid, step, False) for step in steps] + [DetokenizeMsg(uid, last, True, "length")]
 
 
-def interleave(data, queues):
+def draw_interleaving(data, queues):
+    """Merge the queues at random, keeping the order within each."""
     turns = data.draw(st.permutations([uid for uid, queue in enumerate(queues) for _ in queue]))
     iterators = [iter(queue) for queue in queues]
     return [next(iterators[uid]) for uid in turns]
 
 
-def finish(manager, msgs):
-    """The text, finish reason and count of one reply."""
-    *earlier, last = outs = [out for msg in msgs if (out := manager.advance(msg))]
-    assert not any(out.finish_reason for out in earlier)
-    return "".join(out.text for out in outs), last.finish_reason, last.usage.completion_tokens
+def one_token_each(ids):
+    return [DetokenizeMsg(0, [token], False) for token in ids]
+
+
+def run_reply(manager, msgs):
+    """Return the text, finish reason and token count of one reply."""
+    outputs = [output for output in map(manager.process, msgs) if output is not None]
+    assert not any(output.finish_reason for output in outputs[:-1])
+    text = "".join(output.text for output in outputs)
+    return text, outputs[-1].finish_reason, outputs[-1].usage.completion_tokens
 
 
 def test_two_messages_for_one_uid_in_one_call_repeat_nothing(byte_level):
@@ -76,25 +83,26 @@ def test_two_messages_for_one_uid_in_one_call_repeat_nothing(byte_level):
 @given(data=st.data(), sources=st.lists(texts, min_size=1, max_size=3))
 def test_any_splitting_and_interleaving_gives_a_one_shot_decode_and_the_true_count(tokenizer, data, sources):
     replies = [encode(tokenizer, text) for text in sources]
-    msgs = interleave(data, [messages(data, uid, ids) for uid, ids in enumerate(replies)])
-    manager, joined = shared_manager(tokenizer), defaultdict(str)
-    for call in split(data, msgs):
+    msgs = draw_interleaving(data, [draw_messages(data, uid, ids) for uid, ids in enumerate(replies)])
+    manager = shared_manager(tokenizer)
+    joined = defaultdict(str)
+    for call in draw_chunks(data, msgs):
         for msg, text in zip(call, manager.detokenize(call), strict=True):
             joined[msg.uid] += text
     assert joined == {uid: decode(tokenizer, ids) for uid, ids in enumerate(replies)}
 
-    counts = {out.uid: out.usage.completion_tokens for out in map(manager.advance, msgs) if out.usage}
+    counts = {out.uid: out.usage.completion_tokens for out in map(manager.process, msgs) if out.usage}
     assert counts == {uid: len(ids) for uid, ids in enumerate(replies)}
 
 
 @pytest.mark.parametrize("name", ["byte_level", "sentencepiece"])
 def test_every_token_of_the_vocabulary_decodes_as_in_one_shot(request, name):
     tokenizer = request.getfixturevalue(name)
-    ids, manager = list(range(len(tokenizer))), DetokenizeManager(tokenizer)
+    manager = DetokenizeManager(tokenizer)
+    ids = list(range(len(tokenizer)))
     assert manager.detokenize([DetokenizeMsg(0, ids, True)]) == [decode(tokenizer, ids)]
-    assert manager.detokenize([DetokenizeMsg(0, [token], True) for token in ids]) == [
-        decode(tokenizer, [t]) for t in ids
-    ]
+    each_alone = manager.detokenize([DetokenizeMsg(0, [token], True) for token in ids])
+    assert each_alone == [decode(tokenizer, [token]) for token in ids]
 
 
 @pytest.mark.parametrize("name", ["byte_level", "byte_fallback"])
@@ -102,70 +110,76 @@ def test_every_token_of_the_vocabulary_decodes_as_in_one_shot(request, name):
 def test_invalid_bytes_come_out_as_python_replaces_them(request, name, data, parts):
     tokenizer = request.getfixturevalue(name)
     spelling = bytes_to_unicode() if name == "byte_level" else {byte: f"<0x{byte:02X}>" for byte in range(256)}
-    by_byte = {byte: tokenizer.backend_tokenizer.token_to_id(piece) for byte, piece in spelling.items()}
-    raw = bytes(
-        byte for byte in b"a" + b"".join(part[: data.draw(st.integers(0, 9))] for part in parts) if by_byte[byte]
-    )
-    result = finish(shared_manager(tokenizer), messages(data, 0, [by_byte[byte] for byte in raw]))
+    id_of_byte = {byte: tokenizer.backend_tokenizer.token_to_id(piece) for byte, piece in spelling.items()}
+    truncated_parts = [part[: data.draw(st.integers(0, 9))] for part in parts]
+    # A vocabulary may lack some bytes. The leading letter keeps a decoder from dropping a first space.
+    raw = bytes(byte for byte in b"a" + b"".join(truncated_parts) if id_of_byte[byte] is not None)
+    result = run_reply(shared_manager(tokenizer), draw_messages(data, 0, [id_of_byte[byte] for byte in raw]))
     assert result == (raw.decode(errors="replace"), "length", len(raw))
 
 
 @settings(max_examples=300)
 @given(data=st.data(), source=texts, min_tokens=st.just(0) | st.integers(1, 6))
 def test_stop_strings_act_as_if_tokens_came_one_at_a_time(tokenizer, data, source, min_tokens):
-    ids, manager = encode(tokenizer, source), shared_manager(tokenizer)
-    pieces = manager.detokenize([*(DetokenizeMsg(0, [token], False) for token in ids), DetokenizeMsg(0, [], True)])
+    manager = shared_manager(tokenizer)
+    ids = encode(tokenizer, source)
+    token_texts = manager.detokenize([*one_token_each(ids), DetokenizeMsg(0, [], True)])
     whole = decode(tokenizer, ids)
-    assert "".join(pieces) == whole
+    assert "".join(token_texts) == whole
+
+    # Stop strings are slices of the text. With an "X" added, one matches only in part.
     slices = st.tuples(st.integers(0, len(whole)), st.integers(1, 6), st.sampled_from(["", "", "X"]))
-    stops = [whole[at : at + size] + tail or "Y" for at, size, tail in data.draw(st.lists(slices, max_size=3))]
+    stops = []
+    for start, length, suffix in data.draw(st.lists(slices, max_size=3)):
+        stop = whole[start : start + length] + suffix
+        stops.append(stop or "Y")
 
     expected = (whole, "length", len(ids))
-    for count in range(min_tokens + 1, len(ids) + 1):
-        text, passed = "".join(pieces[:count]), len("".join(pieces[:min_tokens]))
-        matches = [(at, stop) for at in range(len(text)) for stop in stops if text.startswith(stop, at)]
-        if found := [at for at, stop in matches if at + len(stop) > passed]:
-            expected = (text[: min(found)], "stop", count)
+    num_protected_chars = len("".join(token_texts[:min_tokens]))
+    for num_tokens in range(min_tokens + 1, len(ids) + 1):
+        text = "".join(token_texts[:num_tokens])
+        matches = [(start, stop) for start in range(len(text)) for stop in stops if text.startswith(stop, start)]
+        starts = [start for start, stop in matches if start + len(stop) > num_protected_chars]
+        if starts:
+            expected = (text[: min(starts)], "stop", num_tokens)
             break
-    msgs = messages(data, 0, ids)
-    manager.open(0, Reply(manager.vocabulary, stop=stops, min_tokens=min_tokens))
-    assert finish(manager, msgs) == expected
+    msgs = draw_messages(data, 0, ids)
+    manager.add_reply(0, Reply(manager.vocabulary, stop=stops, min_tokens=min_tokens))
+    assert run_reply(manager, msgs) == expected
 
 
 def test_text_is_held_only_while_it_could_be_a_stop_or_part_of_a_character(byte_level):
     manager = DetokenizeManager(byte_level)
-    manager.open(0, Reply(manager.vocabulary, stop=["b cX"]))
-    assert manager.detokenize([DetokenizeMsg(0, [t], False) for t in encode(byte_level, " a b c d")]) == [
-        " a",
-        " ",
-        "",
-        "b c d",
-    ]
+    manager.add_reply(0, Reply(manager.vocabulary, stop=["b cX"]))
+    assert manager.detokenize(one_token_each(encode(byte_level, " a b c d"))) == [" a", " ", "", "b c d"]
     for char in "鬱\ufffd":
-        *early, last = manager.detokenize([DetokenizeMsg(0, [token], False) for token in encode(byte_level, char)])
-        assert (any(early), last) == (False, char)
+        *earlier, last = manager.detokenize(one_token_each(encode(byte_level, char)))
+        assert not any(earlier)
+        assert last == char
 
 
 def test_a_stop_token_is_counted_but_not_sent(byte_level):
     msg = DetokenizeMsg(0, encode(byte_level, " a b c"), True, "stop")
-    assert finish(DetokenizeManager(byte_level), [msg]) == (" a b", "stop", 3)
+    assert run_reply(DetokenizeManager(byte_level), [msg]) == (" a b", "stop", 3)
 
 
-def test_special_tokens_and_padding_ids_are_counted_but_silent(tokenizer):
+def test_special_tokens_and_padding_ids_are_counted_but_give_no_text(tokenizer):
     ids = [tokenizer.eos_token_id, *encode(tokenizer, "a"), len(tokenizer) + 5]
-    assert finish(DetokenizeManager(tokenizer), [DetokenizeMsg(0, ids, True, "length")]) == ("a", "length", len(ids))
+    assert run_reply(DetokenizeManager(tokenizer), [DetokenizeMsg(0, ids, True, "length")]) == ("a", "length", len(ids))
 
 
 def test_a_completion_keeps_its_leading_space(tokenizer):
-    prompt, manager = encode(tokenizer, "ab"), DetokenizeManager(tokenizer)
-    manager.open(0, Reply(manager.vocabulary, prompt, continues=True))
+    manager = DetokenizeManager(tokenizer)
+    prompt = encode(tokenizer, "ab")
+    manager.add_reply(0, Reply(manager.vocabulary, prompt, continues_prompt=True))
     assert manager.detokenize([DetokenizeMsg(0, encode(tokenizer, "ab a b")[len(prompt) :], True)]) == [" a b"]
 
 
 def test_nothing_past_a_stop_string_is_counted(byte_level):
-    manager, ids = DetokenizeManager(byte_level), encode(byte_level, " a b c d")
-    manager.open(0, Reply(manager.vocabulary, stop=[" b"]))
-    out = manager.advance(DetokenizeMsg(0, ids, False, logprobs=[Logprobs(-1.0, [])] * 4, drafted=3))
+    manager = DetokenizeManager(byte_level)
+    ids = encode(byte_level, " a b c d")
+    manager.add_reply(0, Reply(manager.vocabulary, stop=[" b"]))
+    out = manager.process(DetokenizeMsg(0, ids, False, logprobs=[Logprobs(-1.0, [])] * 4, drafted=3))
     assert [(entry.raw, entry.offset) for entry in out.logprobs] == [(b" a", 0), (b" b", 2)]
     assert (out.usage.completion_tokens, out.usage.drafted, out.usage.accepted) == (2, 3, 1)
     assert manager.detokenize([DetokenizeMsg(0, ids, False), DetokenizeMsg(0, [], True, "abort")]) == ["", ""]
@@ -174,9 +188,10 @@ def test_nothing_past_a_stop_string_is_counted(byte_level):
 
 @pytest.mark.parametrize("text", [" a b", "\ufffd", "鬱"])
 def test_work_per_token_does_not_grow_with_the_reply(tokenizer, text):
-    """Counted in calls and in bytes allocated, which a copy or a decode of the whole reply would show in."""
-    manager, msgs = DetokenizeManager(tokenizer), [DetokenizeMsg(0, [t], False) for t in encode(tokenizer, text)]
-    manager.open(0, Reply(manager.vocabulary, stop=[text * 3 + "X"]))
+    """Work is measured in function calls and allocated bytes. Copying or decoding the whole reply would raise them."""
+    manager = DetokenizeManager(tokenizer)
+    msgs = one_token_each(encode(tokenizer, text))
+    manager.add_reply(0, Reply(manager.vocabulary, stop=[text * 3 + "X"]))
 
     def work_after(repeats):
         manager.detokenize(msgs * repeats)
@@ -189,6 +204,7 @@ def test_work_per_token_does_not_grow_with_the_reply(tokenizer, text):
         tracemalloc.stop()
         return len(calls), peak
 
-    (early_calls, early_peak), (late_calls, late_peak) = work_after(300), work_after(20_000)
+    early_calls, early_peak = work_after(300)
+    late_calls, late_peak = work_after(20_000)
     assert late_calls <= early_calls
     assert late_peak < early_peak + 2000

@@ -3,24 +3,22 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freetoken.tokenizer.prediction import Overlap
+from freetoken.tokenizer.prediction import PredictionCounter
 
-texts = st.lists(st.integers(0, 4), max_size=80)
+token_lists = st.lists(st.integers(0, 4), max_size=80)
 
 
-@given(prediction=texts, reply=texts)
-def test_it_is_the_longest_common_subsequence(prediction, reply):
+@given(prediction=token_lists, reply=token_lists)
+def test_the_accepted_count_is_the_longest_common_subsequence(prediction, reply):
     @cache
     def longest(i, j):
-        if not (i and j):
+        if i == 0 or j == 0:
             return 0
-        return (
-            longest(i - 1, j - 1) + 1
-            if prediction[i - 1] == reply[j - 1]
-            else max(longest(i - 1, j), longest(i, j - 1))
-        )
+        if prediction[i - 1] == reply[j - 1]:
+            return longest(i - 1, j - 1) + 1
+        return max(longest(i - 1, j), longest(i, j - 1))
 
-    overlap = Overlap(prediction, len(prediction) + 5)
+    counter = PredictionCounter(prediction, num_predicted=len(prediction) + 5)
     for token in reply:
-        overlap.add(token)
-    assert overlap.length == longest(len(prediction), len(reply))
+        counter.add(token)
+    assert counter.num_accepted == longest(len(prediction), len(reply))

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from freetoken.chat.capabilities import find_dialect
+from freetoken.chat.capabilities import detect_capabilities
 from freetoken.errors import RequestError
 from freetoken.message import (
     AbortMsg,
@@ -22,27 +22,30 @@ from freetoken.tokenizer.worker import TokenizerWorker
 PARAMS = SamplingParams(ignore_eos=True)
 
 
-def start(tokenizer):
-    to_server, to_scheduler = [], []
-    worker = TokenizerWorker(tokenizer, find_dialect(tokenizer), to_server.extend, to_scheduler.extend)
+def start_worker(tokenizer):
+    to_server = []
+    to_scheduler = []
+    worker = TokenizerWorker(tokenizer, detect_capabilities(tokenizer), to_server.extend, to_scheduler.extend)
     worker.handle([ReadyMsg(100, len(tokenizer), "")])
     to_server.clear()
     return worker, to_server, to_scheduler
 
 
-def encode(tokenizer, prompt, params=PARAMS):
-    return Encoder(tokenizer, find_dialect(tokenizer), ReadyMsg(100, 300, ""))(TokenizeMsg(0, [prompt], params))[0][0]
+def encode(tokenizer, prompt):
+    encoder = Encoder(tokenizer, detect_capabilities(tokenizer), ReadyMsg(100, 300, ""))
+    [(request, _)] = encoder.encode_request(TokenizeMsg(0, [prompt], PARAMS))
+    return request
 
 
-async def settle():
+async def wait_for_other_tasks():
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
 
 def test_a_stop_string_ends_the_reply_and_tells_the_scheduler(byte_level):
     async def scenario():
-        worker, to_server, to_scheduler = start(byte_level)
+        worker, to_server, to_scheduler = start_worker(byte_level)
         worker.handle([TokenizeMsg(0, [[7]], PARAMS, stop=[" b"])])
-        await settle()
+        await wait_for_other_tasks()
         step = DetokenizeMsg(0, byte_level.encode(" a b c"), False)
         worker.handle([step, step, DetokenizeMsg(0, [], True, "abort")])
         return to_server, to_scheduler
@@ -52,25 +55,32 @@ def test_a_stop_string_ends_the_reply_and_tells_the_scheduler(byte_level):
     assert to_scheduler == [GenerateMsg(0, [7], PARAMS), AbortMsg(0)]
 
 
-def test_a_slow_prompt_stalls_no_stream_and_its_abort_does_not_overtake_it(byte_level, monkeypatch):
-    entered, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(byte_level, "encode", lambda *args, **kwargs: entered.set() or (release.wait(30) and [7]))
+def test_a_slow_prompt_stalls_no_stream_and_never_reaches_the_scheduler_if_aborted(byte_level, monkeypatch):
+    entered = threading.Event()
+    release = threading.Event()
+
+    def slow_encode(*args, **kwargs):
+        entered.set()
+        release.wait(30)
+        return [7]
+
+    monkeypatch.setattr(byte_level, "encode", slow_encode)
 
     async def scenario():
-        worker, to_server, to_scheduler = start(byte_level)
+        worker, to_server, to_scheduler = start_worker(byte_level)
         worker.handle([TokenizeMsg(0, ["slow"], PARAMS)])
-        await asyncio.to_thread(entered.wait)
+        assert await asyncio.to_thread(entered.wait, 30)
         worker.handle([DetokenizeMsg(1, [260], False), AbortMsg(0)])
         assert [msg.text for msg in to_server] == [" the"]
         release.set()
-        await settle()
+        await wait_for_other_tasks()
         return to_scheduler
 
     assert asyncio.run(scenario()) == []
 
 
 @pytest.mark.parametrize(("template", "cause"), [(None, "no chat template"), ("{{ raise_exception('odd') }}", "odd")])
-def test_a_missing_or_unwilling_template_refuses_the_request(byte_fallback, template, cause):
+def test_a_missing_or_failing_template_refuses_the_request(byte_fallback, template, cause):
     tokenizer = copy.deepcopy(byte_fallback)
     tokenizer.chat_template = template
     with pytest.raises(RequestError, match=cause):
@@ -79,6 +89,7 @@ def test_a_missing_or_unwilling_template_refuses_the_request(byte_fallback, temp
 
 def test_a_prompt_begins_with_one_bos_in_chat_and_in_completions(byte_fallback):
     tokenizer = copy.deepcopy(byte_fallback)
-    tokenizer.add_bos_token, tokenizer.chat_template = True, "{{ bos_token + messages[0].content }}"
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = "{{ bos_token + messages[0].content }}"
     for prompt in ("a", Chat([{"role": "user", "content": "a"}])):
         assert encode(tokenizer, prompt).prompt_ids.count(tokenizer.bos_token_id) == 1

@@ -1,92 +1,136 @@
-"""What a chat template can do, and how its model thinks and calls tools, found by trying the template out."""
+"""What a chat template supports, and how its model marks reasoning and writes tool calls.
+
+Templates declare none of this. It is found by rendering small conversations and looking for their words in the output.
+"""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from freetoken.chat.reasoning import THINKING, Thinking
-from freetoken.chat.tool_calls import Calling, CallParser
-from freetoken.chat.tool_formats import FORMATS
-from freetoken.chat.tool_formats.base import Format, Message
+from freetoken.chat.reasoning import REASONING_MARKERS, ReasoningMarkers
+from freetoken.chat.tool_calls import ToolCallConfig, ToolCallParser
+from freetoken.chat.tool_formats import formats_for
+from freetoken.chat.tool_formats.base import ChatMessage, ToolCallFormat
+from freetoken.chat.tool_formats.hermes import Hermes
 from freetoken.errors import StartupError
 from freetoken.message import Tool
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_HERMES = FORMATS[0]
-_ALIASES = {"qwen3": "think", "deepseek_r1": "think", "qwen3_coder": "qwen3_xml"}  # vLLM's names
+_SYSTEM = {"role": "system", "content": "FIRST_SYSTEM"}
+_LATE_SYSTEM = {"role": "system", "content": "LATE_SYSTEM"}
+_USER = {"role": "user", "content": "USER_TEXT"}
+_ASSISTANT = {"role": "assistant", "content": "ASSISTANT_TEXT"}
 
+_TOOL_NAME = "probe"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "DESCRIBED", "parameters": _PARAMETERS}}]
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": {"key": "CALLED"}}}
-_ASK, _ANSWER = {"role": "user", "content": "ASKED"}, {"role": "assistant", "content": "ANSWERED"}
-_TELL, _REMIND = {"role": "system", "content": "TOLD"}, {"role": "system", "content": "REMINDED"}
-_ROUND_TRIP: list[Message] = [
-    _ASK,
+_FUNCTION = {"name": _TOOL_NAME, "description": "TOOL_DESCRIPTION", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL_ID = "abcdefghi"  # Mistral's templates require nine characters
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL_NAME, "arguments": {"key": "CALL_ARGUMENT"}}}
+_TOOL_HISTORY: list[ChatMessage] = [
+    _USER,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "RETURNED", "tool_call_id": _CALL["id"], "name": "probe"},
+    {"role": "tool", "content": "TOOL_RESULT", "tool_call_id": _CALL_ID, "name": _TOOL_NAME},
 ]
 
 
 @dataclass(frozen=True)
-class Dialect:
-    thinking: Thinking | None
-    format: Format
-    describes_tools: bool
-    replays_calls: bool
-    takes_system: bool
-    takes_late_system: bool  # one that is not the first message
-    needs_user_last: bool  # or else it drops the system message
-    control_tokens: frozenset[str]
+class TemplateCapabilities:
+    reasoning: ReasoningMarkers | None
+    tool_format: ToolCallFormat
+    supports_tools: bool  # it describes the tools to the model, and asks for a format that we can parse
+    supports_tool_history: bool  # it renders earlier calls and their results
+    supports_system: bool  # it renders a system message that comes first
+    supports_late_system: bool  # it renders one that comes later too
+    system_needs_user_last: bool  # it drops the system message unless the last message is the user's
+    control_tokens: frozenset[str]  # the tokens that a client's text must not turn into
 
     def __str__(self) -> str:
-        tools = f"{self.format.name} tool calls" if self.describes_tools else "a generic prompt for tools"
-        return f"{tools}, reasoning in {self.thinking.start}" if self.thinking else tools
+        """For the start-up log."""
+        summary = f"{self.tool_format.name} tool calls" if self.supports_tools else "a generic prompt for tools"
+        if self.reasoning:
+            summary += f", reasoning in {self.reasoning.start}"
+        return summary
 
 
-def find_dialect(tokenizer: "PreTrainedTokenizerBase", reasoning: str = "auto", tool_calls: str = "auto") -> Dialect:
-    def render(*messages: Message, **options: Any) -> str:
-        try:
-            return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
-        except Exception:  # a template may refuse anything, in any way
-            return ""
+def detect_capabilities(
+    tokenizer: "PreTrainedTokenizerBase", reasoning_parser: str = "auto", tool_call_parser: str = "auto"
+) -> TemplateCapabilities:
+    render = partial(_try_render, tokenizer)
+    reasoning = _detect_reasoning(str(tokenizer.chat_template), reasoning_parser)
 
-    source = str(tokenizer.chat_template)
-    offer, round_trip = render(_ASK, tools=_TOOLS), render(*_ROUND_TRIP, tools=_TOOLS)
-    thinking = THINKING.get(_ALIASES.get(reasoning, reasoning))
-    if reasoning == "auto":
-        thinking = next((each for each in THINKING.values() if each.start in source or each.end in source), None)
+    with_tools = render([_USER], tools=_TOOLS)
+    with_tool_history = render(_TOOL_HISTORY, tools=_TOOLS)
+    call_and_result = with_tool_history.rpartition("USER_TEXT")[2]
+    tool_format = _detect_tool_format(call_and_result, tool_call_parser)
+    # Some templates ask the model for Hermes' format, but cannot render an earlier call.
+    asks_for_hermes = Hermes.start_marker in with_tools and '"arguments"' in with_tools
+    supports_tools = "TOOL_DESCRIPTION" in with_tools and (tool_format is not None or asks_for_hermes)
+    if not supports_tools and tool_call_parser not in ("auto", Hermes.name):
+        raise StartupError(
+            f"--tool-call-parser {tool_call_parser} needs a chat template that describes tools to the model"
+        )
+    if supports_tools and tool_format is not None:
+        supports_tool_history = "CALL_ARGUMENT" in call_and_result and "TOOL_RESULT" in call_and_result
+    else:
+        tool_format = Hermes()  # the format of our own prompt for tools
+        supports_tool_history = False
 
-    named = [each for each in FORMATS if tool_calls in ("auto", each.name) or _ALIASES.get(tool_calls) == each.name]
-    replayed = round_trip.rpartition("ASKED")[2]
-    found = next((each for each in named if _reads(each, replayed)), None if tool_calls == "auto" else named[0])
-    describes = "DESCRIBED" in offer and (found is not None or (_HERMES.opener in offer and '"arguments"' in offer))
-    if not describes and tool_calls not in ("auto", _HERMES.name):
-        raise StartupError(f"--tool-call-parser {tool_calls} needs a chat template that describes tools to the model")
-
-    plain = render(_TELL, _ASK, _ANSWER, _ASK, add_generation_prompt=True)
-    frame = plain + render(_ASK, _ANSWER, _ASK, add_generation_prompt=True) + round_trip
-    added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
-    control = {
-        *tokenizer.all_special_tokens,
-        *(text for text in added if added[text] or (text.strip() and text in frame)),
-    }
-    return Dialect(
-        thinking,
-        found if found and describes else _HERMES,
-        describes,
-        replays_calls=describes and found is not None and "CALLED" in replayed and "RETURNED" in replayed,
-        takes_system="TOLD" in plain,
-        takes_late_system="TOLD" in (late := render(_TELL, _ASK, _ANSWER, _REMIND, _ASK)) and "REMINDED" in late,
-        needs_user_last="TOLD" not in render(_TELL, _ASK, _ANSWER),
-        control_tokens=frozenset(control - set(thinking[:2] if thinking else ())),  # clients replay and prefill those
+    with_system = render([_SYSTEM, _USER, _ASSISTANT, _USER], add_generation_prompt=True)
+    without_system = render([_USER, _ASSISTANT, _USER], add_generation_prompt=True)
+    with_late_system = render([_SYSTEM, _USER, _ASSISTANT, _LATE_SYSTEM, _USER])
+    with_assistant_last = render([_SYSTEM, _USER, _ASSISTANT])
+    return TemplateCapabilities(
+        reasoning=reasoning,
+        tool_format=tool_format,
+        supports_tools=supports_tools,
+        supports_tool_history=supports_tool_history,
+        supports_system="FIRST_SYSTEM" in with_system,
+        supports_late_system="FIRST_SYSTEM" in with_late_system and "LATE_SYSTEM" in with_late_system,
+        system_needs_user_last="FIRST_SYSTEM" not in with_assistant_last,
+        control_tokens=_control_tokens(tokenizer, with_system + without_system + with_tool_history, reasoning),
     )
 
 
-def _reads(candidate: Format, text: str) -> bool:
-    """Whether it finds the call that the template wrote. One with no opener must be all of the assistant's turn."""
-    if not candidate.opener:
-        text = text[text.find('\n\n{"name": "probe", "parameters"') :]
-    parser = CallParser(Calling(candidate, [Tool("probe")]))
-    arguments = [part.text for part in parser.feed(text, last=True) if part.kind == "arguments"]
-    return parser.count > 0 and "CALLED" in "".join(arguments)
+def _try_render(tokenizer: "PreTrainedTokenizerBase", messages: list[ChatMessage], **options: Any) -> str:
+    """The prompt, or an empty string if the template rejects the conversation."""
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    except Exception:  # a template can raise any exception
+        return ""
+
+
+def _detect_reasoning(template_source: str, reasoning_parser: str) -> ReasoningMarkers | None:
+    if reasoning_parser != "auto":
+        return REASONING_MARKERS.get(reasoning_parser)
+    for markers in REASONING_MARKERS.values():
+        if markers.start in template_source or markers.end in template_source:
+            return markers
+    return None
+
+
+def _detect_tool_format(rendered_call: str, tool_call_parser: str) -> ToolCallFormat | None:
+    """The first format that can parse the call as the template rendered it. A format that was asked for need not."""
+    candidates = formats_for(tool_call_parser)
+    for candidate in candidates:
+        parser = ToolCallParser(ToolCallConfig(candidate, [Tool(_TOOL_NAME)]))
+        parts = parser.feed(candidate.locate_call(rendered_call, _TOOL_NAME), is_last=True)
+        arguments = "".join(part.text for part in parts if part.kind == "arguments")
+        if parser.num_calls > 0 and "CALL_ARGUMENT" in arguments:
+            return candidate
+    return None if tool_call_parser == "auto" else candidates[0]
+
+
+def _control_tokens(
+    tokenizer: "PreTrainedTokenizerBase", rendered: str, reasoning: ReasoningMarkers | None
+) -> frozenset[str]:
+    """The special tokens, and the other added tokens that the template writes, such as "<tool_call>"."""
+    control_tokens = set(tokenizer.all_special_tokens)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special or (token.content.strip() and token.content in rendered):
+            control_tokens.add(token.content)
+    if reasoning:  # clients write these themselves, in earlier turns and in prefills
+        control_tokens -= {reasoning.start, reasoning.end}
+    return frozenset(control_tokens)

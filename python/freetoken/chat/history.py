@@ -1,75 +1,90 @@
-"""Rewriting a conversation for a chat template that cannot take it as it is."""
+"""Rewriting a conversation for a chat template that cannot take it as it is. No function changes its arguments."""
 
 import json
 from itertools import groupby, pairwise
+from typing import Any
 
-from freetoken.chat.tool_formats.base import Message
-from freetoken.chat.tool_formats.hermes import CLOSE, OPEN
+from freetoken.chat.tool_formats.base import ChatMessage
+from freetoken.chat.tool_formats.hermes import END_TAG, START_TAG
 
-_INSTRUCTIONS = f"""\
+_TOOL_PROMPT = """\
 You can call these functions:
 <tools>
-{{tools}}
+{tools}
 </tools>
 
 To call one, write this, and then wait for its result:
-{OPEN}
-{{{{"name": "the function's name", "arguments": {{{{"a parameter": "its value"}}}}}}}}
-{CLOSE}"""
+{start_tag}
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+{end_tag}"""
 
 
-def describing(tools: list[Message], messages: list[Message]) -> list[Message]:
-    """With the tools in the system prompt, to be called in Hermes' format."""
-    text = _INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+def add_tool_prompt(messages: list[ChatMessage], tools: list[dict[str, Any]]) -> list[ChatMessage]:
+    """Describe the tools in the system prompt, and ask for calls in Hermes' format."""
+    descriptions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    tool_prompt = _TOOL_PROMPT.format(tools=descriptions, start_tag=START_TAG, end_tag=END_TAG)
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
+        return [first | {"content": f"{first['content']}\n\n{tool_prompt}"}, *rest]
+    return [{"role": "system", "content": tool_prompt}, *messages]
 
 
-def calls_as_text(messages: list[Message]) -> list[Message]:
-    """Calls become what the assistant wrote, and their results what the user did."""
-    rewritten: list[Message] = []
-    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+def tool_history_as_text(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Write earlier calls into the assistant's content, and each run of results as one user message."""
+    rewritten: list[ChatMessage] = []
+    for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in group]
             rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
-            rewritten += map(_with_calls_as_text, group)
+            rewritten.extend(_calls_as_text(message) for message in group)
     return rewritten
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    message = message.copy()
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
-    lines = [message["content"], *(f"{OPEN}\n{call}\n{CLOSE}" for call in calls)]
-    return message | {"content": "\n".join(filter(None, lines))}
+def _calls_as_text(message: ChatMessage) -> ChatMessage:
+    rewritten = message.copy()
+    lines = [message["content"]] if message["content"] else []
+    for call in rewritten.pop("tool_calls", ()):
+        lines += [START_TAG, json.dumps(call["function"], ensure_ascii=False), END_TAG]
+    rewritten["content"] = "\n".join(lines)
+    return rewritten
 
 
-def alternating(messages: list[Message], with_system: bool) -> list[Message]:
-    """One system message at most, which comes first; then the user, and nobody twice in a row."""
-    system = [message for message in messages if message["role"] == "system"]
+def alternate_roles(messages: list[ChatMessage], supports_system: bool) -> list[ChatMessage]:
+    """Give a conversation the order that strict templates require.
+
+    System messages move to the front, or into the first user message. The user speaks first, and consecutive messages
+    of one role are merged, apart from tool results.
+    """
+    system_role = "system" if supports_system else "user"
+    system_messages = [message | {"role": system_role} for message in messages if message["role"] == "system"]
     turns = [message for message in messages if message["role"] != "system"]
     if not turns or turns[0]["role"] != "user":
         turns.insert(0, {"role": "user", "content": ""})
-    ordered = [message | {"role": "system" if with_system else "user"} for message in system] + turns
-    merged: list[Message] = []
-    for role, group in groupby(ordered, lambda message: message["role"]):
-        run = list(group)
-        merged += run if role == "tool" else [_merge(run)]
+
+    merged: list[ChatMessage] = []
+    for role, group in groupby(system_messages + turns, key=lambda message: message["role"]):
+        if role == "tool":
+            merged.extend(group)
+        else:
+            merged.append(_merge(list(group)))
     return merged
 
 
-def acknowledging(messages: list[Message]) -> list[Message]:
-    """For templates in which only the assistant may speak after a tool."""
-    spaced = messages[:1]
-    for before, message in pairwise(messages):
-        interrupts = (before["role"], message["role"]) == ("tool", "user")
-        spaced += [{"role": "assistant", "content": "OK."}, message] if interrupts else [message]
-    return spaced
-
-
-def _merge(messages: list[Message]) -> Message:
+def _merge(messages: list[ChatMessage]) -> ChatMessage:
+    merged = messages[-1].copy()
+    merged["content"] = "\n\n".join(message["content"] for message in messages if message["content"])
     calls = [call for message in messages for call in message.get("tool_calls", ())]
-    content = "\n\n".join(message["content"] for message in messages if message["content"])
-    return messages[-1] | {"content": content} | ({"tool_calls": calls} if calls else {})
+    if calls:
+        merged["tool_calls"] = calls
+    return merged
+
+
+def acknowledge_tool_results(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Put an assistant message between a tool result and a user message, which some templates require."""
+    rewritten = messages[:1]
+    for previous, message in pairwise(messages):
+        if previous["role"] == "tool" and message["role"] == "user":
+            rewritten.append({"role": "assistant", "content": "OK."})
+        rewritten.append(message)
+    return rewritten

@@ -1,4 +1,4 @@
-"""Refusing a text that is far too long without tokenizing it all, which takes 100 bytes for each character."""
+"""Rejecting a prompt that is far too long without tokenizing all of it, which takes about 100 bytes a character."""
 
 from typing import TYPE_CHECKING
 
@@ -7,18 +7,21 @@ from freetoken.errors import RequestError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-PIECE = 1 << 17  # characters
-_CUT_COSTS = 64  # far more tokens than a cut can add
+CHUNK_CHARS = 1 << 17
+_SLACK_TOKENS_PER_CHUNK = 64  # far more tokens than cutting the text at one place can add
 
 
-def too_long(tokens: int, most: int, field: str) -> RequestError:
-    return RequestError(f"prompt is too long: {tokens} tokens > {most} maximum", field, "context_length_exceeded")
+def prompt_too_long(num_tokens: int, max_tokens: int, field: str) -> RequestError:
+    message = f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum"
+    return RequestError(message, field, "context_length_exceeded")
 
 
-def check_length(tokenizer: "PreTrainedTokenizerBase", text: str, most: int, field: str) -> None:
-    """Raises only if the text is sure to be too long. The count in the error is then an estimate."""
-    count = 0
-    for pieces, end in enumerate(range(PIECE, len(text), PIECE), start=1):
-        count += len(tokenizer.encode(text[end - PIECE : end], add_special_tokens=False, verbose=False))
-        if count - pieces * _CUT_COSTS > most:
-            raise too_long(count * len(text) // end, most, field)
+def reject_if_far_too_long(tokenizer: "PreTrainedTokenizerBase", text: str, max_tokens: int, field: str) -> None:
+    """Count tokens chunk by chunk, and raise once the text is sure to be too long. The error's count is an estimate."""
+    num_tokens = 0
+    for num_chunks, end in enumerate(range(CHUNK_CHARS, len(text), CHUNK_CHARS), start=1):
+        chunk = text[end - CHUNK_CHARS : end]
+        num_tokens += len(tokenizer.encode(chunk, add_special_tokens=False, verbose=False))
+        if num_tokens - num_chunks * _SLACK_TOKENS_PER_CHUNK > max_tokens:
+            estimated_total = num_tokens * len(text) // end
+            raise prompt_too_long(estimated_total, max_tokens, field)

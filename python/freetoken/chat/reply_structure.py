@@ -1,71 +1,84 @@
-"""What a reply consists of: perhaps thinking, and then an answer or tool calls. And one grammar for all that."""
+"""The structure of a reply: perhaps reasoning, and then an answer or tool calls. One grammar covers all of it."""
 
 import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from llguidance import LLMatcher, grammar_from
-
-from freetoken.chat.reasoning import Thinking
-from freetoken.chat.tool_calls import Calling
-from freetoken.grammar.lark import JSON_LAYOUT, Lark
+from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.tool_calls import ToolCallConfig
+from freetoken.grammar.constraint import constraint_to_grammar
+from freetoken.grammar.lark import LarkBuilder
 from freetoken.message import Constraint
 
-_ANSWER = "answer"
+_ANSWER_GRAMMAR = "answer"  # the name of the constraint's own grammar, which Lark refers to as @answer
+_TEXT_NOT_STARTING_WITH_BRACE = r"/\s*[^{\s](?s:.*)/"
 
 
-class Outline(NamedTuple):
-    thinking: Thinking | None = None
-    calling: Calling | None = None
-    constraint: Constraint | None = None  # on the answer
+class ReplyStructure(NamedTuple):
+    """Both the output parser and the grammar are made from this, so they agree. It is a `trial.GrammarSource`."""
+
+    reasoning: ReasoningMarkers | None = None  # None if the reply cannot have reasoning
+    tool_calls: ToolCallConfig | None = None  # None if it cannot call tools
+    constraint: Constraint | None = None  # structured output, which applies to the answer alone
 
     @property
     def markers(self) -> list[str]:
-        thinking = [self.thinking.start, self.thinking.end] if self.thinking else []
-        return thinking + ([self.calling.format.opener, *self.calling.format.markers] if self.calling else [])
+        """The strings that the parsers look for, each of which may be a special token."""
+        markers = []
+        if self.reasoning:
+            markers += [self.reasoning.start, self.reasoning.end]
+        if self.tool_calls:
+            markers += [self.tool_calls.format.start_marker, *self.tool_calls.format.other_markers]
+        return markers
 
     @property
     def constraint_field(self) -> str | None:
-        """The request's field to blame, if the reply needs a grammar."""
-        return self.constraint.field if self.constraint else "tools" if self.calling and self.calling.enforced else None
+        """The request field that asks for a grammar, or None if the reply needs none."""
+        if self.constraint:
+            return self.constraint.field
+        if self.tool_calls and self.tool_calls.enforced:
+            return "tools"
+        return None
 
     def to_grammar(self, special_ids: Mapping[str, int]) -> str:
-        return grammar_of(self, special_ids)
+        """Reasoning is free text within the grammar, so the committed tokens alone say where the constraint starts."""
+        if self.constraint and not self.reasoning and not self.tool_calls:
+            return constraint_to_grammar(self.constraint)
+
+        lark = LarkBuilder(special_ids)
+        if self.tool_calls:
+            reply = _calls_or_answer_grammar(lark, self.tool_calls, has_constraint=self.constraint is not None)
+        else:
+            reply = f"@{_ANSWER_GRAMMAR}"
+        if self.reasoning:
+            reply = f"{_reasoning_grammar(lark, self.reasoning)} {reply}"
+        grammars = [{"lark_grammar": lark.build(reply)}]
+
+        must_call = self.tool_calls is not None and self.tool_calls.required
+        if self.constraint and not must_call:
+            answer = constraint_to_grammar(self.constraint)
+            answer_grammars = json.loads(answer)["grammars"] if answer.startswith("{") else [{"lark_grammar": answer}]
+            answer_grammars[0]["name"] = _ANSWER_GRAMMAR
+            grammars += answer_grammars
+        return json.dumps({"grammars": grammars})
 
 
-def translate(constraint: Constraint) -> str:
-    if constraint.kind != "json":
-        return grammar_from(constraint.kind, constraint.text)
-    schema = json.loads(constraint.text)
-    own_layout = isinstance(schema, dict) and "x-guidance" in schema
-    return LLMatcher.grammar_from_json_schema(constraint.text, defaults=None if own_layout else JSON_LAYOUT)  # type: ignore[arg-type]
+def _reasoning_grammar(lark: LarkBuilder, markers: ReasoningMarkers) -> str:
+    rest_of_block = rf"{lark.text_through(markers.end)} /\n{{1,2}}/?"
+    if markers.opened:
+        return rest_of_block
+    return f"({lark.marker(markers.start)} {rest_of_block})?"
 
 
-def grammar_of(outline: Outline, special_ids: Mapping[str, int]) -> str:
-    """Thinking is part of the grammar, as free text, so the scheduler finds its end in the committed tokens."""
-    thinking, calling, constraint = outline
-    if constraint and not thinking and not calling:
-        return translate(constraint)
-    lark = Lark(special_ids)
-    reply = _calls_or_answer(lark, calling, constraint is not None) if calling else f"@{_ANSWER}"
-    if thinking:
-        thought = rf"{lark.through(thinking.end)} /\n{{1,2}}/?"
-        reply = f"{thought} {reply}" if thinking.opened else f"({lark.marker(thinking.start)} {thought})? {reply}"
-    grammars = [{"lark_grammar": lark.finish(reply)}]
-    if constraint and not (calling and calling.required):
-        answer = translate(constraint)
-        grammars += json.loads(answer)["grammars"] if answer.startswith("{") else [{"lark_grammar": answer}]
-        grammars[1]["name"] = _ANSWER
-    return json.dumps({"grammars": grammars})
-
-
-def _calls_or_answer(lark: Lark, calling: Calling, constrained: bool) -> str:
-    opener, calls = calling.format.opener, calling.format.grammar(lark, calling.tools, calling.parallel)
-    opened = f"{lark.marker(opener)} {calls}" if opener else calls
-    if calling.required:
-        return opened
-    if constrained:
-        return lark.either([opened, f"@{_ANSWER}"])
-    if not opener:
-        return lark.either([calls, r"/\s*[^{\s](?s:.*)/"])
-    return lark.either([f"{lark.through(opener)} {calls}", lark.without(opener)])
+def _calls_or_answer_grammar(lark: LarkBuilder, config: ToolCallConfig, has_constraint: bool) -> str:
+    start_marker = config.format.start_marker
+    after_marker = config.format.grammar(lark, config.tools, config.parallel)
+    calls = f"{lark.marker(start_marker)} {after_marker}" if start_marker else after_marker
+    if config.required:
+        return calls
+    if has_constraint:
+        return lark.one_of([calls, f"@{_ANSWER_GRAMMAR}"])
+    # The answer is free text, but whatever the parser would take for a call must be a valid one.
+    if not start_marker:
+        return lark.one_of([calls, _TEXT_NOT_STARTING_WITH_BRACE])
+    return lark.one_of([f"{lark.text_through(start_marker)} {after_marker}", lark.text_without(start_marker)])

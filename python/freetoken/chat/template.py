@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, through the model's chat template."""
+"""Turning a conversation into a prompt with the model's chat template."""
 
 import inspect
 import json
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from freetoken.chat.capabilities import Dialect
-from freetoken.chat.escape import Escaper
-from freetoken.chat.history import acknowledging, alternating, calls_as_text, describing
-from freetoken.chat.length import check_length
-from freetoken.chat.reasoning import Thinking
-from freetoken.chat.text_stream import Malformed
-from freetoken.chat.tool_formats.base import Message
-from freetoken.chat.tool_formats.json_call import parse
+from freetoken.chat.capabilities import TemplateCapabilities
+from freetoken.chat.escape import ControlTokenEscaper
+from freetoken.chat.history import acknowledge_tool_results, add_tool_prompt, alternate_roles, tool_history_as_text
+from freetoken.chat.length import reject_if_far_too_long
+from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.text_stream import ParseError
+from freetoken.chat.tool_formats.base import ChatMessage
+from freetoken.chat.tool_formats.json_call import parse_json
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Tool
 
@@ -23,103 +23,137 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-_NOBODY = {"role": "user", "content": ""}
-
-
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", dialect: Dialect) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", capabilities: TemplateCapabilities) -> None:
         self._tokenizer = tokenizer
-        self._dialect = dialect
-        self._escaper = Escaper(tokenizer, dialect.control_tokens)
-        # These would reach transformers and not the template, and one of them is a template of the client's own.
-        own = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-        self._reserved = own | {"self", "messages", "conversations"}
+        self._capabilities = capabilities
+        self._escaper = ControlTokenEscaper(tokenizer, capabilities.control_tokens)
+        # Variables with these names would reach transformers instead of the template. One of them, `chat_template`,
+        # would let a client run a template of its own.
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        self._reserved_variables = parameters | {"self", "messages", "conversations"}
 
-    def __call__(self, chat: Chat, most: int) -> tuple[list[int], Thinking | None]:
-        """The prompt, and how the reply may think. One with far more than `most` tokens is refused."""
-        markers, written = self._dialect.thinking, chat.messages[-1]["content"]
-        if markers and chat.ending == "prefill" and written.startswith(markers.start) and markers.end not in written:
-            # A template would take this for the answer, and put a closed block before it.
-            text = self._render(replace(chat, messages=chat.messages[:-1] or [_NOBODY], ending="new turn"))
-            text = text.rstrip().removesuffix(markers.start) if text.rstrip().endswith(markers.start) else text
-            text += self._escaper.escape(written)
-            thinking: Thinking | None = markers._replace(opened=True)
+    def encode(self, chat: Chat, max_tokens: int) -> tuple[list[int], ReasoningMarkers | None]:
+        """Return the prompt's token ids, and the markers of the reply's reasoning if it can have any.
+
+        A prompt that is far longer than `max_tokens` is rejected before it is tokenized.
+        """
+        markers = self._capabilities.reasoning
+        if markers and _prefills_reasoning(chat, markers):
+            prompt = self._render_reasoning_prefill(chat, markers)
+            markers = markers._replace(opened=True)
         else:
-            text = self._render(chat)
-            thinking = None if chat.ending == "prefill" else self._thinking_after(text)
-        check_length(self._tokenizer, self._escaper.plain(text), most, chat.field)
-        return self._escaper.encode(text), thinking
+            prompt = self._render(chat)
+            if markers is None or chat.ending == "prefill" or prompt.rstrip().endswith(markers.end):
+                markers = None  # the reply starts within its answer
+            else:
+                markers = markers._replace(opened=prompt.rstrip().endswith(markers.start))
+        reject_if_far_too_long(self._tokenizer, self._escaper.unescape(prompt), max_tokens, chat.field)
+        return self._escaper.encode(prompt), markers
+
+    def _render_reasoning_prefill(self, chat: Chat, markers: ReasoningMarkers) -> str:
+        """Append the prefill to a new turn. A template would take it for the answer, and put a closed block first."""
+        *history, prefill = chat.messages
+        if not history:
+            history = [{"role": "user", "content": ""}]
+        prompt = self._render(replace(chat, messages=history, ending="new turn"))
+        if prompt.rstrip().endswith(markers.start):  # the prefill has its own
+            prompt = prompt.rstrip().removesuffix(markers.start)
+        content: str = self._escaper.escape(prefill["content"])
+        return prompt + content
 
     def _render(self, chat: Chat) -> str:
+        """The prompt's text, in which whatever the client wrote is escaped."""
         if not self._tokenizer.chat_template:
-            message = (
-                f"{chat.field}: this model has no chat template; use /v1/completions, or serve with --chat-template"
-            )
-            raise RequestError(message, chat.field)
-        escape, dialect = self._escaper.escape, self._dialect
-        messages, tools = escape(list(map(_with_parsed_calls, chat.messages))), escape(list(map(_spec, chat.tools)))
-        messages = dialect.format.replay(messages) if dialect.replays_calls else calls_as_text(messages)
-        if tools and not dialect.describes_tools:
-            messages, tools = describing(tools, messages), []
+            problem = "this model has no chat template; use /v1/completions, or serve with --chat-template"
+            raise RequestError(f"{chat.field}: {problem}", chat.field)
 
-        render = partial(
+        messages = self._escaper.escape([_with_parsed_arguments(message) for message in chat.messages])
+        tools = self._escaper.escape([_tool_definition(tool) for tool in chat.tools])
+        if self._capabilities.supports_tool_history:
+            messages = self._capabilities.tool_format.adapt_history(messages)
+        else:
+            messages = tool_history_as_text(messages)
+        if tools and not self._capabilities.supports_tools:
+            messages = add_tool_prompt(messages, tools)
+            tools = []
+
+        apply_template = partial(
             self._tokenizer.apply_chat_template,
             tools=tools or None,
             add_generation_prompt=chat.ending == "new turn",
             continue_final_message=chat.ending == "prefill",
             tokenize=False,
         )
-        failures = []
-        for variables in self._variables(chat):
-            for attempt in self._arrangements(messages, bool(tools)):
+        errors = []
+        for variables in self._variables_to_try(chat):
+            for conversation in self._conversations_to_try(messages, has_tools=bool(tools)):
                 try:
-                    return str(render(attempt, **variables))
-                except Exception as error:  # a template may refuse anything, in any way
-                    failures.append(str(error).partition("\n")[0])
-        raise RequestError(f"{chat.field}: the model's chat template refused them: {failures[0]}", chat.field)
+                    return str(apply_template(conversation, **variables))
+                except Exception as error:  # a template can raise any exception
+                    errors.append(str(error).partition("\n")[0])
+        raise RequestError(f"{chat.field}: the model's chat template refused them: {errors[0]}", chat.field)
 
-    def _variables(self, chat: Chat) -> Iterator[dict[str, Any]]:
-        """An effort is a hint: if the template will not have it, it is left out."""
-        given = self._escaper.escape(json.loads(chat.variables))
-        if reserved := given.keys() & self._reserved:
+    def _variables_to_try(self, chat: Chat) -> Iterator[dict[str, Any]]:
+        """The template's variables with the reasoning effort, and then without it, because it is only a hint."""
+        client_variables = self._escaper.escape(json.loads(chat.variables))
+        reserved = client_variables.keys() & self._reserved_variables
+        if reserved:
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable", "chat_template_kwargs")
-        thinks = {} if chat.thinks is None else {"enable_thinking": chat.thinks}
+        variables = {} if chat.thinks is None else {"enable_thinking": chat.thinks}
         if chat.effort:
-            yield thinks | {"reasoning_effort": self._escaper.escape(chat.effort)} | given
-        yield thinks | given
+            yield variables | {"reasoning_effort": self._escaper.escape(chat.effort)} | client_variables
+        yield variables | client_variables
 
-    def _arrangements(self, messages: list[Message], has_tools: bool) -> Iterator[list[Message]]:
-        """As they are, unless the template would drop some in silence, or take the assistant's for the user's."""
-        dialect, system = self._dialect, [index for index, each in enumerate(messages) if each["role"] == "system"]
-        takes_system = dialect.takes_system and (messages[-1]["role"] == "user" or not dialect.needs_user_last)
-        greets = has_tools and next((each["role"] for each in messages if each["role"] != "system"), "") != "user"
-        if all(dialect.takes_late_system if index else takes_system for index in system) and not greets:
+    def _conversations_to_try(self, messages: list[ChatMessage], has_tools: bool) -> Iterator[list[ChatMessage]]:
+        """The conversation as it is, unless the template would silently garble it, and then ever stricter rewrites."""
+        capabilities = self._capabilities
+        roles = [message["role"] for message in messages]
+        supports_system = capabilities.supports_system
+        if capabilities.system_needs_user_last and roles[-1] != "user":
+            supports_system = False
+
+        drops_first_system = roles[0] == "system" and not supports_system
+        drops_late_system = "system" in roles[1:] and not capabilities.supports_late_system
+        # Some templates put the tools into the first turn, and present it as the user's whatever its role is.
+        first_speaker = next((role for role in roles if role != "system"), None)
+        mislabels_first_turn = has_tools and first_speaker != "user"
+        if not (drops_first_system or drops_late_system or mislabels_first_turn):
             yield messages
-        yield (messages := alternating(messages, takes_system))
-        yield acknowledging(messages)
 
-    def _thinking_after(self, prompt: str) -> Thinking | None:
-        if not (markers := self._dialect.thinking):
-            return None
-        tail = prompt.rstrip()
-        return None if tail.endswith(markers.end) else markers._replace(opened=tail.endswith(markers.start))
+        alternating = alternate_roles(messages, supports_system)
+        yield alternating
+        yield acknowledge_tool_results(alternating)
 
 
-def _spec(tool: Tool) -> Message:
+def _prefills_reasoning(chat: Chat, markers: ReasoningMarkers) -> bool:
+    """Whether the reply is to continue a reasoning block that the client has left open."""
+    if chat.ending != "prefill":
+        return False
+    content: str = chat.messages[-1]["content"]
+    return content.startswith(markers.start) and markers.end not in content
+
+
+def _tool_definition(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
     return {"type": "function", "function": function}
 
 
-def _with_parsed_calls(message: Message) -> Message:
-    """Templates want a call's arguments as an object."""
+def _with_parsed_arguments(message: ChatMessage) -> ChatMessage:
+    """The APIs carry a call's arguments as JSON text, but templates want an object."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = call["function"]
+        calls.append(call | {"function": function | {"arguments": _parse_arguments(function["arguments"])}})
+    return message | {"tool_calls": calls}
 
-    def parsed(call: Message) -> Message:
-        text = call["function"]["arguments"]
-        try:
-            arguments = parse(text or "{}")
-        except Malformed:
-            arguments = text
-        arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
-        return call | {"function": call["function"] | {"arguments": arguments}}
 
-    return message | {"tool_calls": list(map(parsed, message["tool_calls"]))} if "tool_calls" in message else message
+def _parse_arguments(text: str) -> dict[str, Any]:
+    """Anything that is not a JSON object is wrapped in one."""
+    try:
+        arguments = parse_json(text or "{}")
+    except ParseError:
+        arguments = text
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}

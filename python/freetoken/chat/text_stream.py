@@ -1,99 +1,125 @@
-"""Reading a text that is still arriving.
+"""Incremental parsing of a text that is still arriving.
 
-A parser is a generator that yields whenever it needs more. It reads as if it had the whole text, so what it finds
-cannot depend on where the text was cut.
+A parser is a generator that yields whenever it needs more text, and calls the methods of `TextStream` with
+`yield from`. It is written as if it had the whole text, so its result cannot depend on how the text was chunked:
+
+    def parse_name(stream: TextStream) -> Parsing[str]:
+        yield from stream.expect("name=")
+        return (yield from stream.read_word(";"))
+
+Whoever drives it calls `stream.append(chunk, is_last)` and then `next(parser, None)` for each chunk.
 """
 
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
-Sink: TypeAlias = Callable[[str], object]
+Parsing: TypeAlias = Generator[None, None, T]  # a parse in progress, whose result is a T
+TextSink: TypeAlias = Callable[[str], object]
 
-SPACE = " \t\r\n"
-
-
-class Malformed(Exception):
-    pass
+WHITESPACE = " \t\r\n"
 
 
-class Cursor:
+class ParseError(Exception):
+    """The text does not have the form that the parser expects."""
+
+
+class TextStream:
     def __init__(self) -> None:
-        self.taken: list[str] = []  # since the parser last cleared it
-        self._text = ""
-        self._ended = False
+        self.consumed: list[str] = []  # what was read since the parser last cleared this, to recover from a ParseError
+        self._buffer = ""  # arrived, but not yet read
+        self._closed = False
 
-    def add(self, piece: str, last: bool) -> None:
-        self._text += piece
-        self._ended = last
+    def append(self, chunk: str, is_last: bool) -> None:
+        self._buffer += chunk
+        self._closed = is_last
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while not self._text and not self._ended:
+    def peek(self) -> Parsing[str]:
+        """The next character, without consuming it. It is empty at the end of the text."""
+        while not self._buffer and not self._closed:
             yield
-        return self._text[:1]
+        return self._buffer[:1]
 
-    def take(self) -> Reading[str]:
+    def read_char(self) -> Parsing[str]:
         if not (yield from self.peek()):
-            raise Malformed
-        return self._take(1)
+            raise ParseError
+        return self._consume(1)
 
-    def accept(self, literal: str) -> Reading[bool]:
-        while len(self._text) < len(literal) and literal.startswith(self._text) and not self._ended:
+    def accept(self, literal: str) -> Parsing[bool]:
+        """Consume `literal` if it comes next, and return whether it did."""
+        while len(self._buffer) < len(literal) and literal.startswith(self._buffer) and not self._closed:
             yield
-        return self._text.startswith(literal) and self._take(len(literal)) == literal
+        if not self._buffer.startswith(literal):
+            return False
+        self._consume(len(literal))
+        return True
 
-    def expect(self, literal: str) -> Reading[None]:
+    def expect(self, literal: str) -> Parsing[None]:
         if not (yield from self.accept(literal)):
-            raise Malformed
+            raise ParseError
 
-    def skip(self, characters: str = SPACE) -> Reading[str]:
-        skipped = []
-        while (char := (yield from self.peek())) and char in characters:
-            skipped.append(self._take(1))
-        return "".join(skipped)
+    def skip(self, chars: str = WHITESPACE) -> Parsing[str]:
+        """Consume a run of `chars`, and return it."""
+        skipped: list[str] = []
+        while True:
+            char = yield from self.peek()
+            if not char or char not in chars:
+                return "".join(skipped)
+            skipped.append(self._consume(1))
 
-    def word(self, ends: str) -> Reading[str]:
-        """Up to a space, or one of the characters in `ends`."""
-        word = []
-        while (yield from self.peek()) not in SPACE + ends:
-            word.append(self._take(1))
-        return "".join(word)
+    def read_word(self, delimiters: str) -> Parsing[str]:
+        """Read up to whitespace, one of the characters in `delimiters`, or the end."""
+        word: list[str] = []
+        while True:
+            char = yield from self.peek()
+            if not char or char in WHITESPACE or char in delimiters:
+                return "".join(word)
+            word.append(self._consume(1))
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Pass on the text before `marker` as soon as it cannot be part of it. Stops at the marker, if there is one."""
-        while (at := self._text.find(marker)) < 0 and not self._ended:
-            starts = range(max(len(self._text) - len(marker) + 1, 0), len(self._text) + 1)
-            sink(self._take(next(start for start in starts if marker.startswith(self._text[start:]))))
+    def read_until(self, marker: str, sink: TextSink) -> Parsing[bool]:
+        """Stream the text before `marker` to `sink`, and return whether the marker came. It is left unconsumed."""
+        while marker not in self._buffer and not self._closed:
+            sink(self._consume(self._partial_marker_start(marker)))
             yield
-        sink(self._take(len(self._text) if at < 0 else at))
-        return at >= 0
+        position = self._buffer.find(marker)
+        found = position >= 0
+        sink(self._consume(position if found else len(self._buffer)))
+        return found
 
-    def rest(self, sink: Sink) -> Reading[None]:
+    def read_rest(self, sink: TextSink) -> Parsing[None]:
         while (yield from self.peek()):
-            self.taken.clear()
-            sink(self._take(len(self._text)))
+            self.consumed.clear()  # no ParseError can follow, so the text need not be kept
+            sink(self._consume(len(self._buffer)))
 
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        self.taken.append(taken)
-        return taken
+    def _partial_marker_start(self, marker: str) -> int:
+        """The start of the longest tail of the buffer that more text could complete to `marker`."""
+        start = max(len(self._buffer) - len(marker) + 1, 0)
+        while not marker.startswith(self._buffer[start:]):
+            start += 1
+        return start
+
+    def _consume(self, num_chars: int) -> str:
+        text = self._buffer[:num_chars]
+        self._buffer = self._buffer[num_chars:]
+        self.consumed.append(text)
+        return text
 
 
-class Trimmed:
-    """A sink that holds back trailing `characters` until something else follows them."""
+class RstripSink:
+    """A streaming `str.rstrip`: trailing `chars` are held back, and reach `sink` only if other text follows them."""
 
-    def __init__(self, sink: Sink, characters: str = SPACE) -> None:
+    def __init__(self, sink: TextSink, chars: str = WHITESPACE) -> None:
         self._sink = sink
-        self._characters = characters
+        self._chars = chars
         self._held: list[str] = []
 
     def __call__(self, text: str) -> None:
-        if kept := text.rstrip(self._characters):
-            self._sink(self.release() + kept)
-        self._held.append(text[len(kept) :])
+        stripped = text.rstrip(self._chars)
+        if stripped:
+            self._sink(self.pop_held() + stripped)
+        self._held.append(text[len(stripped) :])
 
-    def release(self) -> str:
-        held, self._held = "".join(self._held), []
+    def pop_held(self) -> str:
+        held = "".join(self._held)
+        self._held.clear()
         return held

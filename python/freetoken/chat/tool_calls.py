@@ -1,113 +1,127 @@
-"""Finding the tool calls in an answer. Whatever is not a good call stays text."""
+"""Extracting tool calls from a streamed answer. Whatever is not a valid call stays text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from freetoken.chat.text_stream import Cursor, Malformed, Reading, Trimmed
-from freetoken.chat.tool_formats.base import Format
-from freetoken.chat.tool_formats.json_call import parse
+from freetoken.chat.text_stream import ParseError, Parsing, RstripSink, TextStream
+from freetoken.chat.tool_formats.base import ToolCallFormat
+from freetoken.chat.tool_formats.json_call import parse_json
 from freetoken.message import Part, Tool
 
-# A client cannot be made to forget a call that it has begun to receive. So unless a grammar vouches for a call, it is
-# held back until it has ended well, or until its arguments have this many characters and are worth watching.
-_HELD_BACK = 256
+# A client cannot be made to forget a call that it has begun to receive. So unless a grammar guarantees that a call is
+# valid, it is buffered until it has parsed, or until its arguments are longer than this and worth streaming.
+_MAX_BUFFERED_CHARS = 256
 
 
-class Calling(NamedTuple):
-    """What a reply may call, and how."""
+class ToolCallConfig(NamedTuple):
+    """Which tools one reply may call, and how."""
 
-    format: Format
+    format: ToolCallFormat
     tools: Sequence[Tool]
-    parallel: bool = True
-    required: bool = False
-    enforced: bool = False  # by a grammar
+    parallel: bool = True  # whether it may make more than one call
+    required: bool = False  # whether it must make a call
+    enforced: bool = False  # whether a grammar constrains the calls
 
 
-class CallParser:
-    def __init__(self, calling: Calling) -> None:
-        self.count = 0  # of good calls
-        self._calling = calling
-        self._tools = {tool.name: tool for tool in calling.tools}
-        self._cursor = Cursor()
+class _CallLimitReached(Exception):
+    """Unwinds a format's parser once the reply has made the only call that it may."""
+
+
+class ToolCallParser:
+    """Drives a format's parser over an answer. It is also the `ToolCallSink` to which that parser reports."""
+
+    def __init__(self, config: ToolCallConfig) -> None:
+        self.num_calls = 0  # complete and valid ones
+        self._config = config
+        self._tools = {tool.name: tool for tool in config.tools}
+        self._stream = TextStream()
         self._parts: list[Part] = []
-        self._text = Trimmed(self._say)  # space beside a call is only layout
-        self._reading = self._read()
-        self._name = ""  # this and the next three are of the call under way
-        self._arguments: list[str] = []
-        self._length = 0
-        self._sent = False
+        self._text_sink = RstripSink(self._emit_text)  # whitespace before a call is dropped
+        self._parser = self._parse()
+
+        # The call that is being parsed.
+        self._name = ""
+        self._argument_chunks: list[str] = []
+        self._num_argument_chars = 0
+        self._is_streaming = False
 
     @property
     def done(self) -> bool:
-        """Whether the reply has made the one call that it may."""
-        return self.count > 0 and not self._calling.parallel
+        """Whether the reply has made the only call that it may."""
+        return self.num_calls > 0 and not self._config.parallel
 
-    def feed(self, piece: str, last: bool) -> list[Part]:
-        self._cursor.add(piece, last)
-        next(self._reading, None)
-        parts, self._parts = self._parts, []
+    def feed(self, chunk: str, is_last: bool) -> list[Part]:
+        self._stream.append(chunk, is_last)
+        next(self._parser, None)
+        parts = self._parts
+        self._parts = []
         return parts
 
-    def begin(self, name: str) -> Tool:
+    def begin_call(self, name: str) -> Tool:
         if name not in self._tools:
-            raise Malformed
+            raise ParseError
         self._name = name
         return self._tools[name]
 
-    def add(self, arguments: str, /) -> None:
-        self._arguments.append(arguments)
-        self._length += len(arguments)
-        if self._sent:
-            self._parts.append(Part("arguments", arguments))
-        elif self._calling.enforced or self._length > _HELD_BACK:
-            self._send()
+    def add_arguments(self, chunk: str, /) -> None:
+        self._argument_chunks.append(chunk)
+        self._num_argument_chars += len(chunk)
+        if self._is_streaming:
+            self._parts.append(Part("arguments", chunk))
+        elif self._config.enforced or self._num_argument_chars > _MAX_BUFFERED_CHARS:
+            self._start_streaming()
 
-    def end(self) -> None:
-        parse("".join(self._arguments), dict)
-        if not self._sent:
-            self._send()
-        self.count += 1
-        self._text.release()
-        self._forget_call()
+    def end_call(self) -> None:
+        parse_json("".join(self._argument_chunks), dict)  # raises unless the arguments are a JSON object
+        if not self._is_streaming:
+            self._start_streaming()
+        self.num_calls += 1
+        self._text_sink.pop_held()
+        self._reset_call()
         if self.done:
-            raise _Done
+            raise _CallLimitReached
 
-    def _send(self) -> None:
-        self._parts += [Part("call", self._name), Part("arguments", "".join(self._arguments))]
-        self._sent = True
+    def _start_streaming(self) -> None:
+        self._parts.append(Part("call", self._name))
+        self._parts.append(Part("arguments", "".join(self._argument_chunks)))
+        self._is_streaming = True
 
-    def _forget_call(self) -> None:
-        self._arguments, self._length, self._sent = [], 0, False
-        self._cursor.taken.clear()
+    def _reset_call(self) -> None:
+        self._argument_chunks = []
+        self._num_argument_chars = 0
+        self._is_streaming = False
+        self._stream.consumed.clear()
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         self._parts.append(Part("text", text))
 
-    def _read(self) -> Reading[None]:
-        cursor, opener = self._cursor, self._calling.format.opener
-        while (yield from self._find_call()):
-            cursor.taken.clear()
+    def _parse(self) -> Parsing[None]:
+        stream = self._stream
+        tool_format = self._config.format
+        while (yield from self._read_text_before_call()):
+            stream.consumed.clear()
             try:
-                yield from cursor.expect(opener)
-                yield from self._calling.format.read(cursor, self)
-                yield from cursor.skip()
-            except Malformed:
-                self._parts += [Part("retraction", "")] * self._sent
-                self._text("".join(cursor.taken))
-                self._forget_call()
-                if not opener:
+                yield from stream.expect(tool_format.start_marker)
+                yield from tool_format.parse(stream, self)
+                yield from stream.skip()
+            except ParseError:
+                if self._is_streaming:
+                    self._parts.append(Part("retraction", ""))
+                self._text_sink("".join(stream.consumed))
+                self._reset_call()
+                if not tool_format.start_marker:  # without a marker, no call can follow text
                     break
-            except _Done:
+            except _CallLimitReached:
                 return
-        yield from cursor.rest(self._text)
-        self._say(self._text.release())
+        yield from stream.read_rest(self._text_sink)
+        self._emit_text(self._text_sink.pop_held())
 
-    def _find_call(self) -> Reading[bool]:
-        if opener := self._calling.format.opener:
-            return (yield from self._cursor.until(opener, self._text))
-        self._text((yield from self._cursor.skip()))
-        return (yield from self._cursor.peek()) == "{"
-
-
-class _Done(Exception):
-    pass
+    def _read_text_before_call(self) -> Parsing[bool]:
+        """Return whether a call may start where the text ends."""
+        start_marker = self._config.format.start_marker
+        if start_marker:
+            return (yield from self._stream.read_until(start_marker, self._text_sink))
+        whitespace = yield from self._stream.skip()
+        self._text_sink(whitespace)
+        next_char = yield from self._stream.peek()
+        return next_char == "{"

@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's dialect of Lark. Each method returns an expression."""
+"""Building a grammar in llguidance's variant of Lark."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,51 +6,69 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from freetoken.grammar.schema import loosened
+from freetoken.grammar.schema import Schema, without_value_constraints
 
-# One layout: a model cannot then run on in whitespace, and most punctuation is forced, so drafted.
+# JSON has one fixed layout. A model then cannot generate whitespace without end, and most punctuation is forced, which
+# makes it a draft that is always accepted.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY = "/(?s:.*)/"
+_ANY_TEXT = "/(?s:.*)/"
 
 
-class Lark:
+class LarkBuilder:
+    """Each method returns a Lark expression and records the rules that it needs. `build` puts them together."""
+
     def __init__(self, special_ids: Mapping[str, int]) -> None:
-        """Grammars can name special tokens only by id. `special_ids` has those among the markers."""
+        """`special_ids` has the id of each marker that is a special token, since a grammar cannot spell those."""
         self._special_ids = special_ids
         self._rules: list[str] = []
 
-    def finish(self, start: str) -> str:
+    def build(self, start: str) -> str:
+        """The source of a grammar whose start rule is the expression `start`."""
         return "\n".join([f"start: {start}", *self._rules])
 
-    def text(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, marker: str) -> str:
-        return f"<[{self._special_ids[marker]}]>" if marker in self._special_ids else self.text(marker)
-
-    def without(self, marker: str) -> str:
-        """Any text that does not hold the marker."""
-        return self._define("TEXT", f"{_ANY} & ~({_ANY} {self.text(marker)} {_ANY})")
-
-    def through(self, marker: str) -> str:
-        """Any text, to the end of the marker's first appearance."""
+        """A string such as "<tool_call>", which is a special token in some models and plain text in others."""
         if marker in self._special_ids:
-            return f"{self.without(marker)} {self.marker(marker)}"
-        return self._define("through", f"{_ANY} {self.text(marker)}", "[lazy]")
+            return f"<[{self._special_ids[marker]}]>"
+        return self.literal(marker)
 
-    def either(self, options: Iterable[str]) -> str:
-        return self._define("either", " | ".join(options))
+    def text_without(self, marker: str) -> str:
+        """Any text that does not contain the marker."""
+        return self._add_rule("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {self.literal(marker)} {_ANY_TEXT})")
 
-    def json(self, schema: dict[str, Any], strict: bool) -> str:
-        """Unless it is `strict`, as much of a schema is enforced as llguidance can."""
-        layout = {"x-guidance": JSON_LAYOUT | {"lenient": not strict}}
-        for attempt in [schema] if strict else [schema, loosened(schema), {"type": schema.get("type", "object")}]:
-            expression = f"%json {json.dumps(layout | attempt)}"
-            if strict or not LLMatcher.validate_grammar(f"start: {expression}"):
-                break
-        return self._define("json", expression)
+    def text_through(self, marker: str) -> str:
+        """Any text up to and including the marker's first occurrence."""
+        if marker in self._special_ids:
+            return f"{self.text_without(marker)} {self.marker(marker)}"
+        return self._add_rule("through", f"{_ANY_TEXT} {self.literal(marker)}", options="[lazy]")
 
-    def _define(self, kind: str, expression: str, options: str = "") -> str:
-        name = f"{kind}_{len(self._rules)}"
+    def one_of(self, expressions: Iterable[str]) -> str:
+        return self._add_rule("either", " | ".join(expressions))
+
+    def json(self, schema: Schema, strict: bool) -> str:
+        """JSON that fits the schema. Unless `strict`, a schema that llguidance rejects is simplified to pass."""
+        expression = _json_expression(schema, strict)
+        if not strict and not _is_valid(expression):
+            expression = _json_expression(without_value_constraints(schema), strict)
+            if not _is_valid(expression):
+                expression = _json_expression({"type": schema.get("type", "object")}, strict)
+        return self._add_rule("json", expression)
+
+    def _add_rule(self, prefix: str, expression: str, options: str = "") -> str:
+        """Return the new rule's name. In Lark, a name in capitals defines a terminal."""
+        name = f"{prefix}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {expression}")
         return name
+
+
+def _json_expression(schema: Schema, strict: bool) -> str:
+    options: dict[str, Any] = {"x-guidance": JSON_LAYOUT | {"lenient": not strict}}
+    return f"%json {json.dumps(options | schema)}"
+
+
+def _is_valid(expression: str) -> bool:
+    error = LLMatcher.validate_grammar(f"start: {expression}")
+    return not error

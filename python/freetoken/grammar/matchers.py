@@ -1,4 +1,4 @@
-"""llguidance matchers for one model. The tokenizer process tries grammars with them; the scheduler enforces them."""
+"""llguidance matchers, which both the trial compile and the engine use, so that they agree on what compiles."""
 
 import threading
 from collections.abc import Sequence
@@ -7,8 +7,11 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 
-class _PlainText:
-    """A tokenizer that reads a special token's spelling as text. Otherwise a literal could force an EOS."""
+class _PlainTextTokenizer:
+    """Encodes a special token's spelling as ordinary tokens. Otherwise a literal in a grammar could force an EOS.
+
+    The attributes are the ones that llguidance's `TokenizerWrapper` reads.
+    """
 
     bos_token_id = None
 
@@ -29,19 +32,23 @@ class _PlainText:
 
 
 class Matchers:
+    """One model's vocabulary in the form that llguidance needs, loaded on first use. Thread-safe."""
+
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._file = tokenizer_file
+        self._tokenizer_file = tokenizer_file
         self.vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
 
     def load(self) -> LLTokenizer:
-        """Indexes the vocabulary, the first time: most servers never see a grammar."""
+        """The first call indexes the vocabulary. That is put off because most servers never see a grammar."""
         with self._lock:
             if self._tokenizer is None:
-                base = LLTokenizer(self._file.read_text(encoding="utf-8"), self.vocab_size, self._eos_token_ids, [])
-                self._tokenizer = LLTokenizer(TokenizerWrapper(_PlainText(base)), self.vocab_size, self._eos_token_ids)
+                tokenizer_json = self._tokenizer_file.read_text(encoding="utf-8")
+                base = LLTokenizer(tokenizer_json, self.vocab_size, self._eos_token_ids, slices=[])
+                wrapper = TokenizerWrapper(_PlainTextTokenizer(base))
+                self._tokenizer = LLTokenizer(wrapper, self.vocab_size, self._eos_token_ids)
             return self._tokenizer
 
 
@@ -50,6 +57,6 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def problem_with(matcher: LLMatcher) -> str:
-    """Empty if there is none."""
+    """The matcher's error, worded for the client, or an empty string if it has none."""
     problem = matcher.get_error().replace("<non-verbose/>", "").strip()
     return "no text can satisfy it" if problem.startswith("NoExtension") else problem

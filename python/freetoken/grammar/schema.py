@@ -1,87 +1,110 @@
-"""Looking into the JSON schemas of tools, which are whatever a client's library wrote."""
+"""Inspecting the JSON schemas of tools. Nothing has validated them, so any keyword may hold any value."""
 
 from typing import Any
 
 Schema = dict[str, Any]
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_ON_VALUES = {"pattern", "format", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_VALUE_CONSTRAINTS = {"pattern", "format", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
-def type_of(value: object) -> str:
-    return _TYPES.get(type(value), "null")
+def json_type(value: object) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema comes to, through references within its root."""
-    found, pending, followed = [], [schema], set()
-    while pending:
-        match pending.pop():
-            case {"$ref": str(reference)} if reference not in followed:
-                followed.add(reference)
-                pending.append(_follow(reference, root))
-            case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)} as whole if (
-                "properties" not in whole
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """Flatten a schema into its alternatives, in order, by following `$ref` within `root` and opening combinators.
+
+    `allOf` is treated like `anyOf`, which is exact for its common use as a wrapper around one `$ref`.
+    """
+    found = []
+    stack = [schema]
+    followed_refs = set()
+    while stack:
+        node = stack.pop()
+        match node:
+            case {"$ref": str(ref)} if ref not in followed_refs:
+                followed_refs.add(ref)
+                stack.append(_resolve_ref(ref, root))
+            case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)} if (
+                "properties" not in node
             ):
-                pending += reversed(options)
-            case dict(branch):
-                found.append(branch)
+                stack.extend(reversed(options))
+            case dict():
+                found.append(node)
     return found
 
 
 def properties_of(schema: Schema) -> Schema:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
 
 
-def listed_values(branch: Schema) -> list[Any] | None:
-    """None unless it allows only those."""
-    match branch:
+def enumerated_values(schema: Schema) -> list[Any] | None:
+    """All the values that a schema allows, or None if it does not list them."""
+    match schema:
         case {"enum": list(values)}:
             return values
         case {"const": value}:
             return [value]
-    return [None] if branch.get("type") == "null" else None
+        case {"type": "null"}:
+            return [None]
+    return None
 
 
-def types_of(schema: Any, root: Schema) -> set[str]:
-    """Empty if the schema does not say."""
+def allowed_types(schema: Any, root: Schema) -> set[str]:
+    """The JSON types that a schema allows. The set is empty if the schema does not say."""
     types: set[str] = set()
-    for branch in branches(schema, root):
-        given = branch.get("type") or list(map(type_of, listed_values(branch) or ()))
-        types.update(map(str, given if isinstance(given, list) else [given]))
+    for alternative in alternatives(schema, root):
+        declared = alternative.get("type")
+        if not declared:
+            types.update(json_type(value) for value in enumerated_values(alternative) or ())
+        elif isinstance(declared, list):
+            types.update(str(name) for name in declared)
+        else:
+            types.add(str(declared))
     return types
 
 
-def standing_alone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root`, with references that still lead where they did."""
-
-    def moved(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(moved, node))
-        if not isinstance(node, dict):
-            return node
-        inner = {key: moved(value) for key, value in node.items() if key not in ("$id", "$schema")}
-        return inner | {"$ref": f"#/$defs/root{ref[1:]}"} if (ref := str(node.get("$ref"))).startswith("#") else inner
-
-    return schema if (alone := moved(schema)) == schema else alone | {"$defs": {"root": moved(root)}}
+def self_contained(schema: Schema, root: Schema) -> Schema:
+    """Make a part of `root` usable alone. If it has references, `root` is embedded and they point into that copy."""
+    rebased = _rebase_refs(schema)
+    if rebased == schema:
+        return schema
+    return {**rebased, "$defs": {"root": _rebase_refs(root)}}
 
 
-def loosened(node: Any) -> Any:
-    """Only the structure: without bounds and patterns, or keywords that are null."""
+def without_value_constraints(node: Any) -> Any:
+    """Keep a schema's structure, and drop its numeric bounds, patterns, formats and any keyword that is null."""
     if isinstance(node, list):
-        return list(map(loosened, node))
+        return [without_value_constraints(item) for item in node]
     if not isinstance(node, dict):
         return node
-    # A property may have a keyword's name, but then its value is a schema.
-    return {
-        key: loosened(value)
-        for key, value in node.items()
-        if isinstance(value, dict) or key == "const" or (key not in _ON_VALUES and value is not None)
-    }
+    kept = {}
+    for key, value in node.items():
+        is_subschema = isinstance(value, dict)  # a property may be named "pattern", but then its value is a schema
+        is_dropped = key in _VALUE_CONSTRAINTS or (value is None and key != "const")
+        if is_subschema or not is_dropped:
+            kept[key] = without_value_constraints(value)
+    return kept
 
 
-def _follow(reference: str, root: Schema) -> Any:
+def _rebase_refs(node: Any) -> Any:
+    """Point local references at "#/$defs/root". `$id` and `$schema` are dropped, as they would start a new document."""
+    if isinstance(node, list):
+        return [_rebase_refs(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    rebased = {key: _rebase_refs(value) for key, value in node.items() if key not in ("$id", "$schema")}
+    ref = node.get("$ref")
+    if isinstance(ref, str) and ref.startswith("#"):
+        rebased["$ref"] = f"#/$defs/root{ref[1:]}"
+    return rebased
+
+
+def _resolve_ref(ref: str, root: Schema) -> Any:
+    """The node at a reference such as "#/$defs/Unit", or None if there is none."""
     node: Any = root
-    for step in reference.split("/")[1:]:
-        node = node.get(step) if isinstance(node, dict) else None
+    for key in ref.split("/")[1:]:
+        node = node.get(key) if isinstance(node, dict) else None
     return node

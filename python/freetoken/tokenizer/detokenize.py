@@ -1,11 +1,11 @@
-"""Token ids to text and counts. Both come out as if the ids had arrived one at a time."""
+"""Incremental detokenization. Text and usage come out as if the tokens had arrived one at a time."""
 
 import codecs
 from collections.abc import Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
-from freetoken.chat.reply_structure import Outline
+from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.message import (
     DetokenizeMsg,
     FinishReason,
@@ -17,134 +17,171 @@ from freetoken.message import (
     TracedToken,
     Usage,
 )
-from freetoken.tokenizer.echo import Echo
-from freetoken.tokenizer.output_parser import Splitter, joined
-from freetoken.tokenizer.prediction import Overlap
+from freetoken.tokenizer.echo import PromptEcho
+from freetoken.tokenizer.output_parser import OutputParser, merge_parts
+from freetoken.tokenizer.prediction import PredictionCounter
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_PLAIN_TEXT = ReplyStructure()
+
 
 class Reply:
-    """One request's text so far. It keeps only what it cannot yet place, such as part of a character or a marker."""
+    """The detokenizer of one choice: it turns each step's tokens into text, logprobs and usage.
+
+    It keeps only text that it cannot yet send, such as part of a character, a marker or a stop string, so the work for
+    a token does not grow with the reply.
+    """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         prompt_ids: Sequence[int] = (),
-        continues: bool = False,
+        *,
+        continues_prompt: bool = False,
         stop: Sequence[str] = (),
         min_tokens: int = 0,
-        echo: Echo | None = None,
-        overlap: Overlap | None = None,
-        outline: Outline = Outline(),  # noqa: B008
+        echo: PromptEcho | None = None,
+        prediction: PredictionCounter | None = None,
+        structure: ReplyStructure = _PLAIN_TEXT,
         traced: bool = False,
     ) -> None:
-        """If the text `continues` the prompt, a leading space stays."""
-        self.usage = Usage(len(prompt_ids))
+        """If the reply `continues_prompt`, as a completion or a prefill does, its first token keeps a leading space."""
+        self.usage = Usage(prompt_tokens=len(prompt_ids))
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._splitter = Splitter(stop, outline.thinking, outline.calling)
-        self._markers = {marker.encode() for marker in outline.markers if marker}
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._parser = OutputParser(stop, structure.reasoning, structure.tool_calls)
+        self._marker_bytes = {marker.encode() for marker in structure.markers if marker}
         self._min_tokens = min_tokens
-        self._echo = echo
-        self._overlap = overlap
+        self._pending_echo = echo
+        self._prediction = prediction
         self._traced = traced
-        self._begun = continues and not all(map(vocabulary.is_silent, prompt_ids))  # text comes before the next token
-        self._length = len(echo.text) if echo else 0
+        # Whether no text comes before the next token.
+        self._at_start = not continues_prompt or all(vocabulary.is_skipped(token_id) for token_id in prompt_ids)
+        self._text_offset = len(echo.text) if echo else 0  # in characters
 
     def extend(self, msg: DetokenizeMsg) -> TextMsg:
-        """Walk a step's tokens in order, as far as the one that ends the reply."""
-        out, pieces = TextMsg(msg.uid, []), []
-        if self._echo and msg.finish_reason != "abort":
-            out.parts, out.logprobs = [Part("text", self._echo.text)], self._echo.logprobs(msg.prompt_logprobs)
-            self._echo = None
-        for index, token in enumerate(msg.token_ids):
-            self.usage.completion_tokens += 1
-            if self._overlap:
-                self._overlap.add(token)
+        """Take one step's tokens in order. Any after the token that ends the reply are dropped, and not counted."""
+        output = TextMsg(msg.uid, parts=[])
+        if self._pending_echo and msg.finish_reason != "abort":
+            output.parts.append(Part("text", self._pending_echo.text))
+            output.logprobs = self._pending_echo.logprobs(msg.prompt_logprobs)
+            self._pending_echo = None
+
+        tokens: list[TracedToken] = []
+        for index, token_id in enumerate(msg.token_ids):
             if msg.logprobs:
-                out.logprobs.append(self._describe(token, msg.logprobs[index]))
+                output.logprobs.append(self._token_logprob(token_id, msg.logprobs[index]))
             is_stop_token = msg.finish_reason == "stop" and index == len(msg.token_ids) - 1
-            speaks = not is_stop_token and self._speaks(token)
-            piece = self._add(self._vocabulary.spell(token, not self._begun), out.parts) if speaks else ""
-            pieces.append(TracedToken(piece, "target", speaks and self._splitter.thought))
-            if self._splitter.ended:
+            tokens.append(self._add_token(token_id, is_stop_token, output.parts))
+            if self._parser.finished:
                 break
-        self._record(msg, len(pieces))
+        self._update_usage(msg, num_tokens=len(tokens))
 
-        if msg.finished and not self._splitter.ended:
-            rest = self._add(b"", out.parts, last=True)
-            if pieces:
-                pieces[-1].text += rest
-        if msg.finished or self._splitter.ended:
-            reason = "stop" if self._splitter.ended else msg.finish_reason or "stop"
-            self.finish_reason = "tool_calls" if reason == "stop" and self._splitter.called else reason
-            out.finish_reason, out.usage, out.stop_string = self.finish_reason, self.usage, self._splitter.stops.found
+        if msg.finished and not self._parser.finished:
+            flushed_text = self._add_bytes(b"", output.parts, is_last=True)
+            if tokens:
+                tokens[-1].text += flushed_text
+        if msg.finished or self._parser.finished:
+            self.finish_reason = self._finish_reason(msg)
+            output.finish_reason = self.finish_reason
+            output.usage = self.usage
+            output.stop_string = self._parser.stop_string
         if self._traced:
-            out.trace = self._trace(pieces, msg.drafters)
-        out.parts = joined(out.parts)
-        return out
+            output.trace = self._trace(tokens, msg.drafters)
+        output.parts = merge_parts(output.parts)
+        return output
 
-    def _speaks(self, token: int) -> bool:
-        return not self._vocabulary.is_silent(token) or self._vocabulary.spell(token) in self._markers
+    def _add_token(self, token_id: int, is_stop_token: bool, parts: list[Part]) -> TracedToken:
+        self.usage.completion_tokens += 1
+        if self._prediction:
+            self._prediction.add(token_id)
+        if is_stop_token or self._is_skipped(token_id):
+            return TracedToken("", "target")
+        text = self._add_bytes(self._vocabulary.token_bytes(token_id, self._at_start), parts)
+        return TracedToken(text, "target", self._parser.in_reasoning)
 
-    def _add(self, raw: bytes, parts: list[Part], last: bool = False) -> str:
-        """Returns the characters that these bytes complete. `parts` gets whatever can now be placed."""
-        piece = self._utf8.decode(raw, last)
-        self._begun = True
-        self._length += len(piece)
-        parts += self._splitter.feed(piece, last, armed=self.usage.completion_tokens > self._min_tokens)
-        if self._splitter.thought:
+    def _is_skipped(self, token_id: int) -> bool:
+        """A special token is kept if it is a marker that the parsers look for, such as "</think>"."""
+        if not self._vocabulary.is_skipped(token_id):
+            return False
+        return self._vocabulary.token_bytes(token_id) not in self._marker_bytes
+
+    def _add_bytes(self, data: bytes, parts: list[Part], is_last: bool = False) -> str:
+        """Return the characters that `data` completes, and append to `parts` whatever can now be sent."""
+        text = self._utf8_decoder.decode(data, is_last)
+        self._at_start = False
+        self._text_offset += len(text)
+        may_stop = self.usage.completion_tokens > self._min_tokens
+        parts.extend(self._parser.feed(text, is_last, may_stop))
+        if self._parser.in_reasoning:  # reasoning comes first, so every token so far is part of it
             self.usage.reasoning_tokens = self.usage.completion_tokens
-        return piece
+        return text
+
+    def _finish_reason(self, msg: DetokenizeMsg) -> FinishReason:
+        if not self._parser.finished and msg.finish_reason and msg.finish_reason != "stop":
+            return msg.finish_reason
+        return "tool_calls" if self._parser.has_tool_calls else "stop"
 
     def _trace(self, tokens: list[TracedToken], drafters: list[str]) -> Trace:
-        for token, drafter in zip(tokens[:-1], drafters, strict=False):
+        for token, drafter in zip(tokens[:-1], drafters, strict=False):  # the last token stays the target's
             token.source = drafter
         return Trace(tokens, copy(self.usage))
 
-    def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprob:
-        raw, top = (
-            self._vocabulary.spell(token, not self._begun),
-            self._vocabulary.describe(logprobs.top, not self._begun),
-        )
-        return TokenLogprob(raw, logprobs.chosen, self._length, top)
+    def _token_logprob(self, token_id: int, logprobs: Logprobs) -> TokenLogprob:
+        token_bytes = self._vocabulary.token_bytes(token_id, self._at_start)
+        top = self._vocabulary.top_logprobs(logprobs.top, self._at_start)
+        return TokenLogprob(token_bytes, logprobs.chosen, self._text_offset, top)
 
-    def _record(self, msg: DetokenizeMsg, taken: int) -> None:
+    def _update_usage(self, msg: DetokenizeMsg, num_tokens: int) -> None:
+        """`num_tokens` is how many of the step's tokens the reply has kept."""
         usage = self.usage
-        if usage.completion_tokens == taken:
-            usage.started_at, usage.first_token_at, usage.cached_tokens = msg.started_at, msg.at, msg.cached_tokens
+        is_first_step = usage.completion_tokens == num_tokens
+        if is_first_step:
+            usage.started_at = msg.started_at
+            usage.first_token_at = msg.at
+            usage.cached_tokens = msg.cached_tokens
         usage.last_token_at = max(usage.last_token_at, msg.at)
         usage.drafted += msg.drafted
-        usage.accepted += min(max(taken - 1, 0), msg.drafted)  # a step's last token counts as the target's own
-        if self._overlap:
-            usage.predicted, usage.predicted_well = self._overlap.predicted, self._overlap.length
+        # The last token that is kept counts as the target model's own, and not as an accepted draft.
+        usage.accepted += min(max(num_tokens - 1, 0), msg.drafted)
+        if self._prediction:
+            usage.predicted = self._prediction.num_predicted
+            usage.predicted_well = self._prediction.num_accepted
 
 
 class DetokenizeManager:
-    """The replies in flight, by uid. A finished message frees its uid."""
+    """The replies in flight, by uid. A finished message frees its uid. Only `detokenize` is public API."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self._replies: dict[int, Reply] = {}
 
     def detokenize(self, msgs: Sequence[DetokenizeMsg]) -> list[str]:
-        """The new text for each message, in order. Special tokens give none."""
-        return [out.text if (out := self.advance(msg)) else "" for msg in msgs]
+        """Return the new text for each message, in order. Special tokens give none."""
+        texts = []
+        for msg in msgs:
+            output = self.process(msg)
+            texts.append(output.text if output else "")
+        return texts
 
-    def open(self, uid: int, reply: Reply) -> None:
-        """For a request that needs more than plain text, before its first message."""
+    def add_reply(self, uid: int, reply: Reply) -> None:
+        """Call this before a uid's first message, if it needs more than plain text."""
         self._replies[uid] = reply
 
-    def advance(self, msg: DetokenizeMsg) -> TextMsg | None:
-        """None if a stop string has ended the reply already."""
+    def process(self, msg: DetokenizeMsg) -> TextMsg | None:
+        """Return None if the reply has already ended on its text, which the scheduler learns only later."""
         if msg.uid not in self._replies:
-            self.open(msg.uid, Reply(self.vocabulary))
-        reply = self._replies.pop(msg.uid) if msg.finished else self._replies[msg.uid]
-        return None if reply.finish_reason else reply.extend(msg)
+            self.add_reply(msg.uid, Reply(self.vocabulary))
+        reply = self._replies[msg.uid]
+        if msg.finished:
+            del self._replies[msg.uid]
+        if reply.finish_reason:
+            return None
+        return reply.extend(msg)
 
     def discard(self, uid: int) -> None:
         self._replies.pop(uid, None)

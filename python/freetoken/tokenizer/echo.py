@@ -1,4 +1,4 @@
-"""`echo`: a prompt as the start of its own completion."""
+"""The `echo` option of completions, which returns the prompt at the start of the reply."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,28 +7,41 @@ from freetoken.message import Logprobs, TokenLogprob
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 
-class Echo:
-    def __init__(self, vocabulary: Vocabulary, ids: Sequence[int], given: str | None, scored: bool) -> None:
-        """A prompt that was `given` as text comes back unchanged. Special tokens in a list of ids are spelled out."""
-        self._vocabulary = vocabulary
-        self._scored = scored
-        self._tokens: list[tuple[bytes, int]] = []  # with their offsets in the text
-        utf8, pieces, length, begun = codecs.getincrementaldecoder("utf-8")(errors="replace"), [], 0, False
-        for token in ids:
-            raw = vocabulary.spell(token, not begun)
-            self._tokens.append((raw, length))
-            # The tokenizer may have added special tokens of its own, which are not in the text.
-            if given is None or not vocabulary.is_silent(token) or given.startswith(raw.decode(), length):
-                pieces.append(utf8.decode(raw))
-                length += len(pieces[-1])
-            begun = begun or not vocabulary.is_silent(token)
-        self.text = "".join([*pieces, utf8.decode(b"", True)]) if given is None else given
+class PromptEcho:
+    """A prompt's text, and where each of its tokens starts in that text."""
 
-    def logprobs(self, scores: list[Logprobs]) -> list[TokenLogprob]:
-        """Nothing predicts the first token, so it has no logprob."""
-        if not self._scored:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_ids: Sequence[int], prompt_text: str | None, with_logprobs: bool
+    ) -> None:
+        """A prompt that was sent as text is returned unchanged. One sent as ids is decoded, special tokens and all."""
+        self._vocabulary = vocabulary
+        self._with_logprobs = with_logprobs
+        self._tokens: list[tuple[bytes, int]] = []  # each token's bytes, and its offset in characters
+
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        chunks = []
+        offset = 0
+        at_start = True
+        for token_id in prompt_ids:
+            token_bytes = vocabulary.token_bytes(token_id, at_start)
+            self._tokens.append((token_bytes, offset))
+            if not vocabulary.is_skipped(token_id):
+                at_start = False
+            elif prompt_text is not None and not prompt_text.startswith(token_bytes.decode(), offset):
+                continue  # the tokenizer added this special token, such as a BOS, so it takes no room in the text
+            chunk = decoder.decode(token_bytes)
+            chunks.append(chunk)
+            offset += len(chunk)
+        chunks.append(decoder.decode(b"", final=True))
+        self.text = "".join(chunks) if prompt_text is None else prompt_text
+
+    def logprobs(self, prompt_logprobs: list[Logprobs]) -> list[TokenLogprob]:
+        """`prompt_logprobs` starts at the second token. Nothing predicts the first, so it has no logprob."""
+        if not self._with_logprobs:
             return []
-        return [TokenLogprob(self._tokens[0][0], None)] + [
-            TokenLogprob(raw, score.chosen, offset, self._vocabulary.describe(score.top))
-            for (raw, offset), score in zip(self._tokens[1:], scores, strict=True)
-        ]
+        first_bytes, _ = self._tokens[0]
+        entries = [TokenLogprob(first_bytes, None)]
+        for (token_bytes, offset), logprobs in zip(self._tokens[1:], prompt_logprobs, strict=True):
+            top = self._vocabulary.top_logprobs(logprobs.top)
+            entries.append(TokenLogprob(token_bytes, logprobs.chosen, offset, top))
+        return entries

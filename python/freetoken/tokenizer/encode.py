@@ -1,18 +1,18 @@
-"""From a request's prompt to token ids that the scheduler can trust."""
+"""Tokenizing and validating requests. The scheduler trusts whatever passes here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from freetoken.chat.capabilities import Dialect
-from freetoken.chat.length import PIECE, check_length, too_long
-from freetoken.chat.reasoning import Thinking
-from freetoken.chat.reply_structure import Outline
+from freetoken.chat.capabilities import TemplateCapabilities
+from freetoken.chat.length import CHUNK_CHARS, prompt_too_long, reject_if_far_too_long
+from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.template import ChatTemplate
-from freetoken.chat.tool_calls import Calling
+from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.errors import RequestError
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import (
@@ -31,116 +31,163 @@ from freetoken.runtime import limits
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_NUM_CACHED_GRAMMARS = 256
+_PREDICTION_CHUNK_CHARS = 8 * CHUNK_CHARS
+
+
+class _EncodedPrompt(NamedTuple):
+    token_ids: list[int]
+    reasoning: ReasoningMarkers | None = None  # None if the reply cannot have reasoning
+
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", dialect: Dialect, ready: ReadyMsg) -> None:
+    """Turns a client's request into the scheduler's, or raises a RequestError. Several threads may use it at once."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", capabilities: TemplateCapabilities, ready: ReadyMsg
+    ) -> None:
         self._tokenizer = tokenizer
-        self._format = dialect.format
-        self._template = ChatTemplate(tokenizer, dialect)
+        self._tool_format = capabilities.tool_format
+        self._template = ChatTemplate(tokenizer, capabilities)
         self._ready = ready
-        self._compile_grammar = None
+        self._compile_grammar: Callable[[ReplyStructure], str] | None = None
         if ready.tokenizer_file:
             added_tokens = tokenizer.get_added_vocab()
             compiler = TrialCompiler(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids, added_tokens)
-            self._compile_grammar = lru_cache(256)(compiler.compile)
+            self._compile_grammar = lru_cache(_NUM_CACHED_GRAMMARS)(compiler.compile)
 
-    def __call__(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, Outline]]:
-        """One for each choice of each prompt."""
-        self._check_params(msg.params)
-        params, guided = msg.params, msg.params.guidance_scale != 1
-        needed = int(params.max_tokens != 0)  # the reply needs a place too
-        negative: list[int] = []
-        if guided and msg.negative_prompt:
-            negative, _ = self._checked("negative_prompt", msg.negative_prompt, needed)
-        (predicted, prediction_length), copied = self._prediction(msg.prediction), 0
+    def encode_request(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, ReplyStructure]]:
+        """Return an entry for each choice of each prompt, in the order of their uids."""
+        params = msg.params
+        self._validate_params(params)
+        min_reply_tokens = 0 if params.max_tokens == 0 else 1
+        max_prompt_tokens = self._ready.max_model_len - min_reply_tokens
+        has_guidance = params.guidance_scale != 1
+        negative_prompt_ids: list[int] = []
+        if has_guidance and msg.negative_prompt:
+            negative_prompt_ids, _ = self._encode_and_validate(
+                msg.negative_prompt, max_prompt_tokens, "negative_prompt"
+            )
+        prediction_ids = self._encode_prediction(msg.prediction)
+        prediction_in_context = tuple(prediction_ids[: self._ready.max_model_len])
 
-        requests: list[tuple[GenerateMsg, Outline]] = []
+        choices: list[tuple[GenerateMsg, ReplyStructure]] = []
+        held_bytes = 0
         for prompt in msg.prompts:
-            ids, thinking = self._checked(prompt.field if isinstance(prompt, Chat) else "prompt", prompt, needed)
-            twin = (negative or ids[-1:]) if guided else []
-            if guided and len(ids) + len(twin) + 2 * needed > self._ready.max_guided_len:
-                message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
-                raise RequestError(message, "guidance_scale")
-            outline = Outline(thinking, self._calling(prompt, msg.constraint), msg.constraint)
-            own = replace(params, grammar=self._grammar(outline))
-            first = GenerateMsg(0, ids, own, twin, predicted, prediction_length, msg.request_id)
-            if (copied := copied + msg.n * first.held_bytes) > limits.REQUEST_BYTES:
+            field = prompt.field if isinstance(prompt, Chat) else "prompt"
+            prompt_ids, reasoning = self._encode_and_validate(prompt, max_prompt_tokens, field)
+            negative_ids: list[int] = []
+            if has_guidance:
+                # Without a negative prompt, the unconditional sequence starts from the prompt's last token.
+                negative_ids = negative_prompt_ids or prompt_ids[-1:]
+                if len(prompt_ids) + len(negative_ids) + 2 * min_reply_tokens > self._ready.max_guided_len:
+                    message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
+                    raise RequestError(message, "guidance_scale")
+
+            structure = ReplyStructure(reasoning, self._tool_call_config(prompt, msg.constraint), msg.constraint)
+            request = GenerateMsg(
+                uid=msg.uid,
+                prompt_ids=prompt_ids,
+                params=replace(params, grammar=self._grammar_for(structure)),
+                negative_ids=negative_ids,
+                prediction_ids=prediction_in_context,
+                prediction_length=len(prediction_ids),
+                request_id=msg.request_id,
+            )
+            held_bytes += msg.n * request.held_bytes
+            if held_bytes > limits.REQUEST_BYTES:
                 raise RequestError("n: the request is too large to copy for so many choices", "n", status=413)
-            for choice in range(msg.n):
-                seeded = own if own.seed is None else replace(own, seed=(own.seed + choice) % 2**64)
-                requests.append(
-                    (replace(first, uid=msg.uid + len(requests), params=seeded, leads=not requests), outline)
-                )
-        return requests
+            for choice_index in range(msg.n):
+                choice_params = _with_seed_offset(request.params, choice_index)
+                choice = replace(request, uid=msg.uid + len(choices), params=choice_params, leads=not choices)
+                choices.append((choice, structure))
+        return choices
 
     def convert(self, msg: ConvertMsg) -> ConvertedMsg:
-        most = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
-        encoded, field = [], "tokens" if msg.to_text else "prompt"
+        """Answer a request that only tokenizes, detokenizes or counts, and generates nothing."""
+        max_tokens = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
+        field = "tokens" if msg.to_text else "prompt"
+        encoded = []
+        num_tokens = 0
         for prompt in msg.prompts:
-            encoded.append(self._encode("prompt", prompt, most, msg.add_special_tokens)[0])
-            if (count := sum(map(len, encoded))) > most:
-                raise too_long(count, most, field)
+            token_ids, _ = self._encode(prompt, max_tokens, "prompt", msg.add_special_tokens)
+            encoded.append(token_ids)
+            num_tokens += len(token_ids)
+            if num_tokens > max_tokens:
+                raise prompt_too_long(num_tokens, max_tokens, field)
             if isinstance(prompt, list):
-                self._check_ids(field, prompt)
+                self._validate_token_ids(prompt, field)
         if msg.to_text:
-            return ConvertedMsg(msg.uid, [], [self._decode(ids) for ids in encoded])
-        return ConvertedMsg(msg.uid, encoded)
+            return ConvertedMsg(msg.uid, token_ids=[], texts=[self._decode(token_ids) for token_ids in encoded])
+        return ConvertedMsg(msg.uid, token_ids=encoded)
 
-    def _decode(self, ids: list[int]) -> str:
-        known = [token for token in ids if self._tokenizer.convert_ids_to_tokens(token) is not None]
-        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
-
-    def _prediction(self, text: str) -> tuple[tuple[int, ...], int]:
-        """As many tokens as the context could hold, and the count of all. Pieces bound the memory that this takes."""
-        ids: list[int] = []
-        for start in range(0, len(text), 8 * PIECE):
-            ids += self._tokenizer.encode(text[start : start + 8 * PIECE], add_special_tokens=False, verbose=False)
-        self._check_ids("prediction", ids)
-        return tuple(ids[: self._ready.max_model_len]), len(ids)
-
-    def _check_params(self, params: SamplingParams) -> None:
-        """Check what depends on the vocabulary."""
-        self._check_ids("logit_bias", params.logit_bias)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
+    def _validate_params(self, params: SamplingParams) -> None:
+        """Check the parameters that depend on the vocabulary."""
+        self._validate_token_ids(params.logit_bias, "logit_bias")
+        self._validate_token_ids(params.stop_token_ids, "stop_token_ids")
         if params.min_tokens and len(set(params.stop_token_ids)) > self._ready.vocab_size // 2:
             raise RequestError("stop_token_ids: too many to rule out with min_tokens", "stop_token_ids")
 
-    def _calling(self, prompt: Prompt, constraint: Constraint | None) -> Calling | None:
-        if not isinstance(prompt, Chat) or not (tools := prompt.callable_tools()):
+    def _validate_token_ids(self, token_ids: Iterable[int], field: str) -> None:
+        vocab_size = self._ready.vocab_size
+        for token_id in token_ids:
+            if not 0 <= token_id < vocab_size:
+                raise RequestError(f"{field}: token id {token_id} is not between 0 and {vocab_size - 1}", field)
+
+    def _tool_call_config(self, prompt: Prompt, constraint: Constraint | None) -> ToolCallConfig | None:
+        if not isinstance(prompt, Chat):
+            return None
+        tools = prompt.callable_tools()
+        if not tools:
             return None
         enforced = prompt.needs_grammar or constraint is not None
-        return Calling(self._format, tools, prompt.parallel, prompt.must_call, enforced)
+        return ToolCallConfig(self._tool_format, tools, prompt.parallel, required=prompt.must_call, enforced=enforced)
 
-    def _grammar(self, outline: Outline) -> str | None:
-        if not (field := outline.constraint_field):
+    def _grammar_for(self, structure: ReplyStructure) -> str | None:
+        field = structure.constraint_field
+        if not field:
             return None
         if self._compile_grammar is None:
             raise RequestError(f"{field}: needs a model with a tokenizer.json and an EOS", field)
-        return self._compile_grammar(outline)
+        return self._compile_grammar(structure)
 
-    def _checked(self, field: str, prompt: Prompt, reply_tokens: int) -> tuple[list[int], Thinking | None]:
-        most = self._ready.max_model_len - reply_tokens
-        ids, thinking = self._encode(field, prompt, most)
-        if not ids:
+    def _encode_and_validate(self, prompt: Prompt, max_tokens: int, field: str) -> _EncodedPrompt:
+        encoded = self._encode(prompt, max_tokens, field)
+        if not encoded.token_ids:
             raise RequestError(f"{field}: the prompt has no tokens", field)
-        if len(ids) > most:
-            raise too_long(len(ids), most, field)
-        self._check_ids(field, ids)
-        return ids, thinking
+        if len(encoded.token_ids) > max_tokens:
+            raise prompt_too_long(len(encoded.token_ids), max_tokens, field)
+        self._validate_token_ids(encoded.token_ids, field)
+        return encoded
 
-    def _encode(
-        self, field: str, prompt: Prompt, most: int, add_special_tokens: bool = True
-    ) -> tuple[list[int], Thinking | None]:
+    def _encode(self, prompt: Prompt, max_tokens: int, field: str, add_special_tokens: bool = True) -> _EncodedPrompt:
+        """`max_tokens` only serves to reject a huge text early. The caller must still check the exact length."""
         if isinstance(prompt, Chat):
-            return self._template(prompt, most)
+            token_ids, reasoning = self._template.encode(prompt, max_tokens)
+            return _EncodedPrompt(token_ids, reasoning)
         if isinstance(prompt, str):
-            check_length(self._tokenizer, prompt, most, field)
-            return list(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)), None
-        return prompt, None
+            reject_if_far_too_long(self._tokenizer, prompt, max_tokens, field)
+            token_ids = list(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False))
+            return _EncodedPrompt(token_ids)
+        return _EncodedPrompt(prompt)
 
-    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
-        for token in ids:
-            if not 0 <= token < self._ready.vocab_size:
-                raise RequestError(
-                    f"{field}: token id {token} is not between 0 and {self._ready.vocab_size - 1}", field
-                )
+    def _encode_prediction(self, text: str) -> list[int]:
+        """A prediction may be longer than the context, so it is tokenized in chunks to bound the memory needed."""
+        token_ids: list[int] = []
+        for start in range(0, len(text), _PREDICTION_CHUNK_CHARS):
+            chunk = text[start : start + _PREDICTION_CHUNK_CHARS]
+            token_ids += self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False)
+        self._validate_token_ids(token_ids, "prediction")
+        return token_ids
+
+    def _decode(self, token_ids: list[int]) -> str:
+        """The ids that only pad the model's vocabulary are unknown to the tokenizer, and give no text."""
+        known_ids = [token_id for token_id in token_ids if self._tokenizer.convert_ids_to_tokens(token_id) is not None]
+        return str(self._tokenizer.decode(known_ids, clean_up_tokenization_spaces=False))
+
+
+def _with_seed_offset(params: SamplingParams, choice_index: int) -> SamplingParams:
+    """Each choice of a seeded request needs a seed of its own, or all would be the same."""
+    if params.seed is None:
+        return params
+    return replace(params, seed=(params.seed + choice_index) % 2**64)

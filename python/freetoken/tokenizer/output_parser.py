@@ -1,42 +1,106 @@
-"""From a reply's text to its parts. Thinking comes off first, so stop strings and calls count only in the answer."""
+"""Splitting a reply's streamed text into reasoning, content and tool calls, and finding its stop strings."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from freetoken.chat.reasoning import ReasoningParser, Thinking
-from freetoken.chat.tool_calls import Calling, CallParser
+from freetoken.chat.reasoning import ReasoningMarkers, ReasoningParser
+from freetoken.chat.tool_calls import ToolCallConfig, ToolCallParser
 from freetoken.message import Part
-from freetoken.tokenizer.stop import StopScanner
 
 
-class Splitter:
+class StopChecker:
+    """Finds stop strings. It holds back only text that could still become one, and never rescans what it has sent."""
+
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        self.matched: str | None = None
+        self._stop_strings = stop_strings
+        self._held = ""
+
+    def feed(self, chunk: str, is_last: bool, may_stop: bool) -> str:
+        """Return the text that is now safe to send. Nothing more may be fed once a stop string has `matched`.
+
+        A stop string that is completed while `may_stop` is false, because of `min_tokens`, passes as ordinary text.
+        """
+        if not self._stop_strings:
+            return chunk
+        text = self._held + chunk
+        if may_stop:
+            matches = []
+            for stop in self._stop_strings:
+                # A match must end in the new chunk. One that lies wholly in the held text has already been let pass.
+                position = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+                if position >= 0:
+                    matches.append((position, stop))
+            if matches:
+                position, self.matched = min(matches)
+                return text[:position]
+
+        num_safe_chars = len(text) if is_last else self._partial_stop_start(text)
+        self._held = text[num_safe_chars:]
+        return text[:num_safe_chars]
+
+    def _partial_stop_start(self, text: str) -> int:
+        """The start of the longest tail of `text` with which some stop string begins."""
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stop_strings):
+                return start
+        return len(text)
+
+
+class OutputParser:
+    """Runs the reasoning parser, the stop checker and the tool-call parser, in that order.
+
+    Reasoning is taken off first, so stop strings and tool calls count only in the answer.
+    """
+
     def __init__(
-        self, stop: Sequence[str] = (), thinking: Thinking | None = None, calling: Calling | None = None
+        self,
+        stop_strings: Sequence[str] = (),
+        reasoning: ReasoningMarkers | None = None,
+        tool_calls: ToolCallConfig | None = None,
     ) -> None:
-        self.stops = StopScanner(stop)
-        self.thought = False  # whether any of the last piece lay within the thinking
-        self._reasoning = ReasoningParser(thinking) if thinking else None
-        self._calls = CallParser(calling) if calling else None
+        self.in_reasoning = False  # whether any of the last chunk lay within the reasoning block
+        self._reasoning_parser = ReasoningParser(reasoning) if reasoning else None
+        self._stop_checker = StopChecker(stop_strings)
+        self._tool_parser = ToolCallParser(tool_calls) if tool_calls else None
 
     @property
-    def ended(self) -> bool:
-        """Nothing more may be fed."""
-        return self.stops.found is not None or bool(self._calls and self._calls.done)
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._stop_checker.matched
 
     @property
-    def called(self) -> bool:
-        return bool(self._calls and self._calls.count)
+    def finished(self) -> bool:
+        """Whether a stop string, or the only call allowed, has ended the reply. Nothing more may then be fed."""
+        if self._stop_checker.matched is not None:
+            return True
+        return self._tool_parser is not None and self._tool_parser.done
 
-    def feed(self, piece: str, last: bool, armed: bool) -> list[Part]:
-        thought = ""
-        if self._reasoning:
-            thought, piece, self.thought = self._reasoning.feed(piece, last)
-        piece = self.stops.feed(piece, last, armed)
-        answer = self._calls.feed(piece, last or self.ended) if self._calls else [Part("text", piece)]
-        return [Part("reasoning", thought), *answer]
+    @property
+    def has_tool_calls(self) -> bool:
+        return self._tool_parser is not None and self._tool_parser.num_calls > 0
+
+    def feed(self, chunk: str, is_last: bool, may_stop: bool) -> list[Part]:
+        """Return the parts that can now be sent. Some may be empty, until `merge_parts` has tidied them."""
+        reasoning = ""
+        answer = chunk
+        if self._reasoning_parser:
+            reasoning, answer, self.in_reasoning = self._reasoning_parser.feed(chunk, is_last)
+        answer = self._stop_checker.feed(answer, is_last, may_stop)
+
+        parts = [Part("reasoning", reasoning)]
+        if self._tool_parser:
+            parts += self._tool_parser.feed(answer, is_last or self.finished)
+        else:
+            parts.append(Part("text", answer))
+        return parts
 
 
-def joined(parts: Iterable[Part]) -> list[Part]:
-    """Without empty ones, and with neighbours of a kind as one. Calls never are neighbours: arguments follow each."""
-    runs = groupby((part for part in parts if part.text or part.kind == "retraction"), lambda part: part.kind)
-    return [Part(kind, "".join(part.text for part in run)) for kind, run in runs]
+def merge_parts(parts: Iterable[Part]) -> list[Part]:
+    """Drop empty parts, and merge neighbours of one kind. Two calls are never neighbours, as arguments follow each."""
+    kept = [part for part in parts if part.text or part.kind == "retraction"]
+    merged = []
+    for kind, run in groupby(kept, key=lambda part: part.kind):
+        merged.append(Part(kind, "".join(part.text for part in run)))
+    return merged

@@ -1,22 +1,36 @@
-"""From a request to its choices: what the scheduler is sent, and the reply that will read its tokens."""
+"""Expanding a request into its choices. The tokenizer process and `LLM` both start a request here."""
 
 from freetoken.message import Chat, GenerateMsg, TokenizeMsg
 from freetoken.tokenizer.detokenize import Reply
-from freetoken.tokenizer.echo import Echo
+from freetoken.tokenizer.echo import PromptEcho
 from freetoken.tokenizer.encode import Encoder
-from freetoken.tokenizer.prediction import Overlap
+from freetoken.tokenizer.prediction import PredictionCounter
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 
 def prepare(msg: TokenizeMsg, encoder: Encoder, vocabulary: Vocabulary) -> list[tuple[GenerateMsg, Reply]]:
-    params, choices = msg.params, []
-    for index, (request, outline) in enumerate(encoder(msg)):
-        prompt, ids = msg.prompts[index // msg.n], request.prompt_ids
-        given = prompt if isinstance(prompt, str) else None
-        if index % msg.n == 0:
-            echo = Echo(vocabulary, ids, given, params.prompt_logprobs) if msg.echo else None
-        overlap = Overlap(request.prediction_ids, request.prediction_length) if request.prediction_ids else None
-        continues = not isinstance(prompt, Chat) or prompt.ending == "prefill"
-        reply = Reply(vocabulary, ids, continues, msg.stop, params.min_tokens, echo, overlap, outline, msg.traced)
+    """For each choice of each prompt, return the scheduler's request and the detokenizer for its tokens."""
+    choices = []
+    echo = None
+    for index, (request, structure) in enumerate(encoder.encode_request(msg)):
+        prompt_index, choice_index = divmod(index, msg.n)
+        prompt = msg.prompts[prompt_index]
+        if msg.echo and choice_index == 0:  # a prompt's choices share one echo
+            prompt_text = prompt if isinstance(prompt, str) else None
+            echo = PromptEcho(vocabulary, request.prompt_ids, prompt_text, msg.params.prompt_logprobs)
+        prediction = None
+        if request.prediction_ids:
+            prediction = PredictionCounter(request.prediction_ids, request.prediction_length)
+        reply = Reply(
+            vocabulary,
+            request.prompt_ids,
+            continues_prompt=not isinstance(prompt, Chat) or prompt.ending == "prefill",
+            stop=msg.stop,
+            min_tokens=msg.params.min_tokens,
+            echo=echo,
+            prediction=prediction,
+            structure=structure,
+            traced=msg.traced,
+        )
         choices.append((request, reply))
     return choices

@@ -9,47 +9,50 @@ from freetoken.message import TokenLogprob
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells visible Latin-1 bytes as themselves, and the rest in order from U+0100."""
-    hidden = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
-    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-
-
-_ALPHABET = _byte_level_alphabet()
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a single byte
 
 
 class Vocabulary:
-    """Asks the tokenizer's own decoder about each token once, so that replies need only join bytes."""
+    """Asks the tokenizer's own decoder about each token once, so that detokenizing only has to join bytes."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         self._tokenizer = tokenizer
         self._size = len(tokenizer)
-        added = tokenizer.added_tokens_decoder
-        self._special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
-        self._letter = len(tokenizer.convert_tokens_to_string(["a", "a"])) - 1  # with any separator before it
-        self.spell = cache(self._spell)
+        self._special_ids = set(tokenizer.all_special_ids)
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.special:
+                self._special_ids.add(token_id)
+        # Byte-level BPE spells each byte as one printable character.
+        self._byte_of_char: dict[str, int] = {char: byte for byte, char in bytes_to_unicode().items()}
+        # What a trailing "a" adds to a decoded text: itself, and any separator that the decoder puts before it.
+        self._num_suffix_chars = len(tokenizer.convert_tokens_to_string(["a", "a"])) - 1
+        self.token_bytes = cache(self._token_bytes)
 
-    def is_silent(self, token: int) -> bool:
-        """Special tokens give no text, and nor do the ids with which a model pads its vocabulary."""
-        return token in self._special or (token >= self._size and not self.spell(token))
+    def is_skipped(self, token_id: int) -> bool:
+        """Special tokens are left out of a reply's text, as are the ids with which a model pads its vocabulary."""
+        if token_id in self._special_ids:
+            return True
+        return token_id >= self._size and not self.token_bytes(token_id)
 
-    def describe(self, alternatives: list[tuple[int, float]], first: bool = False) -> list[TokenLogprob]:
-        return [TokenLogprob(self.spell(token, first), logprob) for token, logprob in alternatives]
+    def top_logprobs(self, top: list[tuple[int, float]], at_start: bool = False) -> list[TokenLogprob]:
+        """Convert pairs of a token id and a logprob to the form that clients get."""
+        return [TokenLogprob(self.token_bytes(token_id, at_start), logprob) for token_id, logprob in top]
 
-    def _spell(self, token: int, first: bool = False) -> bytes:
-        """A token's bytes. Some decoders drop the space before a text's `first` token."""
-        piece = self._tokenizer.convert_ids_to_tokens(token)
-        if not isinstance(piece, str):
+    def _token_bytes(self, token_id: int, at_start: bool = False) -> bytes:
+        """`at_start` says that the token begins a text, where some decoders drop its leading space."""
+        token = self._tokenizer.convert_ids_to_tokens(token_id)
+        if not isinstance(token, str):
             return b""
-        # Letters on both sides keep the decoder from treating the token as an end of the text.
-        before = [] if first else ["a"]
-        text = self._tokenizer.convert_tokens_to_string([*before, piece, "a"])[len(before) : -self._letter]
-        if "\ufffd" in text:  # perhaps part of a character, which only the piece itself can tell
-            if match := _BYTE_TOKEN.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if all(char in _ALPHABET for char in piece):
-                return bytes(_ALPHABET[char] for char in piece)
+        # The token is decoded between two letters, so that the decoder does not strip it as an end of the text.
+        prefix = [] if at_start else ["a"]
+        padded = self._tokenizer.convert_tokens_to_string([*prefix, token, "a"])
+        text = padded[len(prefix) : -self._num_suffix_chars]
+        if "\ufffd" in text:  # the token may be part of a UTF-8 character, and then only its spelling has the bytes
+            byte_fallback = _BYTE_FALLBACK_TOKEN.fullmatch(token)
+            if byte_fallback:
+                return bytes.fromhex(byte_fallback[1])
+            if all(char in self._byte_of_char for char in token):
+                return bytes(self._byte_of_char[char] for char in token)
         return text.encode()

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from freetoken.chat.capabilities import Dialect
-from freetoken.chat.length import PIECE
+from freetoken.chat.capabilities import TemplateCapabilities
+from freetoken.chat.length import CHUNK_CHARS
 from freetoken.message import (
     AbortMsg,
     AcceptedMsg,
@@ -33,83 +32,109 @@ if TYPE_CHECKING:
 
 Send: TypeAlias = Callable[[list[Message]], None]
 
+_NUM_SLOW_THREADS = 4
+
 
 class TokenizerWorker:
-    """Lives on an event loop. Prompts are encoded on other threads, so that a long one stalls no stream."""
+    """Detokenizes on an event loop, and encodes prompts on other threads so that a long one stalls no stream."""
 
-    _encoder: Encoder  # from the scheduler's ReadyMsg, which comes before any request
+    _encoder: Encoder  # made from the scheduler's ReadyMsg, which comes before any request
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", dialect: Dialect, to_server: Send, to_scheduler: Send
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        capabilities: TemplateCapabilities,
+        to_server: Send,
+        to_scheduler: Send,
     ) -> None:
-        self._dialect = dialect
         self._tokenizer = tokenizer
+        self._capabilities = capabilities
         self._to_server = to_server
         self._to_scheduler = to_scheduler
-        self._replies = DetokenizeManager(tokenizer)
-        self._slow_lane = ThreadPoolExecutor(4)  # for grammars and long texts, so that they delay no plain prompt
-        self._request_ids: dict[int, str] = {}  # of the replies under way
-        self._encoding: dict[int, asyncio.Task[None]] = {}
+        self._detokenizer = DetokenizeManager(tokenizer)
+        # Grammars and long texts have their own threads, so that short prompts never queue behind them.
+        self._slow_executor = ThreadPoolExecutor(_NUM_SLOW_THREADS)
+        self._request_ids: dict[int, str] = {}  # by uid, for the log, while the scheduler has the request
+        self._encode_tasks: dict[int, asyncio.Task[None]] = {}  # by uid
 
     def handle(self, messages: list[Message]) -> None:
-        self._to_server([reply for msg in messages if (reply := self._handle(msg))])
+        outputs = []
+        for msg in messages:
+            output = self._handle_one(msg)
+            if output is not None:
+                outputs.append(output)
+        self._to_server(outputs)
 
-    def _handle(self, msg: Message) -> Message | None:
+    def _handle_one(self, msg: Message) -> Message | None:
+        """Return the message for the server, if there is one yet."""
         match msg:
             case DetokenizeMsg():
                 return self._detokenize(msg)
             case TokenizeMsg() | ConvertMsg():
-                self._encoding[msg.uid] = asyncio.create_task(self._answer(msg))
-            case AbortMsg() if msg.uid in self._encoding:
-                self._encoding.pop(msg.uid).cancel()
+                self._encode_tasks[msg.uid] = asyncio.create_task(self._encode(msg))
+            case AbortMsg() if msg.uid in self._encode_tasks:  # the scheduler has not heard of it, and never will
+                self._encode_tasks.pop(msg.uid).cancel()
             case AbortMsg():
                 self._to_scheduler([msg])
             case ErrorMsg():
-                self._replies.discard(msg.uid)
+                self._detokenizer.discard(msg.uid)
                 self._request_ids.pop(msg.uid, None)
                 return msg
             case ReadyMsg():
-                self._encoder = Encoder(self._tokenizer, self._dialect, msg)
-                return replace(msg, summary=f"{msg.summary}, {self._dialect}") if self._tokenizer.chat_template else msg
+                self._encoder = Encoder(self._tokenizer, self._capabilities, msg)
+                if self._tokenizer.chat_template:
+                    return replace(msg, summary=f"{msg.summary}, {self._capabilities}")
+                return msg
         return None
 
     def _detokenize(self, msg: DetokenizeMsg) -> Message | None:
-        request_id = (self._request_ids.pop if msg.finished else self._request_ids.get)(msg.uid, "")
+        request_id = self._request_ids.get(msg.uid, "")
+        if msg.finished:
+            self._request_ids.pop(msg.uid, None)
         try:
-            text = self._replies.advance(msg)
+            output = self._detokenizer.process(msg)
         except Exception as error:
-            self._replies.discard(msg.uid)
+            self._detokenizer.discard(msg.uid)
             self._to_scheduler([AbortMsg(msg.uid)])
             return failure(msg.uid, request_id, error)
-        if text and text.finish_reason and not msg.finished:  # a stop string
+        if output and output.finish_reason and not msg.finished:  # a stop string or a tool call has ended the reply
             self._to_scheduler([AbortMsg(msg.uid)])
-        return text
+        return output
 
-    async def _answer(self, msg: TokenizeMsg | ConvertMsg) -> None:
+    async def _encode(self, msg: TokenizeMsg | ConvertMsg) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            on_thread = partial(asyncio.get_running_loop().run_in_executor, self._slow_lane if _is_slow(msg) else None)
+            executor = self._slow_executor if _is_slow_to_encode(msg) else None
             if isinstance(msg, TokenizeMsg):
-                self._submit(await on_thread(prepare, msg, self._encoder, self._replies.vocabulary))
+                vocabulary = self._detokenizer.vocabulary
+                choices = await loop.run_in_executor(executor, prepare, msg, self._encoder, vocabulary)
+                self._submit(choices)
             else:
-                self._to_server([await on_thread(self._encoder.convert, msg)])
+                converted = await loop.run_in_executor(executor, self._encoder.convert, msg)
+                self._to_server([converted])
         except asyncio.CancelledError:
             raise
-        except BaseException as error:  # a panic in a Rust library is no Exception
+        except BaseException as error:  # a panic in a Rust library is not an Exception
             self._to_server([failure(msg.uid, msg.request_id, error)])
         finally:
-            self._encoding.pop(msg.uid, None)
+            self._encode_tasks.pop(msg.uid, None)
 
     def _submit(self, choices: list[tuple[GenerateMsg, Reply]]) -> None:
+        """Send a request's choices to the scheduler, and tell the server that the request is accepted."""
         for request, reply in choices:
-            self._replies.open(request.uid, reply)
+            self._detokenizer.add_reply(request.uid, reply)
             self._request_ids[request.uid] = request.request_id
-        self._to_scheduler([request for request, _ in choices])
-        first, held_bytes = choices[0][0], sum(request.held_bytes for request, _ in choices)
+        requests = [request for request, _ in choices]
+        self._to_scheduler(list(requests))
+        first = requests[0]
+        held_bytes = sum(request.held_bytes for request in requests)
         self._to_server([AcceptedMsg(first.uid, len(first.prompt_ids), held_bytes)])
 
 
-def _is_slow(msg: TokenizeMsg | ConvertMsg) -> bool:
-    has_grammar = isinstance(msg, TokenizeMsg) and (
-        msg.constraint is not None or any(isinstance(prompt, Chat) and prompt.needs_grammar for prompt in msg.prompts)
-    )
-    return has_grammar or len(msgspec.msgpack.encode(msg)) > PIECE
+def _is_slow_to_encode(msg: TokenizeMsg | ConvertMsg) -> bool:
+    """Whether a request needs a grammar, or is large."""
+    if isinstance(msg, TokenizeMsg):
+        tools_need_grammar = any(isinstance(prompt, Chat) and prompt.needs_grammar for prompt in msg.prompts)
+        if msg.constraint is not None or tools_need_grammar:
+            return True
+    return len(msgspec.msgpack.encode(msg)) > CHUNK_CHARS

@@ -1,40 +1,49 @@
-"""What a format of tool calls provides."""
+"""The interface of a tool-call format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from freetoken.chat.text_stream import Cursor, Reading
-from freetoken.grammar.lark import Lark
+from freetoken.chat.text_stream import Parsing, TextStream
+from freetoken.grammar.lark import LarkBuilder
 from freetoken.message import Tool
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]  # in the shape of OpenAI's chat completions, which is what chat templates take
 
 
-class Calls(Protocol):
-    """What a format tells of each call, in this order. The first and last raise Malformed if the call is no good."""
+class ToolCallSink(Protocol):
+    """Receives each call from a format's parser, through these methods in this order."""
 
-    def begin(self, name: str) -> Tool: ...
+    def begin_call(self, name: str) -> Tool:
+        """Return the tool that is called. Raises ParseError if the request has no such tool."""
 
-    def add(self, arguments: str, /) -> None:
-        """More of a JSON object."""
+    def add_arguments(self, chunk: str, /) -> None:
+        """Add the next chunk of the arguments. Together the chunks are the text of a JSON object."""
 
-    def end(self) -> None: ...
+    def end_call(self) -> None:
+        """Raises ParseError if the arguments are not a JSON object."""
 
 
-class Format(ABC):
-    name: str  # for --tool-call-parser
-    opener: str  # if empty, a call is a reply that begins with a brace
-    markers: tuple[str, ...] = ()  # others that may be special tokens, which give no text unless they are listed
+class ToolCallFormat(ABC):
+    """How one family of models writes calls. An instance has no state, and serves all requests."""
+
+    name: str  # the value of --tool-call-parser, which is also the name of the format's module
+    start_marker: str  # what a call starts with; if empty, a reply that starts with "{" is taken for a call
+    # The format's other strings that may be special tokens. A special token is left out of the text unless listed.
+    other_markers: tuple[str, ...] = ()
 
     @abstractmethod
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        """What follows an opener."""
+    def parse(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        """Parse what follows one start marker, and report the calls to `sink`. Raise ParseError if it is no call."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """What follows the first opener, to the end of the reply."""
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        """A Lark expression for what follows the first start marker, to the end of the reply."""
 
-    def replay(self, messages: list[Message]) -> list[Message]:
-        """A history of calls as this format's templates insist on having it."""
+    def adapt_history(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """Rewrite earlier calls and their results, if this format's chat templates have rules about them."""
         return messages
+
+    def locate_call(self, rendered: str, tool_name: str) -> str:
+        """For detection: drop the text before a rendered call. Only a format with no start marker needs to."""
+        return rendered

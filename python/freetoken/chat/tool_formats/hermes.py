@@ -2,31 +2,41 @@
 
 from collections.abc import Sequence
 
-from freetoken.chat.text_stream import Cursor, Reading
-from freetoken.chat.tool_formats.base import Calls, Format
-from freetoken.chat.tool_formats.json_call import call_grammar, read_call
-from freetoken.grammar.lark import Lark
+from freetoken.chat.text_stream import Parsing, TextStream
+from freetoken.chat.tool_formats.base import ToolCallFormat, ToolCallSink
+from freetoken.chat.tool_formats.json_call import json_call_grammar, parse_json_call
+from freetoken.grammar.lark import LarkBuilder
 from freetoken.message import Tool
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+START_TAG = "<tool_call>"
+END_TAG = "</tool_call>"
 
 
-class Hermes(Format):
-    name, opener, markers = "hermes", OPEN, (CLOSE,)
+class Hermes(ToolCallFormat):
+    name = "hermes"
+    start_marker = START_TAG
+    other_markers = (END_TAG,)
 
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from self._read_inside(cursor, calls)
-        yield from cursor.skip()
-        if (yield from cursor.peek()):  # a model may end its turn in place of the tag
-            yield from cursor.expect(CLOSE)
-        calls.end()
+    def parse(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        yield from self._parse_body(stream, sink)
+        yield from stream.skip()
+        if (yield from stream.peek()):  # a model may end its turn instead of writing the end tag
+            yield from stream.expect(END_TAG)
+        sink.end_call()
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = rf'"\n" {self._inside(lark, tools)} "\n" {lark.marker(CLOSE)}'
-        return rf'{call} ("\n" {lark.marker(OPEN)} {call})*' if parallel else call
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        call = rf'"\n" {self._body_grammar(lark, tools)} "\n" {lark.marker(END_TAG)}'
+        if parallel:
+            return rf'{call} ("\n" {lark.marker(START_TAG)} {call})*'
+        return call
 
-    def _read_inside(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        return read_call(cursor, calls)
+    # The body is what lies between the tags. A format with the same tags overrides these two methods.
 
-    def _inside(self, lark: Lark, tools: Sequence[Tool]) -> str:
-        return call_grammar(lark, tools, "arguments") + ' "}"'
+    def _parse_body(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        yield from parse_json_call(stream, sink)
+
+    def _body_grammar(self, lark: LarkBuilder, tools: Sequence[Tool]) -> str:
+        return json_call_grammar(lark, tools, "arguments") + ' "}"'
+
+
+FORMATS = [Hermes()]

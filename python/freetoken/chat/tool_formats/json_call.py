@@ -1,4 +1,4 @@
-"""Calls that are written as JSON."""
+"""Parsers and grammars for the formats that write a call, or its arguments, as JSON."""
 
 import json
 from collections.abc import Sequence
@@ -6,90 +6,125 @@ from typing import Any
 
 import msgspec
 
-from freetoken.chat.text_stream import SPACE, Cursor, Malformed, Reading, Sink
-from freetoken.chat.tool_formats.base import Calls
-from freetoken.grammar.lark import Lark
+from freetoken.chat.text_stream import WHITESPACE, ParseError, Parsing, TextSink, TextStream
+from freetoken.chat.tool_formats.base import ToolCallSink
+from freetoken.grammar.lark import LarkBuilder
 from freetoken.message import Tool
 
-_ARGUMENTS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "arguments", "type", "id")
+_VALUE_DELIMITERS = WHITESPACE + ",}]"
 
 
-def parse(text: str, shape: Any = Any) -> Any:
+def parse_json(text: str, expected_type: Any = Any) -> Any:
     try:
-        return msgspec.json.decode(text, type=shape)
+        return msgspec.json.decode(text, type=expected_type)
     except (msgspec.DecodeError, RecursionError):
-        raise Malformed from None
+        raise ParseError from None
 
 
-def read_value(cursor: Cursor, sink: Sink) -> Reading[None]:
-    """Only finds where it ends. A raw newline in a string, which models often write, is escaped on the way."""
-    depth, quoted = 0, False
+def stream_json_value(stream: TextStream, sink: TextSink) -> Parsing[None]:
+    """Pass one JSON value on to `sink`. This finds where the value ends, and does not validate it.
+
+    Models often write a raw newline within a string, so control characters there are escaped on the way.
+    """
+    depth = 0
+    in_string = False
     while True:
-        char = yield from cursor.take()
-        sink(json.dumps(char)[1:-1] if quoted and char < " " else char)
-        if quoted and char == "\\":
-            sink((yield from cursor.take()))
-        elif char == '"':
-            quoted = not quoted
-        elif not quoted:
-            depth += (char in "{[") - (char in "}]")
-        if not quoted and depth <= 0 and (char in '"}]' or (yield from cursor.peek()) in SPACE + ",}]"):
+        char = yield from stream.read_char()
+        if in_string and char < " ":
+            sink(json.dumps(char)[1:-1])
+        else:
+            sink(char)
+
+        if char == '"':
+            in_string = not in_string
+        elif in_string:
+            if char == "\\":
+                escaped_char = yield from stream.read_char()
+                sink(escaped_char)
+        elif char in "{[":
+            depth += 1
+        elif char in "}]":
+            depth -= 1
+
+        if in_string or depth > 0:
+            continue
+        if char in '"}]':
+            return
+        # A number, true, false or null ends only at what follows it.
+        next_char = yield from stream.peek()
+        if not next_char or next_char in _VALUE_DELIMITERS:
             return
 
 
-def read_call(cursor: Cursor, calls: Calls) -> Reading[None]:
-    """An object with a name and arguments, in either order. It leaves the call for its caller to end."""
-    fields: dict[str, str] = {}
-    streamed = False
-    yield from cursor.skip()
-    yield from cursor.expect("{")
-    while not fields or (yield from cursor.accept(",")):
-        key = parse((yield from _spaced_value(cursor, starts='"')), str)
-        if (key := "arguments" if key in _ARGUMENTS else key) in fields or key not in (
-            "name",
-            "arguments",
-            "type",
-            "id",
-        ):
-            raise Malformed
-        yield from cursor.expect(":")
-        yield from cursor.skip()
-        if key == "arguments" and "name" in fields and (yield from cursor.peek()) == "{":
-            fields[key], streamed = "", True
-            calls.begin(parse(fields["name"], str))
-            yield from read_value(cursor, calls.add)
-            yield from cursor.skip()
+def parse_json_call(stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+    """Parse an object with a name and arguments, in either order. The caller must then call `sink.end_call`."""
+    values: dict[str, str] = {}  # as JSON text
+    arguments_streamed = False
+    yield from stream.skip()
+    yield from stream.expect("{")
+    while True:
+        key = yield from _read_key(stream)
+        if key == "parameters":
+            key = "arguments"
+        if key in values or key not in _CALL_KEYS:
+            raise ParseError
+        yield from stream.expect(":")
+        yield from stream.skip()
+
+        # The arguments can be streamed only if the name has come first.
+        if key == "arguments" and "name" in values and (yield from stream.peek()) == "{":
+            values[key] = ""
+            arguments_streamed = True
+            sink.begin_call(parse_json(values["name"], str))
+            yield from stream_json_value(stream, sink.add_arguments)
         else:
-            fields[key] = yield from _spaced_value(cursor)
-    yield from cursor.expect("}")
-    if not streamed:
-        arguments = fields.get("arguments", "{}")
-        calls.begin(parse(fields.get("name", ""), str))
-        calls.add(parse(arguments, str) if arguments.startswith('"') else arguments)
+            values[key] = yield from _read_json_value(stream)
+        yield from stream.skip()
+        if not (yield from stream.accept(",")):
+            break
+    yield from stream.expect("}")
+
+    if not arguments_streamed:
+        sink.begin_call(parse_json(values.get("name", ""), str))
+        arguments = values.get("arguments", "{}")
+        if arguments.startswith('"'):  # an object encoded as a string, as in OpenAI's API
+            arguments = parse_json(arguments, str)
+        sink.add_arguments(arguments)
 
 
-def _spaced_value(cursor: Cursor, starts: str = "") -> Reading[str]:
-    pieces: list[str] = []
-    yield from cursor.skip()
-    if starts and (yield from cursor.peek()) != starts:
-        raise Malformed
-    yield from read_value(cursor, pieces.append)
-    yield from cursor.skip()
-    return "".join(pieces)
+def _read_key(stream: TextStream) -> Parsing[str]:
+    yield from stream.skip()
+    if (yield from stream.peek()) != '"':
+        raise ParseError
+    text = yield from _read_json_value(stream)
+    yield from stream.skip()
+    key: str = parse_json(text, str)
+    return key
 
 
-def arguments_grammar(lark: Lark, tool: Tool) -> str:
-    """A function takes no parameters but those that it lists, unless it says so."""
+def _read_json_value(stream: TextStream) -> Parsing[str]:
+    chunks: list[str] = []
+    yield from stream_json_value(stream, chunks.append)
+    return "".join(chunks)
+
+
+def arguments_grammar(lark: LarkBuilder, tool: Tool) -> str:
+    """A tool's arguments. Unlike in plain JSON Schema, `additionalProperties` is false by default."""
     schema = {"type": "object"} | json.loads(tool.parameters)
-    closed = "properties" in schema and not {"$ref", "allOf", "anyOf", "oneOf"} & schema.keys()
-    return lark.json({"additionalProperties": False} | schema if closed else schema, tool.strict)
+    has_properties_elsewhere = any(keyword in schema for keyword in ("$ref", "allOf", "anyOf", "oneOf"))
+    if "properties" in schema and not has_properties_elsewhere:
+        schema = {"additionalProperties": False} | schema
+    return lark.json(schema, tool.strict)
 
 
-def call_grammar(lark: Lark, tools: Sequence[Tool], arguments_key: str) -> str:
-    """Without the closing brace. It has JSON's own lexemes: a longer one would shut out an answer that begins alike."""
-
-    def call(tool: Tool) -> str:
+def json_call_grammar(lark: LarkBuilder, tools: Sequence[Tool], arguments_key: str) -> str:
+    """A call of one of the tools, without its closing brace."""
+    calls = []
+    for tool in tools:
+        # The fixed text is split as the grammar of a JSON schema would split it. llguidance's lexer is greedy, so one
+        # long literal would rule out a structured answer that starts with the same characters.
         lexemes = ["{", '"name"', ": ", f'"{tool.name}"', ", ", f'"{arguments_key}"', ": "]
-        return " ".join([*map(lark.text, lexemes), arguments_grammar(lark, tool)])
-
-    return lark.either(map(call, tools))
+        prefix = " ".join(lark.literal(lexeme) for lexeme in lexemes)
+        calls.append(f"{prefix} {arguments_grammar(lark, tool)}")
+    return lark.one_of(calls)

@@ -1,65 +1,89 @@
-"""Mistral: `[TOOL_CALLS][{"name": ..., "arguments": {...}}]`, and in newer models `[TOOL_CALLS]name[ARGS]{...}`."""
+"""Mistral's two formats, which share a start marker."""
 
 import hashlib
 from collections.abc import Sequence
 
-from freetoken.chat.text_stream import Cursor, Reading
-from freetoken.chat.tool_formats.base import Calls, Format, Message
-from freetoken.chat.tool_formats.json_call import arguments_grammar, call_grammar, read_call, read_value
-from freetoken.grammar.lark import Lark
+from freetoken.chat.text_stream import Parsing, TextStream
+from freetoken.chat.tool_formats.base import ChatMessage, ToolCallFormat, ToolCallSink
+from freetoken.chat.tool_formats.json_call import (
+    arguments_grammar,
+    json_call_grammar,
+    parse_json_call,
+    stream_json_value,
+)
+from freetoken.grammar.lark import LarkBuilder
 from freetoken.message import Tool
 
-_OPEN, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_TOOL_CALLS = "[TOOL_CALLS]"
+_CALL_ID = "[CALL_ID]"
+_ARGS = "[ARGS]"
 
 
-class _Mistral(Format):
-    name, opener = "mistral", _OPEN
+class _Mistral(ToolCallFormat):
+    name = "mistral"
+    start_marker = _TOOL_CALLS
 
-    def replay(self, messages: list[Message]) -> list[Message]:
-        """An id must be nine letters or digits."""
+    def adapt_history(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """Mistral's templates require a call's id to be nine letters or digits."""
+        adapted = []
+        for message in messages:
+            if message.get("tool_calls"):
+                calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+                adapted.append(message | {"tool_calls": calls})
+            elif message["role"] == "tool":
+                adapted.append(message | {"tool_call_id": _short_id(message["tool_call_id"])})
+            else:
+                adapted.append(message)
+        return adapted
 
-        def short(item: Message, key: str) -> Message:
-            return item | {key: hashlib.sha256(item[key].encode()).hexdigest()[:9]}
 
-        def replayed(message: Message) -> Message:
-            if calls := message.get("tool_calls"):
-                return message | {"tool_calls": [short(call, "id") for call in calls]}
-            return short(message, "tool_call_id") if message["role"] == "tool" else message
-
-        return list(map(replayed, messages))
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 class MistralList(_Mistral):
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.skip()
-        yield from cursor.expect("[")
-        more = True
-        while more:
-            yield from read_call(cursor, calls)
-            calls.end()
-            yield from cursor.skip()
-            more = yield from cursor.accept(",")
-        yield from cursor.accept("]")
+    """Older models: `[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]`."""
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = call_grammar(lark, tools, "arguments") + r' /(, "id": "[a-zA-Z0-9]{9}")?\}/'
-        return rf'/ ?\[/ {call} (", " {call})* "]"' if parallel else rf'/ ?\[/ {call} "]"'
+    def parse(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        yield from stream.skip()
+        yield from stream.expect("[")
+        has_more = True
+        while has_more:
+            yield from parse_json_call(stream, sink)
+            sink.end_call()
+            yield from stream.skip()
+            has_more = yield from stream.accept(",")
+        yield from stream.accept("]")
+
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        optional_id_and_brace = r'/(, "id": "[a-zA-Z0-9]{9}")?\}/'
+        call = f"{json_call_grammar(lark, tools, 'arguments')} {optional_id_and_brace}"
+        if parallel:
+            return rf'/ ?\[/ {call} (", " {call})* "]"'
+        return rf'/ ?\[/ {call} "]"'
 
 
 class MistralArgs(_Mistral):
-    markers = (_ID, _ARGS)
+    """Newer models: `[TOOL_CALLS]name[ARGS]{...}` for each call, perhaps with `[CALL_ID]id` after the name."""
 
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        name = yield from cursor.word("[")
-        if (yield from cursor.accept(_ID)):
-            yield from cursor.word("[")
-        yield from cursor.expect(_ARGS)
-        calls.begin(name)
-        yield from cursor.skip()
-        yield from read_value(cursor, calls.add)
-        calls.end()
+    other_markers = (_CALL_ID, _ARGS)
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        between = f"({lark.marker(_ID)} /[a-zA-Z0-9]{{9}}/)? {lark.marker(_ARGS)}"
-        call = lark.either(f"{lark.text(tool.name)} {between} {arguments_grammar(lark, tool)}" for tool in tools)
-        return f"{call} ({lark.marker(_OPEN)} {call})*" if parallel else call
+    def parse(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        name = yield from stream.read_word("[")
+        if (yield from stream.accept(_CALL_ID)):
+            yield from stream.read_word("[")
+        yield from stream.expect(_ARGS)
+        sink.begin_call(name)
+        yield from stream.skip()
+        yield from stream_json_value(stream, sink.add_arguments)
+        sink.end_call()
+
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        after_name = f"({lark.marker(_CALL_ID)} /[a-zA-Z0-9]{{9}}/)? {lark.marker(_ARGS)}"
+        call = lark.one_of(f"{lark.literal(tool.name)} {after_name} {arguments_grammar(lark, tool)}" for tool in tools)
+        if parallel:
+            return f"{call} ({lark.marker(_TOOL_CALLS)} {call})*"
+        return call
+
+
+FORMATS = [MistralArgs(), MistralList()]

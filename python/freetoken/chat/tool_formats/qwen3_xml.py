@@ -1,110 +1,171 @@
 """Qwen3-Coder and Qwen3.5: `<function=name><parameter=key>value</parameter></function>`, within Hermes' tags.
 
-A value is bare text, so only the function's schema can say whether it is a string.
+A value is written as bare text, so only the tool's schema can tell the string "12" from the number 12.
 """
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from freetoken.chat.text_stream import Cursor, Malformed, Reading, Sink
-from freetoken.chat.tool_formats.base import Calls
+from freetoken.chat.text_stream import ParseError, Parsing, TextSink, TextStream
+from freetoken.chat.tool_formats.base import ToolCallSink
 from freetoken.chat.tool_formats.hermes import Hermes
-from freetoken.chat.tool_formats.json_call import parse
-from freetoken.grammar.lark import Lark
-from freetoken.grammar.schema import Schema, branches, listed_values, properties_of, standing_alone, type_of, types_of
+from freetoken.chat.tool_formats.json_call import parse_json
+from freetoken.grammar.lark import LarkBuilder
+from freetoken.grammar.schema import (
+    Schema,
+    allowed_types,
+    alternatives,
+    enumerated_values,
+    json_type,
+    properties_of,
+    self_contained,
+)
 from freetoken.message import Tool
 
-_END = "</parameter>"
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as templates replay them
+_PARAMETER_END = "</parameter>"
+# Chat templates render earlier calls with Python's spellings, and models copy those.
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 class QwenXml(Hermes):
     name = "qwen3_xml"
 
-    def _read_inside(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.skip()
-        root = json.loads(calls.begin((yield from _read_tag(cursor, "function"))).parameters)
-        properties = {key: each for form in branches(root, root) for key, each in properties_of(form).items()}
-        calls.add("{")
+    def _parse_body(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
+        yield from stream.skip()
+        name = yield from _read_opening_tag(stream, "function")
+        root = json.loads(sink.begin_call(name).parameters)
+        properties: Schema = {}
+        for alternative in alternatives(root, root):
+            properties.update(properties_of(alternative))
+
+        sink.add_arguments("{")
         separator = ""
-        yield from cursor.skip()
-        while not (yield from cursor.accept("</function>")):
-            key = yield from _read_tag(cursor, "parameter")
-            calls.add(f"{separator}{_quoted(key)}: ")
-            yield from _read_parameter(cursor, types_of(properties.get(key), root), calls.add)
-            yield from cursor.skip()
+        yield from stream.skip()
+        while not (yield from stream.accept("</function>")):
+            key = yield from _read_opening_tag(stream, "parameter")
+            sink.add_arguments(f"{separator}{_json_string(key)}: ")
+            types = allowed_types(properties.get(key), root)
+            yield from stream.accept("\n")  # one newline at each end of a value is layout
+            if types == {"string"}:
+                yield from _stream_string_value(stream, sink.add_arguments)
+            else:
+                text = yield from _read_value(stream)
+                sink.add_arguments(_value_to_json(text, types))
+            yield from stream.skip()
             separator = ", "
-        calls.add("}")
+        sink.add_arguments("}")
 
-    def _inside(self, lark: Lark, tools: Sequence[Tool]) -> str:
-        return lark.either(lark.text(f"<function={tool.name}>\n") + f" {_parameters(lark, tool)}" for tool in tools)
-
-
-def _read_tag(cursor: Cursor, kind: str) -> Reading[str]:
-    name: list[str] = []
-    yield from cursor.expect(f"<{kind}=")
-    yield from cursor.until(">", name.append)
-    yield from cursor.expect(">")
-    return "".join(name)
+    def _body_grammar(self, lark: LarkBuilder, tools: Sequence[Tool]) -> str:
+        calls = []
+        for tool in tools:
+            opening_tag = lark.literal(f"<function={tool.name}>\n")
+            calls.append(f"{opening_tag} {_function_body_grammar(lark, tool)}")
+        return lark.one_of(calls)
 
 
-def _read_parameter(cursor: Cursor, types: set[str], sink: Sink) -> Reading[None]:
-    """A string goes on as it comes. One newline at each end is only layout."""
-    held, streams = [""], types == {"string"}
-
-    def add(text: str) -> None:
-        held.append(text)
-        if streams:
-            text = "".join(held)
-            held[:] = ["\n"] * text.endswith("\n")
-            sink(_quoted(text.removesuffix("\n"))[1:-1])
-
-    yield from cursor.accept("\n")
-    sink('"' * streams)
-    yield from cursor.until(_END, add)
-    yield from cursor.expect(_END)
-    sink('"' if streams else _as_json("".join(held).removesuffix("\n"), types))
+FORMATS = [QwenXml()]
 
 
-def _as_json(text: str, types: set[str]) -> str:
-    literal = _PYTHONS.get(text.strip(), text.strip())
-    with contextlib.suppress(Malformed):
-        kind = type_of(parse(literal))
-        if "string" not in types or kind in types - {"string"} or (kind == "integer" and "number" in types):
-            return literal
-    return _quoted(text)
+# Parsing.
 
 
-def _quoted(text: str) -> str:
+def _read_opening_tag(stream: TextStream, tag: str) -> Parsing[str]:
+    """Read `<tag=name>`, and return the name."""
+    chunks: list[str] = []
+    yield from stream.expect(f"<{tag}=")
+    yield from stream.read_until(">", chunks.append)
+    yield from stream.expect(">")
+    return "".join(chunks)
+
+
+def _stream_string_value(stream: TextStream, sink: TextSink) -> Parsing[None]:
+    """Pass a value on as a JSON string while it arrives. A newline is held back, in case it is the last character."""
+    held = ""
+
+    def add_chunk(chunk: str) -> None:
+        nonlocal held
+        text = held + chunk
+        held = "\n" if text.endswith("\n") else ""
+        sink(_json_string(text.removesuffix("\n"))[1:-1])
+
+    sink('"')
+    yield from stream.read_until(_PARAMETER_END, add_chunk)
+    yield from stream.expect(_PARAMETER_END)
+    sink('"')
+
+
+def _read_value(stream: TextStream) -> Parsing[str]:
+    chunks: list[str] = []
+    yield from stream.read_until(_PARAMETER_END, chunks.append)
+    yield from stream.expect(_PARAMETER_END)
+    return "".join(chunks).removesuffix("\n")
+
+
+def _value_to_json(text: str, types: set[str]) -> str:
+    """Text that parses as JSON is taken as that, unless the schema allows a string but not the parsed type."""
+    literal = _PYTHON_LITERALS.get(text.strip(), text.strip())
+    try:
+        parsed_type = json_type(parse_json(literal))
+    except ParseError:
+        return _json_string(text)
+    fits_other_type = parsed_type in types - {"string"} or (parsed_type == "integer" and "number" in types)
+    if fits_other_type or "string" not in types:
+        return literal
+    return _json_string(text)
+
+
+def _json_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _parameters(lark: Lark, tool: Tool) -> str:
+# The grammar.
+
+
+def _function_body_grammar(lark: LarkBuilder, tool: Tool) -> str:
+    """A tool's parameters, and the tag that closes the function."""
     root = json.loads(tool.parameters)
-    forms = [" ".join(_of_object(lark, form, root, tool.strict)) + ' "</function>"' for form in branches(root, root)]
-    return lark.either(forms or [f'{_any_parameters(lark)} "</function>"'])
+    parameter_lists = [_parameters_grammar(lark, schema, root, tool.strict) for schema in alternatives(root, root)]
+    if not parameter_lists:
+        parameter_lists = [_free_parameters_grammar(lark)]
+    return lark.one_of(f'{parameters} "</function>"' for parameters in parameter_lists)
 
 
-def _of_object(lark: Lark, form: Schema, root: Schema, strict: bool) -> Iterator[str]:
-    required = form["required"] if isinstance(form.get("required"), list) else []
-    for key, schema in properties_of(form).items():
-        parameter = lark.text(f"<parameter={key}>\n") + f" {_value(lark, schema, root, strict)}"
-        yield parameter if key in required else f"({parameter})?"
-    if form.get("additionalProperties", "properties" not in form) is not False:
-        yield _any_parameters(lark)
+def _parameters_grammar(lark: LarkBuilder, schema: Schema, root: Schema, strict: bool) -> str:
+    """The properties of an object's schema, in the order in which it lists them."""
+    required = schema.get("required")
+    if not isinstance(required, list):
+        required = []
+    expressions = []
+    for key, value_schema in properties_of(schema).items():
+        opening_tag = lark.literal(f"<parameter={key}>\n")
+        parameter = f"{opening_tag} {_value_grammar(lark, value_schema, root, strict)}"
+        expressions.append(parameter if key in required else f"({parameter})?")
+    # As in the JSON formats, a schema that lists properties allows no others by default.
+    allows_others = schema.get("additionalProperties", "properties" not in schema)
+    if allows_others is not False:
+        expressions.append(_free_parameters_grammar(lark))
+    return " ".join(expressions)
 
 
-def _value(lark: Lark, schema: Any, root: Schema, strict: bool) -> str:
-    end, lists = f"\n{_END}\n", list(map(listed_values, branches(schema, root)))
-    if lists and all(lists):
-        values = (value for each in lists for value in each or ())
-        return lark.either(lark.text((each if isinstance(each, str) else json.dumps(each)) + end) for each in values)
-    if not (types := types_of(schema, root)) or "string" in types:
-        return f'{lark.through(_END)} "\\n"'
-    return f"{lark.json(standing_alone(schema, root), strict)} {lark.text(end)}"
+def _value_grammar(lark: LarkBuilder, schema: Any, root: Schema, strict: bool) -> str:
+    """A parameter's value, and its closing tag."""
+    closing_tag = f"\n{_PARAMETER_END}\n"
+    enumerations = [enumerated_values(alternative) or [] for alternative in alternatives(schema, root)]
+    if enumerations and all(enumerations):
+        choices = []
+        for values in enumerations:
+            for value in values:
+                text = value if isinstance(value, str) else json.dumps(value)
+                choices.append(lark.literal(text + closing_tag))
+        return lark.one_of(choices)
+
+    types = allowed_types(schema, root)
+    if not types or "string" in types:
+        return f'{lark.text_through(_PARAMETER_END)} "\\n"'
+    return f"{lark.json(self_contained(schema, root), strict)} {lark.literal(closing_tag)}"
 
 
-def _any_parameters(lark: Lark) -> str:
-    return rf'(/<parameter=[^>\n]+>\n/ {lark.through(_END)} "\n")*'
+def _free_parameters_grammar(lark: LarkBuilder) -> str:
+    """Any number of parameters, with any names and values."""
+    return rf'(/<parameter=[^>\n]+>\n/ {lark.text_through(_PARAMETER_END)} "\n")*'
