@@ -26,7 +26,8 @@ sanitize: install  ## the kernels' tests under AddressSanitizer
 	  -Ccmake.define.CMAKE_CXX_FLAGS="-fsanitize=address -fno-omit-frame-pointer" .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.support.sanitized --capture=sys \
-	  tests/kernels --ignore tests/kernels/cuda tests/models/test_families.py -k "not reference"
+	  tests/kernels --ignore tests/kernels/cuda tests/models/test_families.py tests/models/test_rope.py \
+	  -k "not reference and not foreign"
 
 installs: install  ## from an sdist, a wheel and git, each as far as a chat reply
 	$(BIN)/pytest tests/installs.py

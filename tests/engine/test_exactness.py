@@ -127,6 +127,14 @@ def test_every_instruction_set_precision_and_thread_count(tiny, requests, native
         assert_accepted_and_rejected(results)
 
 
+def test_every_precision_gives_other_logprobs(tiny, requests):
+    """Otherwise the test above would not cover them all: under int4 the first and last layers keep 8 bits."""
+    precisions = [{"dtype": name} for name in ("bfloat16", "float16", "float32")]
+    precisions += [{"quantization": name} for name in ("int8", "int4")]
+    first_logprobs = {plainly(tiny, requests[:1], **precision)[0].logprobs[0].chosen for precision in precisions}
+    assert len(first_logprobs) == len(precisions)
+
+
 @settings(max_examples=40)
 @given(
     order=st.permutations(range(8)),

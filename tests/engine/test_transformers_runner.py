@@ -29,6 +29,7 @@ MODELS = {
     "recurrent": {"family": "mamba"},
     "windowed": {"family": "gemma2", "sliding_window": 9, "head_dim": 16},
     "another activation": {"hidden_act": "relu"},
+    "a window that it ignores": {"hidden_act": "relu", "sliding_window": 9},
     "capped logits": {"family": "gemma3_text", "head_dim": 16, "final_logit_softcapping": 2.0},
     "another rope": {
         "rope_parameters": {"rope_type": "proportional", "rope_theta": 99.0, "partial_rotary_factor": 0.5}
@@ -67,6 +68,17 @@ def test_prompts_are_scored_and_guidance_works(tmp_path, name):
     assert [each.chosen for each in result.prompt_logprobs] == pytest.approx(expected.tolist(), abs=2e-4)
     guided = model.generate(ids, max_new_tokens=8, guidance_scale=2.0, negative_prompt_ids=torch.tensor([[5, 6]]))
     assert result.tokens == guided[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(("max_model_len", "prompt_length"), [(32, 20), (None, 60)], ids=["short", "long"])
+def test_longrope_factors_follow_max_model_len_and_not_the_chunks(tmp_path, max_model_len, prompt_length):
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 3, 4, 5, 9]}
+    folder = save_tiny_llama(tmp_path, hidden_act="relu", rope_parameters=rope)
+    prompt = list(range(3, 3 + prompt_length))
+    (result,) = run(served(folder, max_model_len=max_model_len), request(0, prompt, max_tokens=8, logprobs=5))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_generates_as_transformers(model, prompt, result, 8, 2e-4)
 
 
 def test_a_sequence_that_the_model_fails_on_fails_alone(tmp_path):

@@ -70,14 +70,18 @@ def test_no_drafter_changes_an_answer_under_any_controls(tiny_bytes, cousin, tmp
     assert 0 < acceptance(seen) < 1
 
 
-@pytest.mark.parametrize("drafter", ["self", "model"])
-@pytest.mark.parametrize("temperature", [0, 1.5])
-def test_a_near_copy_is_mostly_right_even_when_sampling(tiny, drafter, temperature):
-    """Samples with noise of their own would seldom agree, and nor would a model that read stale keys."""
+@pytest.mark.parametrize(
+    ("drafter", "temperature", "least"), [("self", 0, 0.6), ("self", 1.5, 0.8), ("model", 0, 0.8), ("model", 1.5, 0.8)]
+)
+def test_a_near_copy_is_mostly_right_even_when_sampling(tiny, drafter, temperature, least):
+    """Samples with noise of their own would seldom agree, and nor would a model that read stale keys.
+
+    Random weights give close logits, whose order a 4-bit layer often changes, so greedy self-drafting does worst.
+    """
     draft_model = str(tiny) if drafter == "model" else None
     engine = real_engine(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=3)
     requests = [request(n, range(n, 40), temperature=temperature, seed=n, max_tokens=100) for n in range(4)]
-    assert acceptance(run(engine, *requests)) > 0.8
+    assert acceptance(run(engine, *requests)) > least
 
 
 def test_a_self_draft_needs_no_prefill_and_requests_share_its_passes(tiny):
@@ -138,7 +142,7 @@ def test_a_model_that_was_timed_too_slow_is_found_out_in_use(tiny, drafter):
 
 
 def test_the_copy_that_auto_makes_takes_nothing_from_the_context(tiny, cpu, monkeypatch):
-    monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: 350_000)
+    monkeypatch.setattr("freetoken.engine.memory._free_memory", lambda *_: 560_000)
     plain, auto = (build_engine(EngineSettings(model=str(tiny), drafter=name), cpu)[0] for name in ("none", "auto"))
     assert auto.executor.speculator.model_drafter
     assert auto.scheduler.config.num_pages == plain.scheduler.config.num_pages
@@ -195,7 +199,7 @@ def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
     ("flags", "free", "chosen"),
     [
         ({}, 10**9, "lookup + self"),
-        ({}, 250_000, "lookup"),
+        ({}, 330_000, "lookup"),
         ({"quantization": "int8"}, 10**9, "lookup + self"),
         ({"quantization": "int4"}, 10**9, "lookup"),
         ({"quantization": "int8", "drafter": "self"}, 10**9, "self"),

@@ -134,7 +134,7 @@ def _load_with_transformers(settings: EngineSettings, num_threads: int, reason: 
         raise StartupError(f"--quantization is not for this model, as only transformers can run it: {reason}")
     folder = Path(settings.model)
     kernels = select_kernels(settings.device, num_threads, None, settings.kernels == "auto")  # for sampling
-    runner = TransformersRunner(folder, settings.dtype, kernels.device, settings.trust_remote_code)
+    runner = TransformersRunner(settings, kernels.device)
     log.warning("transformers runs this model, because %s. It does not speculate or cache prefixes.", reason)
     config = plan_memory_for_transformers(settings, runner.max_model_len, runner.kv_bytes_per_token, kernels.device)
     description = f"{runner.dtype_name}, transformers on {kernels.device}, {num_threads} threads, drafter none"

@@ -16,12 +16,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from freetoken.errors import StartupError, explain_loading
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.runtime.host import host_memory
 from freetoken.runtime.logs import log_failure
+from freetoken.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,9 @@ class _SequenceState:
 
 
 class TransformersRunner:
-    def __init__(self, folder: Path, dtype: str, device: torch.device, trust_remote_code: bool) -> None:
-        self._model = _load_model(folder, dtype, device, trust_remote_code)
+    def __init__(self, settings: EngineSettings, device: torch.device) -> None:
+        folder = Path(settings.model)
+        self._model = _load_model(settings, device)
         self._forward_parameters = inspect.signature(self._model.forward).parameters
         # By the request's uid, and then by the sequence's index in it.
         self._states: defaultdict[int, defaultdict[int, _SequenceState]] = defaultdict(
@@ -53,11 +56,16 @@ class TransformersRunner:
 
         # A trial pass shows the size of the vocabulary and the kind of cache. An unknown kind counts as recurrent.
         self._is_recurrent = True
+        self._full_cache_argument: str | None = None
         trial = _SequenceState()
         with _explain_failure(folder):
             self.vocab_size = self._extend(trial, [0], num_logits=1).shape[1]
         cache = next(iter(trial.cache_kwargs.values()), None)
         self._is_recurrent = any(getattr(cache, "is_linear", [True]))
+        # transformers' cache drops old keys whenever the config has a `sliding_window`, even if the model's own code
+        # ignores that key. A cache that keeps everything leaves the choice to the model's attention mask.
+        if _has_sliding_window(cache):
+            (self._full_cache_argument,) = trial.cache_kwargs
 
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         return [self._forward_span(span) for span in spans]
@@ -90,6 +98,8 @@ class TransformersRunner:
                 return torch.empty(0, self.vocab_size)
 
         new_ids = token_ids if state.cache_kwargs else state.token_ids
+        if self._full_cache_argument and not state.cache_kwargs:
+            state.cache_kwargs = {self._full_cache_argument: transformers.DynamicCache()}
         input_ids = torch.tensor([new_ids], device=self._model.device)
         positions = torch.arange(len(state.token_ids) - len(new_ids), len(state.token_ids), device=input_ids.device)
         optional_kwargs = {"logits_to_keep": max(num_logits, 1), "position_ids": positions[None]}
@@ -102,7 +112,8 @@ class TransformersRunner:
         return logits[len(logits) - num_logits :].float().contiguous()
 
 
-def _load_model(folder: Path, dtype: str, device: torch.device, trust_remote_code: bool) -> Any:
+def _load_model(settings: EngineSettings, device: torch.device) -> Any:
+    folder = Path(settings.model)
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -112,14 +123,47 @@ def _load_model(folder: Path, dtype: str, device: torch.device, trust_remote_cod
         if device.type == "cpu" and missing_bytes > 0:
             raise StartupError(f"not enough memory for the weights: {missing_bytes / 1e9:.1f} GB short")
     with _explain_failure(folder):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        _pin_longrope_factors(config.get_text_config(), settings.max_model_len)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+            folder,
+            config=config,
+            dtype=settings.dtype,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
         )
     model, loading_info = loaded
     missing_keys = loading_info["missing_keys"]
     if missing_keys:  # transformers has filled them with random numbers
         raise StartupError(f"the checkpoint has no tensor {min(missing_keys)}, which a causal language model needs")
     return model.to(device)
+
+
+def _pin_longrope_factors(config: Any, max_model_len: int | None) -> None:
+    """Choose LongRoPE's factors once, by the rule of `RopeConfig.for_max_len`, and put them in both places.
+
+    transformers chooses in each pass by its last position, so the tokens would depend on how a prefill is chunked.
+    """
+    if not getattr(config, "rope_parameters", None):
+        return
+    config.standardize_rope_params()  # as the model will, which may replace original_max_position_embeddings
+    parameters = config.rope_parameters
+    for rope in (parameters, *parameters.values()):  # one set for the model, or one for each layer type
+        if not isinstance(rope, dict) or "long_factor" not in rope:
+            continue
+        is_long = (max_model_len or config.max_position_embeddings) > rope["original_max_position_embeddings"]
+        for name in ("factor", "mscale"):
+            if f"long_{name}" in rope:
+                chosen = rope[f"long_{name}" if is_long else f"short_{name}"]
+                rope[f"long_{name}"] = rope[f"short_{name}"] = chosen
+
+
+def _has_sliding_window(cache: Any) -> bool:
+    """Whether this is an ordinary cache of keys and values, in which some layers keep only a window."""
+    if type(cache) is not transformers.DynamicCache:
+        return False
+    layer_types = {type(layer) for layer in cache.layers}
+    return layer_types - {DynamicLayer} == {DynamicSlidingWindowLayer}
 
 
 def _max_model_len(config: Any) -> int:

@@ -11,7 +11,7 @@ from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, DTYPES
 from tests.support.engine import drafting, fix_costs, real_engine, request, run
 from tests.support.models import FAMILIES, save_tiny_llama, save_watermark
 
@@ -85,9 +85,17 @@ def test_every_processor_is_exact_with_drafts(engine, tmp_path, marked):
     assert all(result.accepted and result.rejected for result in results)
 
 
-def test_a_quantized_target_is_exact_with_drafts(engine):
-    expected = alone(engine(quantization="int4"), PLAIN[1:])
-    (result,) = run(engine(right_then_wrong(PLAIN[1:], expected), quantization="int4"), PLAIN[1])
+def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
+    """It has three layers, because under int4 the first and the last keep 8 bits."""
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 3}
+    engine = partial(
+        real_engine, save_tiny_llama(tmp_path, dtype=DTYPES[-1], **shape), triton, max_num_batched_tokens=4
+    )
+    msg = ask(0, [4, 5, 6], temperature=0.9, max_tokens=6)
+    expected = alone(engine(quantization="int4"), [msg])
+    (int8,) = run(engine(quantization="int8"), ask(0, msg.prompt_ids, max_tokens=1))
+    assert int8.logprobs[0].top != expected[0].logprobs[0].top
+    (result,) = run(engine(right_then_wrong([msg], expected), quantization="int4"), msg)
     assert [result] == expected
     assert result.accepted and result.rejected
 
