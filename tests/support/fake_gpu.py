@@ -77,6 +77,7 @@ def _setitem(tensor, index, value):
 _DRIVERLESS_REPLACEMENTS = {
     Tensor.__getitem__: _getitem,
     Tensor.__setitem__: _setitem,
+    Tensor.__invert__: torch.ops.aten.bitwise_not.default,
     Tensor.copy_: torch.ops.aten.copy_.default,
 }
 
