@@ -36,8 +36,8 @@ class CudaKernels:
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         return matrix.pack(parts, bits or 0, self.device)
 
-    def new_kv_layer(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
-        shape = (pages, heads, PAGE_SIZE, head_dim)
+    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
+        shape = (num_pages, num_kv_heads, PAGE_SIZE, head_dim)
         keys = torch.zeros(shape, dtype=dtype, device=self.device)
         values = torch.zeros(shape, dtype=dtype, device=self.device)
         return KvLayer(keys, values)
@@ -46,18 +46,18 @@ class CudaKernels:
         cache.keys[target] = cache.keys[source]
         cache.values[target] = cache.values[source]
 
-    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return weights
+    def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        return weight_dtype
 
-    def bucket(self, rows: int) -> int:
+    def bucket(self, num_rows: int) -> int:
         """The CUDA graph size: a power of two up to the largest matmul tile, and a multiple of that tile above it.
 
         The matmul computes whole tiles, so this padding adds next to no work to it.
         """
         max_block_m = matmul.TILE_CONFIGS[-1].block_m
-        if rows <= max_block_m:
-            return int(triton.next_power_of_2(rows))
-        return int(triton.cdiv(rows, max_block_m)) * max_block_m
+        if num_rows <= max_block_m:
+            return int(triton.next_power_of_2(num_rows))
+        return int(triton.cdiv(num_rows, max_block_m)) * max_block_m
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":
@@ -95,8 +95,8 @@ class CudaKernels:
         exact_logits = (weights * x[:, None]).sum(-1)
         out.scatter_(1, top_ids, exact_logits)
 
-    def rope_and_cache(self, qkv: Tensor, rotations: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        pointwise.rope_and_cache(qkv, rotations, batch, cache.keys, cache.values)
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
+        pointwise.rope_and_cache(qkv, cos_sin, batch, cache.keys, cache.values)
 
     def attention(
         self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW

@@ -17,7 +17,7 @@ from freetoken.kernels.reference import Quantized
 _N_ALIGNMENT = 128  # a multiple of every tile's BLOCK_N, so that no load of weights needs a mask
 _MAX_WEIGHTS_PER_UPLOAD = 1 << 24  # bounds scratch memory, since quantizing makes several float32 copies
 
-# Not tuned by measurement. The first two are sizes in the matmul's dtype: a 16-bit matrix has BLOCK_K 64, or 128.
+# Not tuned by measurement. The bytes are counted in the matmul's dtype: at 16 bits BLOCK_K is 64, or 128 if quantized.
 _K_BLOCK_BYTES = 128
 _QUANTIZED_K_BLOCK_BYTES = 256
 _EMBED_K_BLOCKS_PER_PROGRAM = 16
@@ -139,9 +139,9 @@ def _embed_kernel(
     tl.store(out_ptrs, embedding, mask=columns < K)
 
 
-def embed(token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-    _embed_kernel[len(token_ids), triton.cdiv(table.num_k_blocks, _EMBED_K_BLOCKS_PER_PROGRAM)](
-        token_ids,
+def embed(tokens: Tensor, table: Matrix, out: Tensor) -> None:
+    _embed_kernel[len(tokens), triton.cdiv(table.num_k_blocks, _EMBED_K_BLOCKS_PER_PROGRAM)](
+        tokens,
         table.weights,
         table.scales,
         out,
