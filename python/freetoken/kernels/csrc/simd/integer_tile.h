@@ -156,7 +156,8 @@ template <int Bits, int Rows>
   const char* prefetch_address = tile.prefetch_start;
 
   Vec acc[Rows][kPanelVectors] = {};
-  for (int64_t group = 0; group < num_groups; ++group) {
+  for (int64_t group = 0; group < num_groups;
+       ++group, x += Rows, weights.left += kGroupBytes, prefetch_address += prefetch_bytes_per_group) {
     UNROLL
     for (int line = 0; line < kCacheLinesPerGroup; ++line) {
       prefetch_both_halves(prefetch_address + line * prefetch_stride, weights.right_offset);
@@ -192,10 +193,6 @@ template <int Bits, int Rows>
         acc[row][v] = fmadd(dot, load(weight_scales) * x[row].scale, acc[row][v]);
       }
     }
-
-    x += Rows;
-    weights.left += kGroupBytes;
-    prefetch_address += prefetch_bytes_per_group;
   }
   store_tile(tile, acc);
 }

@@ -81,11 +81,11 @@ struct WeightTraits {
   }
 };
 
-// Rounds to nearest, ties to even, and returns the bits of the rounded float32. NaN stays NaN.
+// Rounds to nearest, ties to even, and returns the bits of the rounded float32.
+// A NaN gets its quiet bit set instead, so that it is still NaN without its low half.
 inline VecU32 round_to_bfloat16(Vec x) {
   const VecU32 bits = VecU32(x);
-  const VecU32 rounded = x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
-  return rounded & 0xffff0000;
+  return (x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000) & 0xffff0000;
 }
 
 // With bfloat16 weights, activations are rounded to bfloat16 too, because AVX-512 BF16's dot-product instruction then
