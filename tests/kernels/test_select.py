@@ -1,3 +1,5 @@
+"""Choosing a back end for a device."""
+
 import sys
 
 import pytest
@@ -6,7 +8,7 @@ import torch
 from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
-from freetoken.kernels.check import ModelShape
+from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.settings import EngineSettings
 from tests.support.engine import request, run
@@ -16,6 +18,10 @@ SHAPE = ModelShape(torch.float16, heads=6, kv_heads=2, head_dim=12, vocab_size=1
 
 def test_the_cpu_gets_its_fastest_cpp_kernels():
     assert select_kernels("cpu", 2, SHAPE).name == f"cpu-{_native.supported_isas()[0]}"
+
+
+def test_the_cpp_kernels_pass_the_self_test(native):
+    check_kernels(native, SHAPE._replace(windowed=True, experts=True))
 
 
 @pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])
