@@ -154,7 +154,8 @@ class Kernels(Protocol):
         """MoE routing: write each row's top experts, best first, and their softmax weights.
 
         `router_logits` is `[num_rows, num_experts]`. `topk_ids` (int32) and `topk_weights` are `[num_rows, top_k]`.
-        Ties go to the lowest id. With `renormalize`, a row's weights sum to 1.
+        Ties go to the lowest id. With `renormalize`, a row's weights sum to 1. A NaN or +inf among a row's logits
+        makes its weights NaN, and its ids are still valid and distinct.
         """
 
     def moe_matmul(self, x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
