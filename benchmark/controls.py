@@ -10,8 +10,8 @@ from msgspec import structs
 from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
-from freetoken.chat.outline import translate
 from freetoken.engine.build import build_engine
+from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
 from freetoken.sampling.synthid import Watermark, WatermarkConfig
@@ -26,7 +26,7 @@ CASES: dict[str, dict[str, Any]] = {
     "none": {},
     "top-p sampling": {"temperature": 0.8, "top_p": 0.9},
     "all three penalties": {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1},
-    "JSON schema": {"grammar": translate(Constraint("json", SCHEMA, "schema"))},
+    "JSON schema": {"grammar": constraint_to_grammar(Constraint("json", SCHEMA, "schema"))},
     "SynthID, sampled": {"temperature": 0.8},
     "guidance": {"guidance_scale": 1.5},
 }

@@ -11,7 +11,7 @@ from rich.progress import track
 
 from benchmark.common import random_prompt, ratios, report, resident_bytes, serving, time_completion
 from freetoken.models.checkpoint import Checkpoint
-from freetoken.models.config_json import load_config
+from freetoken.models.load_config import load_config
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 

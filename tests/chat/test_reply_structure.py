@@ -13,7 +13,7 @@ from freetoken.chat.reasoning import REASONING_MARKERS
 from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.chat.tool_formats import formats_for
-from freetoken.grammar.matchers import Matchers, new_matcher
+from freetoken.grammar.matcher import Matchers, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks

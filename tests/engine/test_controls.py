@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from freetoken.chat.outline import translate
+from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.grammar.state import GrammarState
 from freetoken.message import Constraint, ErrorMsg
 from tests.support.engine import drafting, each_alone, oracle, real_engine, request, run
@@ -20,11 +20,11 @@ EOS, VOCAB = 256, 260
 
 
 def regex(pattern):
-    return translate(Constraint("regex", pattern, "regex"))
+    return constraint_to_grammar(Constraint("regex", pattern, "regex"))
 
 
 SCHEMA = '{"type": "object", "properties": {"name": {"type": "string"}, "ok": {"type": "boolean"}}, "required": ["ok"]}'
-GRAMMARS = [regex("([a-f]{2} and ){9}"), regex("(yes|no)+"), translate(Constraint("json", SCHEMA, "json"))]
+GRAMMARS = [regex("([a-f]{2} and ){9}"), regex("(yes|no)+"), constraint_to_grammar(Constraint("json", SCHEMA, "json"))]
 prompts = st.lists(st.integers(0, 5), min_size=1, max_size=50)
 controls = st.fixed_dictionaries(
     {"seed": st.integers(0, 99)},

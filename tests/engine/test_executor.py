@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from freetoken.chat.outline import translate
+from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint, ErrorMsg
 from tests.support.engine import real_engine, request, run
 from tests.support.models import save_watermark
 
 EOS = 256
-GRAMMAR = translate(Constraint("regex", "[a-z]+", "regex"))
+GRAMMAR = constraint_to_grammar(Constraint("regex", "[a-z]+", "regex"))
 SCORING = {"prompt_logprobs": True, "logprobs": 1}
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from freetoken.models import families
-from freetoken.models.config_json import load_config
+from freetoken.models.load_config import load_config
 from tests.support.engine import fix_costs, oracle, real_engine, request, run
 from tests.support.models import (
     FAMILIES,

@@ -15,7 +15,7 @@ from freetoken.engine.executor import Executor, TargetRunner
 from freetoken.engine.memory import plan_memory, plan_memory_for_transformers
 from freetoken.engine.model_runner import ModelRunner
 from freetoken.errors import NotNative, StartupError
-from freetoken.grammar.matchers import Matchers
+from freetoken.grammar.matcher import Matchers
 from freetoken.grammar.state import GrammarCache
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels

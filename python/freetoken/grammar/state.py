@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from freetoken.errors import RequestError
-from freetoken.grammar.matchers import Matchers, new_matcher, problem_with
+from freetoken.grammar.matcher import Matchers, new_matcher, problem_with
 
 T = TypeVar("T")
 

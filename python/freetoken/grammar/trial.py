@@ -31,7 +31,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from freetoken.errors import RequestError
-from freetoken.grammar.matchers import Matchers, new_matcher, problem_with
+from freetoken.grammar.matcher import Matchers, new_matcher, problem_with
 
 _CPU_LIMIT_S = 3
 _WALL_LIMIT_S = 60

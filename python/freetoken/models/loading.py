@@ -9,9 +9,9 @@ from freetoken.errors import NotNative
 from freetoken.kernels.check import ModelShape
 from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
 from freetoken.models.checkpoint import Checkpoint
-from freetoken.models.config_json import load_config
 from freetoken.models.decoder import Decoder
 from freetoken.models.hf_config import read_hf_config
+from freetoken.models.load_config import load_config
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SCALE_BYTES = 2  # each group of quantized weights has one 16-bit scale

@@ -22,9 +22,9 @@ from freetoken.protocol.completions import CompletionBody
 from freetoken.protocol.openai import ChoicesAdapter
 from freetoken.runtime.hub import with_folders
 from freetoken.settings import DEFAULT_MODEL
+from freetoken.tokenizer.choices import prepare
 from freetoken.tokenizer.encode import Encoder
 from freetoken.tokenizer.load import load_for
-from freetoken.tokenizer.prepare import prepare
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 Options: TypeAlias = Mapping[str, Any]

@@ -23,9 +23,9 @@ from freetoken.message import (
     TokenizeMsg,
 )
 from freetoken.runtime.logs import failure
+from freetoken.tokenizer.choices import prepare
 from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
 from freetoken.tokenizer.encode import Encoder
-from freetoken.tokenizer.prepare import prepare
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from freetoken.chat.outline import translate
 from freetoken.engine.model_runner import ModelRunner
+from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
@@ -73,7 +73,7 @@ def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(engine, expected):
 @pytest.mark.parametrize("marked", [False, True])
 def test_every_processor_is_exact_with_drafts(engine, tmp_path, marked):
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5}
-    grammar = translate(Constraint("regex", "([a-f]{2} and ){9}", "regex"))
+    grammar = constraint_to_grammar(Constraint("regex", "([a-f]{2} and ){9}", "regex"))
     requests = [
         ask(0, [1, 2, 3], [9], guidance_scale=1.7, temperature=0.8, top_p=0.9, min_p=0.02, **penalties),
         ask(1, [4, 5, 6], temperature=1.0, grammar=grammar, min_tokens=4, logit_bias={64: 1.0}, prompt_logprobs=True),

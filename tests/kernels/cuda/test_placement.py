@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from freetoken.chat.outline import translate
 from freetoken.errors import StartupError
+from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
@@ -43,7 +43,7 @@ def test_the_fake_card_catches_host_tensors():
 def test_no_host_tensor_strays_into_a_device_operation(small, tmp_path, drafter, quantization, monkeypatch):
     watermark = Watermark.load(Path(save_watermark(tmp_path)))  # its table must be real
     monkeypatch.setattr(Watermark, "load", lambda path: watermark)
-    grammar = translate(Constraint("regex", "(?s).*", "regex"))
+    grammar = constraint_to_grammar(Constraint("regex", "(?s).*", "regex"))
     requests = [
         request(0, [1] * 20, [2], guidance_scale=2.0, max_tokens=9, **CONTROLS),
         request(1, [1] * 20, prediction=[ANSWER] * 9, max_tokens=9, logprobs=2, prompt_logprobs=True),

@@ -1,6 +1,6 @@
 from transformers import LlamaTokenizer
 
-from freetoken.grammar.matchers import Matchers, new_matcher
+from freetoken.grammar.matcher import Matchers, new_matcher
 
 
 def test_forced_text_gains_no_space_and_no_special_token_under_a_sentencepiece_vocabulary(tmp_path):
