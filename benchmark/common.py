@@ -32,7 +32,7 @@ def random_prompt(num_words: int) -> str:
 
 
 @contextlib.contextmanager
-def serving(*flags: str, log: IO[str] | int = subprocess.DEVNULL) -> Iterator[tuple[str, list[psutil.Process]]]:
+def launch_server(*flags: str, log: IO[str] | int = subprocess.DEVNULL) -> Iterator[tuple[str, list[psutil.Process]]]:
     """Launch `freetoken serve` and wait until it is healthy. Yields its URL and its processes, the launcher first."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.progress import track
 
-from benchmark.common import random_prompt, ratios, report, resident_bytes, serving, time_completion
+from benchmark.common import launch_server, random_prompt, ratios, report, resident_bytes, time_completion
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.files import read_text
 from freetoken.runtime.hub import find_model
@@ -26,7 +26,7 @@ def measure_start_up(model: str, rounds: int, samples: Samples) -> None:
         memory = {}
         for name, flags in SERVER_FLAGS.items():
             start = time.perf_counter()
-            with serving(model, *flags) as (url, processes):
+            with launch_server(model, *flags) as (url, processes):
                 seconds[name] = time.perf_counter() - start
                 time_completion(url, "Hello", 8)  # so that both servers have touched their first KV pages
                 memory[name] = resident_bytes(processes)
@@ -73,8 +73,8 @@ def main() -> None:
     samples: Samples = defaultdict(list)
     measure_start_up(args.model, 3, samples)
     with (
-        serving(args.model, *SERVER_FLAGS["drafts"]) as (drafting_url, _),
-        serving(args.model, *SERVER_FLAGS["none"]) as (plain_url, _),
+        launch_server(args.model, *SERVER_FLAGS["drafts"]) as (drafting_url, _),
+        launch_server(args.model, *SERVER_FLAGS["none"]) as (plain_url, _),
     ):
         urls = {"drafts": drafting_url, "none": plain_url}
         measure_first_token(urls, args.rounds, samples)

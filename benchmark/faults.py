@@ -11,7 +11,7 @@ from itertools import pairwise
 import httpx
 import psutil
 
-from benchmark.common import report, resident_bytes, serving
+from benchmark.common import launch_server, report, resident_bytes
 from freetoken.client.connection import iter_chunks
 
 _ENDLESS_REQUEST = {"prompt": "Hi", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     samples: dict[str, list[float]] = {}
 
-    with serving(args.model) as (url, processes), httpx.Client(base_url=url, timeout=60) as http:
+    with launch_server(args.model) as (url, processes), httpx.Client(base_url=url, timeout=60) as http:
         samples["longest gap in a stream, alone, s"] = longest_gaps(url, partial(time.sleep, 1))
         for megabytes, path in _HUGE_PROMPTS:
             body = json.dumps({"prompt": "word " * 200_000 * megabytes}).encode()
@@ -67,7 +67,7 @@ def main() -> None:
         times = chunk_times_during(url, scheduler.kill, until_stream_ends=True)
         samples["scheduler's death to a stream's error, s"] = [times[-1]]
 
-    with serving(args.model) as (url, processes):
+    with launch_server(args.model) as (url, processes):
         launcher = processes[0]
         start = time.perf_counter()
         chunk_times_during(url, launcher.terminate, until_stream_ends=True)

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from rich.progress import track
 
-from benchmark.common import random_prompt, ratios, report, resident_bytes, serving, time_completion
+from benchmark.common import launch_server, random_prompt, ratios, report, resident_bytes, time_completion
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.load_config import load_config
 from freetoken.runtime.hub import find_model
@@ -33,11 +33,11 @@ def main() -> None:
 
     for _ in range(3):
         start = time.perf_counter()
-        with serving(args.model) as (url, _):
+        with launch_server(args.model) as (url, _):
             time_completion(url, "Hello", 1)
             samples["launch to first reply, s"].append(time.perf_counter() - start)
 
-    with serving(args.model, "--device", "cpu", "--drafter", "none") as (own_url, processes):
+    with launch_server(args.model, "--device", "cpu", "--drafter", "none") as (own_url, processes):
         urls = {"freetoken": own_url} | peers
         for url in urls.values():  # warm up
             time_completion(url, random_prompt(SHORT_PROMPT_TOKENS), 4)
@@ -58,8 +58,8 @@ def main() -> None:
 
     # Every round's tokens are still in the prefix cache.
     num_cached_tokens = args.rounds * (SHORT_PROMPT_TOKENS + OUTPUT_TOKENS + LONG_PROMPT_TOKENS)
-    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).cached_values
-    weight_bytes = BYTES_PER_VALUE * Checkpoint(folder).parameters
+    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).kv_elements_per_token
+    weight_bytes = BYTES_PER_VALUE * Checkpoint(folder).num_parameters
     samples["resident in all processes, GB"] = [total_bytes / 1e9]
     samples["  beyond 16-bit weights and KV, GB"] = [(total_bytes - weight_bytes - kv_bytes) / 1e9]
     report(samples)

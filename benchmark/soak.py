@@ -17,7 +17,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmark.common import resident_bytes, serving
+from benchmark.common import launch_server, resident_bytes
 from freetoken.client.connection import iter_chunks
 
 _HANG_TIMEOUT_S = 300
@@ -126,7 +126,7 @@ def main() -> None:
     args = parser.parse_args()
 
     # A KV cache this small is full after the warm-up, so memory should then be flat, and requests get preempted.
-    with serving(args.model, "--kv-cache-tokens", "1024", "--tokenizer-workers", "2") as (url, processes):
+    with launch_server(args.model, "--kv-cache-tokens", "1024", "--tokenizer-workers", "2") as (url, processes):
         soak = SoakTest(url, processes)
         start = time.perf_counter()
         metrics = asyncio.run(soak.run(args.requests, args.clients))

@@ -10,7 +10,7 @@ import httpx
 import psutil
 from rich.progress import track
 
-from benchmark.common import ratios, report, seconds_per_token, serving
+from benchmark.common import launch_server, ratios, report, seconds_per_token
 from freetoken.client.connection import iter_chunks
 from freetoken.engine.build import build_engine
 from freetoken.message import GenerateMsg, SamplingParams
@@ -43,7 +43,7 @@ def main() -> None:
     engine, _ = build_engine(EngineSettings(model=str(find_model(args.model)), device="cpu", drafter="none"))
     request = GenerateMsg(0, PROMPT_IDS, SamplingParams(max_tokens=MAX_TOKENS, temperature=0, ignore_eos=True))
     samples = defaultdict(list)
-    with serving(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
+    with launch_server(args.model, "--device", "cpu", "--drafter", "none") as (url, processes):
         client = httpx.Client(base_url=url, timeout=600)
         in_process_s = []
         served_s = []

@@ -22,7 +22,7 @@ from freetoken.engine.model_runner import ModelRunner
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
-from freetoken.runtime.host import default_threads
+from freetoken.runtime.host import default_num_threads
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
 
@@ -61,15 +61,15 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    threads = default_threads()
+    threads = default_num_threads()
     length = args.context + max(ROWS)
     kernels = CpuKernels(threads, args.isa)
     source = ModelSource(find_model(args.model), "bfloat16", args.bits)
     decoder = source.load(kernels, length)
     pages = list(range(pages_for(length)))
-    runner = ModelRunner(decoder, decoder.new_cache(len(pages)), length)
+    runner = ModelRunner(decoder, decoder.new_kv_cache(len(pages)), length)
     runner.forward([TokenSpan(list(range(length)), 0, pages, 1)])
-    weight_bytes = int(source.config.matmul_weights * source.bytes_per_weight)
+    weight_bytes = int(source.config.num_active_params * source.bytes_per_weight)
 
     readers = memory_readers(weight_bytes, threads)
     samples = defaultdict(list)

@@ -12,7 +12,7 @@ import httpx
 import msgspec
 from rich.progress import track
 
-from benchmark.common import serving
+from benchmark.common import launch_server
 from freetoken.runtime.files import read_text
 from freetoken.runtime.hub import find_model
 from freetoken.sampling.detection import detect
@@ -92,7 +92,7 @@ def main() -> None:
 
     with tempfile.NamedTemporaryFile(buffering=0) as config_file:
         config_file.write(msgspec.json.encode(watermark.config))
-        with serving(args.model, "--watermark", config_file.name) as (url, _), ThreadPoolExecutor(50) as pool:
+        with launch_server(args.model, "--watermark", config_file.name) as (url, _), ThreadPoolExecutor(50) as pool:
             for name, prompts, temperature in CASES:
                 seeds = range(len(prompts))
                 replies = pool.map(partial(generate, url, temperature), seeds, prompts)

@@ -9,7 +9,7 @@ from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.runtime.hub import find_model
-from tests.support.models import SMOL, save_tiny_byte_llama, save_tiny_llama
+from tests.support.models import SMOL, save_tiny_byte_model, save_tiny_model
 from tests.support.server import Server
 
 pytest_plugins = ["tests.support.tokenizers"]
@@ -45,7 +45,7 @@ def kernels(request):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
@@ -60,13 +60,13 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def endless(tmp_path_factory, smol):
+def long_context_model(tmp_path_factory, smol):
     """Quick to start, with SmolLM2's tokenizer. A reply without max_tokens would take it many minutes."""
-    folder = save_tiny_llama(tmp_path_factory.mktemp("endless"), vocab_size=49152, max_position_embeddings=500_000)
+    folder = save_tiny_model(tmp_path_factory.mktemp("endless"), vocab_size=49152, max_position_embeddings=500_000)
     AutoTokenizer.from_pretrained(smol).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
 def tiny_bytes(tmp_path_factory):
-    return save_tiny_byte_llama(tmp_path_factory.mktemp("tiny_bytes"))
+    return save_tiny_byte_model(tmp_path_factory.mktemp("tiny_bytes"))

@@ -26,9 +26,9 @@ from freetoken.protocol.registry import GENERATION_APIS
 from freetoken.protocol.tokenize import TokenizeRequest
 from freetoken.settings import EngineSettings
 from freetoken.tokenizer.detokenize import DetokenizeManager
-from freetoken.tokenizer.load import load_for
+from freetoken.tokenizer.load import load_tokenizer_and_template
 from tests.support.models import WATERMARK
-from tests.support.scripted import save_reciter
+from tests.support.scripted import save_scripted_model
 from tests.support.server import Server, free_port, sse_json
 from tests.support.templates import HERMES_CALL, template
 
@@ -85,7 +85,7 @@ def reasoning_server(tmp_path_factory):
     """Serves a model that always reasons before it answers."""
     script = ["<think>", "Hmm", "</think>", "Yes"]
     chat_template = template(HERMES_CALL, opening="1{# </think> #}")
-    folder = save_reciter(tmp_path_factory.mktemp("reasoning"), {"1": script}, chat_template)
+    folder = save_scripted_model(tmp_path_factory.mktemp("reasoning"), {"1": script}, chat_template)
     with Server(folder, folder) as server:
         yield server.wait_until_ready()
 
@@ -127,15 +127,15 @@ def json_fields(value, prefix=""):
 
 def collect_replies(server, reasoning_server):
     """Responses, under the keys that "reply fields" has in released.json."""
-    replies = {path: server.whole(path, **body) for path, body in TOKENIZER_REQUESTS.items()}
+    replies = {path: server.post_json(path, **body) for path, body in TOKENIZER_REQUESTS.items()}
     for path in ("/v1/models", "/v1/models/any", "/health"):
         replies[path] = server.http.get(path).json()
     for path, bodies in GENERATION_REQUESTS.items():
-        replies[path] = [server.whole(path, **body) for body in bodies]
+        replies[path] = [server.post_json(path, **body) for body in bodies]
         replies[f"{path} streamed"] = [sse_json(server.post(path, stream=True, **body)) for body in bodies]
         replies[f"{path} refused"] = server.post(path, top_p=2, **bodies[0]).json()
     for path, body in REASONING_REQUESTS.items():
-        replies[f"{path} with reasoning"] = reasoning_server.whole(path, **body)
+        replies[f"{path} with reasoning"] = reasoning_server.post_json(path, **body)
         replies[f"{path} streamed with reasoning"] = sse_json(reasoning_server.post(path, stream=True, **body))
     replies["/v1/completions too long"] = server.post(prompt=" a" * 9000).json()
     return replies
@@ -222,15 +222,15 @@ def test_reply_fields(server, reasoning_server):
 
 def test_metrics(server):
     # Some samples appear only after a request has had drafts. The second request gives those statistics time to arrive.
-    server.whole(**TEXT)
-    server.whole(**TEXT)
+    server.post_json(**TEXT)
+    server.post_json(**TEXT)
     present = [f"{sample.name}{{{','.join(sample.labels)}}}" for sample in server.metric_samples()]
     assert not missing(RELEASED["metrics"], present)
 
 
 def test_drafter_names_in_traces_and_metrics(server, tmp_path, smol):
     def token_sources(server, **body):
-        (choice,) = server.whole(speculation_trace=True, **body)["choices"]
+        (choice,) = server.post_json(speculation_trace=True, **body)["choices"]
         return {token["source"] for token in choice["speculation_trace"]["tokens"]}
 
     story = {"prompt": "Once upon a time", "max_tokens": 12}
@@ -239,7 +239,7 @@ def test_drafter_names_in_traces_and_metrics(server, tmp_path, smol):
     # With no draft model, each of the other drafters gets a request that only it can draft for.
     with Server(tmp_path, smol, "--drafter", "lookup") as lookup_server:
         lookup_server.wait_until_ready()
-        text = lookup_server.whole(**story, cache_salt="shared")["choices"][0]["text"]
+        text = lookup_server.post_json(**story, cache_salt="shared")["choices"][0]["text"]
         sources |= token_sources(lookup_server, **story, cache_salt="shared")
         sources |= token_sources(lookup_server, **story, prediction={"type": "content", "content": text})
         sources |= token_sources(lookup_server, **story, structured_outputs={"choice": ["one two three four five"]})
@@ -320,7 +320,9 @@ def test_files_with_a_byte_order_mark(tmp_path, smol, server, mark, encoding):
     assert [prompt.text for prompt in read_prompts(Path(save("prompts.txt", text)))] == text.split("\n")
 
     template = "é\n{{ messages[0].content }}"
-    tokenizer, _ = load_for(EngineSettings(model=str(smol), chat_template=save("chat.jinja", template)))
+    tokenizer, _ = load_tokenizer_and_template(
+        EngineSettings(model=str(smol), chat_template=save("chat.jinja", template))
+    )
     assert tokenizer.chat_template == template
 
     (tmp_path / "plain.json").write_text(json.dumps(WATERMARK))

@@ -1,4 +1,4 @@
-"""The first promise, at full size: in the scheduler, and through the real server."""
+"""Checks at full size that drafts change no bit, and that a real server runs on these kernels."""
 
 import re
 import tempfile
@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from benchmark.common import serving
-from benchmark.gpu.size import DEVICE, KERNELS, ON_CARD, Size
+from benchmark.common import launch_server
+from benchmark.gpu.size import DEVICE, HAS_GPU, KERNELS, BenchmarkSize
 from freetoken.engine.build import Engine, build_engine
 from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams, Totals
 from freetoken.settings import EngineSettings
@@ -28,18 +28,20 @@ def _run(engine: Engine, *requests: GenerateMsg) -> Replies:
     return replies
 
 
-def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
+def check_exactness(folder: Path, size: BenchmarkSize) -> dict[str, dict[str, int]]:
     """Random weights are hard to draft for, so the replies are also given as predictions, with mistakes."""
-    settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill)
+    settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill_len)
     engine, _ = build_engine(settings, KERNELS)
-    prompts = [[(7 * n + index * index) % 256 for index in range(n)] for n in (size.prompt, 5 * size.prefill // 2)]
+    prompts = [
+        [(7 * n + index * index) % 256 for index in range(n)] for n in (size.input_len, 5 * size.prefill_len // 2)
+    ]
 
     def request(uid: int, speculation: int | None, prediction: tuple[int, ...] = ()) -> GenerateMsg:
         sampling = SamplingParams(
             temperature=0.8 * uid,
             top_p=0.9,
             seed=1,
-            max_tokens=size.reply,
+            max_tokens=size.output_len,
             ignore_eos=True,
             logprobs=2,
             speculation=speculation,
@@ -49,33 +51,34 @@ def check_exactness(folder: Path, size: Size) -> dict[str, dict[str, int]]:
 
     plain = _run(engine, request(0, 0)) | _run(engine, request(1, 0))
     assert not engine.scheduler.totals.drafted
-    guesses = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
+    # Every fourth predicted token is made wrong, by flipping its lowest bit.
+    predictions = {uid: tuple(token ^ (i % 4 == 3) for i, (token, _) in enumerate(plain[uid])) for uid in plain}
 
-    def together(speculation: int | None) -> dict[str, int]:
+    def run_batched(speculation: int | None) -> dict[str, int]:
         totals = engine.scheduler.totals = Totals()
-        replies = _run(engine, *(request(uid, speculation, guesses[uid]) for uid in plain))
+        replies = _run(engine, *(request(uid, speculation, predictions[uid]) for uid in plain))
         assert replies == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
-        assert totals.drafted or not (speculation or ON_CARD), "nothing was drafted"  # in the interpreter, nothing pays
+        assert totals.drafted or not (speculation or HAS_GPU), "nothing was drafted"  # in the interpreter, nothing pays
         return {"drafted": totals.drafted, "accepted": totals.accepted}
 
-    counts = {"self": together(4), "planned": together(None)}
+    counts = {"self": run_batched(4), "planned": run_batched(None)}
     assert engine.executor.speculator and engine.executor.speculator.model_drafter
     engine.executor.speculator.model_drafter = None  # it would overrule the predictions
-    counts["predicted"] = predicted = together(3)
+    counts["predicted"] = predicted = run_batched(3)
     assert 0 < predicted["accepted"] < predicted["drafted"], f"drafts were not both accepted and rejected: {predicted}"
     return counts
 
 
-def ask_server(folder: Path, size: Size) -> dict[str, Any]:
-    """Without a card, the server runs on the CPU's own kernels."""
-    body = {"prompt": list(range(size.prompt)), "max_tokens": size.reply, "ignore_eos": True, "speculation": 4}
+def ask_server(folder: Path, size: BenchmarkSize) -> dict[str, Any]:
+    """Without a GPU, the server runs on the CPU's own kernels."""
+    body = {"prompt": list(range(size.input_len)), "max_tokens": size.output_len, "ignore_eos": True, "speculation": 4}
     with tempfile.TemporaryFile("w+") as file:
         try:
-            with serving(str(folder), "--device", str(DEVICE), log=file) as (url, _):
+            with launch_server(str(folder), "--device", str(DEVICE), log=file) as (url, _):
                 reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status().json()
         finally:
             file.seek(0)
             print(log := file.read())
-    assert reply["usage"]["completion_tokens"] == size.reply, reply
-    assert not ON_CARD or ("triton kernels" in log and reply["timings"]["draft_n"])
+    assert reply["usage"]["completion_tokens"] == size.output_len, reply
+    assert not HAS_GPU or ("triton kernels" in log and reply["timings"]["draft_n"])
     return {"log": re.findall(r"(?:Serving|The GPU kernels) .*", log), "timings": reply["timings"]}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmark.gpu.checkpoint import write_checkpoint
 from benchmark.gpu.exactness import ask_server, check_exactness
-from benchmark.gpu.size import SIZES, Size
+from benchmark.gpu.size import SIZES, BenchmarkSize
 from benchmark.gpu.steps import time_steps, time_transformers
 
-STAGES: dict[str, Callable[[Path, Size], Mapping[str, object]]] = {
+STAGES: dict[str, Callable[[Path, BenchmarkSize], Mapping[str, object]]] = {
     "checkpoint": write_checkpoint,
     "exactness": check_exactness,
     "steps": time_steps,

@@ -1,4 +1,4 @@
-"""Our steps against the card's copy rate and cuBLAS, and transformers as the baseline."""
+"""Our steps against the GPU's copy rate and cuBLAS, and transformers as the baseline."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmark.common import seconds_per_token
-from benchmark.gpu.size import DEVICE, DTYPE, KERNELS, ON_CARD, Size
+from benchmark.gpu.size import DEVICE, DTYPE, HAS_GPU, KERNELS, BenchmarkSize
 from freetoken.engine.core import EngineCore
 from freetoken.engine.executor import Executor
 from freetoken.engine.model_runner import ModelRunner
@@ -23,51 +23,56 @@ from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
 
 
-def seconds(action: Callable[[], object], rounds: int) -> float:
-    """The median, until the card is done, after a round that warms it up."""
+def median_seconds(action: Callable[[], object], rounds: int) -> float:
+    """The median, until the GPU is done, after a round that warms it up."""
     times = []
-    for _ in range(rounds + ON_CARD):
+    for _ in range(rounds + HAS_GPU):
         start = time.perf_counter()
         action()
-        if ON_CARD:
+        if HAS_GPU:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return median(times[-rounds:])
 
 
-def time_steps(folder: Path, size: Size) -> dict[str, Any]:
-    source, context = ModelSource(folder), size.prompt + size.reply + size.prefill
-    weight_bytes, pages = source.config.matmul_weights * DTYPE.itemsize, list(range(pages_for(context)))
-    copy_rate = _copy_rate(min(weight_bytes, 2 << 30), size.rounds)
+def time_steps(folder: Path, size: BenchmarkSize) -> dict[str, Any]:
+    context = size.input_len + size.output_len + size.prefill_len
+    pages = list(range(pages_for(context)))
+    weight_bytes = ModelSource(folder).config.num_active_params * DTYPE.itemsize
+    copy_rate = _copy_rate(min(weight_bytes, 2 << 30), size.num_repeats)
 
-    def step(runner: ModelRunner, start: int, rows: int, logits: int) -> float:
-        return seconds(partial(runner.forward, [TokenSpan(list(range(rows)), start, pages, logits)]), size.rounds)
+    def time_step(runner: ModelRunner, start: int, rows: int, logits: int) -> float:
+        return median_seconds(
+            partial(runner.forward, [TokenSpan(list(range(rows)), start, pages, logits)]), size.num_repeats
+        )
 
-    def load(bits: int | None, rows: int) -> ModelRunner:
+    def load_runner(bits: int | None, rows: int) -> ModelRunner:
         decoder = ModelSource(folder, bits=bits).load(KERNELS, context)
-        return ModelRunner(decoder, decoder.new_cache(len(pages)), rows)
+        return ModelRunner(decoder, decoder.new_kv_cache(len(pages)), rows)
 
-    quantized = {f"int{bits}": step(load(bits, 1), size.prompt, 1, 1) * 1000 for bits in (8, 4)}
-    runner = load(None, size.prefill)
-    prefill = step(runner, 0, size.prefill, 1)
-    by_rows = {rows: step(runner, size.prompt, rows, rows) for rows in size.rows}
-    config = SchedulerConfig(context, len(pages), max_num_seqs=1, max_num_batched_tokens=size.prefill)
+    quantized = {f"int{bits}": time_step(load_runner(bits, 1), size.input_len, 1, 1) * 1000 for bits in (8, 4)}
+    runner = load_runner(None, size.prefill_len)
+    prefill = time_step(runner, 0, size.prefill_len, 1)
+    by_rows = {rows: time_step(runner, size.input_len, rows, rows) for rows in size.batch_sizes}
+    config = SchedulerConfig(context, len(pages), max_num_seqs=1, max_num_batched_tokens=size.prefill_len)
     engine = EngineCore(Scheduler(config), Executor(runner, SamplingContext(KERNELS)))
 
-    def decode(temperature: float) -> float:
-        sampling = SamplingParams(temperature=temperature, top_p=0.9, max_tokens=size.reply)
-        return seconds_per_token(engine, GenerateMsg(0, list(range(size.prompt)), sampling))
+    def time_decode(temperature: float) -> float:
+        sampling = SamplingParams(temperature=temperature, top_p=0.9, max_tokens=size.output_len)
+        return seconds_per_token(engine, GenerateMsg(0, list(range(size.input_len)), sampling))
 
-    sampled, token, matmuls = decode(0.8), decode(0), _time_matmuls(size)
+    sampled_token_s = time_decode(0.8)
+    greedy_token_s = time_decode(0)
+    matmuls = _time_matmuls(size)
     return {
         "copy_rate_gb_s": copy_rate / 1e9,
-        "decode_tok_s": 1 / token,
-        "decode_tok_s_with_top_p": 1 / sampled,
-        "decode_share_of_copy_rate": weight_bytes / token / copy_rate,
+        "decode_tok_s": 1 / greedy_token_s,
+        "decode_tok_s_with_top_p": 1 / sampled_token_s,
+        "decode_share_of_copy_rate": weight_bytes / greedy_token_s / copy_rate,
         "step_ms_by_rows": {rows: each * 1000 for rows, each in by_rows.items()},
         "cost_of_8_rows": by_rows[8] / by_rows[1],
         "quantized_step_ms": quantized,
-        "prefill_tok_s": size.prefill / prefill,
+        "prefill_tok_s": size.prefill_len / prefill,
         "prefill_matmul_ms": matmuls,
         "prefill_share_of_cublas": sum(each["cublas"] for each in matmuls.values()) / 1000 / prefill,
     }
@@ -76,29 +81,30 @@ def time_steps(folder: Path, size: Size) -> dict[str, Any]:
 def _copy_rate(size: int, rounds: int) -> float:
     """Bytes read plus bytes written, in a second."""
     source, target = torch.ones(2, size, dtype=torch.uint8, device=DEVICE)
-    return 2 * size / seconds(lambda: target.copy_(source), rounds)
+    return 2 * size / median_seconds(lambda: target.copy_(source), rounds)
 
 
-def _time_matmuls(size: Size) -> dict[str, dict[str, float]]:
-    """Milliseconds for each of a layer's, over all layers."""
+def _time_matmuls(size: BenchmarkSize) -> dict[str, dict[str, float]]:
+    """Milliseconds for each of a layer's four matmuls in a prefill, summed over all layers."""
 
-    def both(outputs: int, inputs: int) -> dict[str, float]:
-        x, weights = (torch.randn(rows, inputs, dtype=DTYPE, device=DEVICE) for rows in (size.prefill, outputs))
+    def time_ours_and_cublas(outputs: int, inputs: int) -> dict[str, float]:
+        x = torch.randn(size.prefill_len, inputs, dtype=DTYPE, device=DEVICE)
+        weights = torch.randn(outputs, inputs, dtype=DTYPE, device=DEVICE)
         ours = partial(KERNELS.matmul, x, KERNELS.pack(weights), torch.empty(len(x), outputs, device=DEVICE))
         return {"ours": over_layers(ours), "cublas": over_layers(partial(F.linear, x, weights))}
 
     def over_layers(matmul: Callable[[], object]) -> float:
-        return 1000 * seconds(lambda: [matmul() for _ in range(size.layers)], size.rounds)
+        return 1000 * median_seconds(lambda: [matmul() for _ in range(size.num_layers)], size.num_repeats)
 
     return {
-        "qkv": both((size.heads + 2 * size.kv_heads) * size.head_dim, size.hidden),
-        "attention_out": both(size.hidden, size.hidden),
-        "gate_up": both(2 * size.inner, size.hidden),
-        "down": both(size.hidden, size.inner),
+        "qkv": time_ours_and_cublas((size.num_heads + 2 * size.num_kv_heads) * size.head_dim, size.hidden_size),
+        "attention_out": time_ours_and_cublas(size.hidden_size, size.hidden_size),
+        "gate_up": time_ours_and_cublas(2 * size.intermediate_size, size.hidden_size),
+        "down": time_ours_and_cublas(size.hidden_size, size.intermediate_size),
     }
 
 
-def time_transformers(folder: Path, size: Size) -> dict[str, float]:
+def time_transformers(folder: Path, size: BenchmarkSize) -> dict[str, float]:
     from transformers import AutoModelForCausalLM  # slow to import, and most stages do without it
 
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE)
@@ -106,9 +112,12 @@ def time_transformers(folder: Path, size: Size) -> dict[str, float]:
 
     def generate(prompt: int, reply: int) -> float:
         ids = torch.arange(prompt, device=DEVICE)[None]
-        return seconds(partial(model.generate, ids, do_sample=False, min_new_tokens=reply, max_new_tokens=reply), 3)
+        return median_seconds(
+            partial(model.generate, ids, do_sample=False, min_new_tokens=reply, max_new_tokens=reply), 3
+        )
 
     return {
-        "decode_tok_s": (size.reply - 1) / (generate(size.prompt, size.reply) - generate(size.prompt, 1)),
-        "prefill_tok_s": size.prefill / generate(size.prefill, 1),
+        "decode_tok_s": (size.output_len - 1)
+        / (generate(size.input_len, size.output_len) - generate(size.input_len, 1)),
+        "prefill_tok_s": size.prefill_len / generate(size.prefill_len, 1),
     }

@@ -5,7 +5,7 @@ class StartupError(Exception):
     """A command cannot start. The message is one line that names the cause."""
 
 
-class NotNative(Exception):
+class NeedsTransformers(Exception):
     """The native decoder does not support a checkpoint, so it has to run through transformers.
 
     The message gives the reason, such as "its model_type is 'gpt2'".
@@ -23,7 +23,7 @@ class RequestError(Exception):
         self.status = status
 
 
-def explain_loading(what: str, error: Exception) -> StartupError:
+def loading_error(what: str, error: Exception) -> StartupError:
     """Condense an exception from transformers, raised while loading `what`, into a one-line StartupError."""
     if "trust_remote_code" in str(error):
         return StartupError(f"{what} needs code of its own: read that, and then pass --trust-remote-code")

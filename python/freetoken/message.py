@@ -1,9 +1,10 @@
-"""Everything that crosses a socket. A frame is a list of these messages.
+"""Everything that crosses a socket between the processes. A ZeroMQ frame is a msgpack list of these messages.
 
     front end ─ TokenizeMsg ─────────────────────→ tokenizer ─ GenerateMsg ───→ scheduler
     front end ← AcceptedMsg, TextMsg ───────────── tokenizer ← DetokenizeMsg ── scheduler
 
-The tokenizer answers a ConvertMsg by itself. AbortMsg follows a request; ReadyMsg and ErrorMsg travel back.
+The tokenizer answers a ConvertMsg by itself. AbortMsg takes the way of a request, and ReadyMsg and ErrorMsg that of
+an output.
 The scheduler ends every request that it is sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
 """
 
@@ -56,9 +57,9 @@ class Logprobs(msgspec.Struct, array_like=True):
 class TokenLogprob(msgspec.Struct, array_like=True):
     """A token as the client sees it."""
 
-    raw: bytes
+    token_bytes: bytes
     logprob: float | None
-    offset: int = 0  # where it starts in the reply's text
+    offset: int = 0  # in characters, where it starts in the reply's text
     top: "list[TokenLogprob]" = []
 
 
@@ -66,13 +67,13 @@ class Usage(msgspec.Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    drafted: int = 0
+    drafted: int = 0  # draft tokens verified
     accepted: int = 0
-    started_at: float = 0.0
+    started_at: float = 0.0  # these three are in seconds on the scheduler's clock
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     predicted: int = 0  # tokens in the client's prediction
-    predicted_well: int = 0  # those that the reply has too, in order
+    accepted_prediction_tokens: int = 0  # those that the reply has too, in order
     reasoning_tokens: int = 0
 
 
@@ -84,22 +85,25 @@ class Tool(msgspec.Struct, frozen=True):
 
 
 class Chat(msgspec.Struct):
-    """Any JSON that a client chose freely is kept as text, because msgpack cannot carry every number."""
+    """A conversation to render with the chat template.
+
+    Any JSON that a client chose freely is kept as text, because msgpack cannot carry every number.
+    """
 
     messages: list[dict[str, Any]]
-    field: str = "messages"  # where the request had them
+    field: str = "messages"  # the request field that an error names
     ending: Literal["new turn", "prefill", "closed"] = "new turn"
     tools: list[Tool] = []
-    allowed: list[str] | None = None  # None: all of them
-    must_call: bool = False
-    parallel: bool = True
-    variables: str = "{}"  # for the template
-    effort: str | None = None
-    thinks: bool | None = None
+    allowed: list[str] | None = None  # names of the tools that may be called; None: all of them
+    tool_call_required: bool = False
+    parallel: bool = True  # whether a reply may have several tool calls
+    template_kwargs: str = "{}"  # JSON
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
 
     @property
     def needs_grammar(self) -> bool:
-        return self.must_call or any(tool.strict for tool in self.callable_tools())
+        return self.tool_call_required or any(tool.strict for tool in self.callable_tools())
 
     def callable_tools(self) -> tuple[Tool, ...]:
         allowed = set(self.allowed or ())
@@ -110,13 +114,15 @@ Prompt: TypeAlias = str | list[int] | Chat
 
 
 class Constraint(msgspec.Struct, frozen=True):
+    """A request for structured output, before it is compiled to a grammar."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     text: str  # JSON, for a schema or a list of choices
-    field: str  # where the request had it
+    field: str  # the request field that an error names
 
 
 class TokenizeMsg(msgspec.Struct, tag=True):
-    """Accepted or refused as a whole. Choice c of prompt p then goes on alone, as `uid + p * n + c`."""
+    """A client's request, accepted or refused as a whole. Choice c of prompt p then has the uid `uid + p * n + c`."""
 
     uid: int
     prompts: list[Prompt]
@@ -136,18 +142,20 @@ class TokenizeMsg(msgspec.Struct, tag=True):
 
 
 class GenerateMsg(msgspec.Struct, tag=True):
+    """One choice of one prompt, which the engine treats as a request of its own."""
+
     uid: int
     prompt_ids: list[int]
     params: SamplingParams
-    negative_ids: list[int] = []  # given exactly when there is guidance
-    prediction_ids: tuple[int, ...] = ()  # as many as the context could hold
-    prediction_length: int = 0  # of them all
+    negative_ids: list[int] = []  # the unconditional prompt, given exactly when there is guidance
+    prediction_ids: tuple[int, ...] = ()  # the client's predicted output, cut to the context's length
+    prediction_length: int = 0  # before that cut
     request_id: str = ""
-    leads: bool = True  # the first choice of its request; the rest wait for their siblings, which is no queue's fault
+    is_first_choice: bool = True  # only a client request's first choice is subject to the queue timeout
 
     @property
-    def held_bytes(self) -> int:
-        """About what it takes in the scheduler's queue, where each number is an object."""
+    def memory_bytes(self) -> int:
+        """An estimate of its memory in the scheduler's queue, where each number is a Python object."""
         params = self.params
         lists = (self.prompt_ids, self.negative_ids, self.prediction_ids, params.stop_token_ids, params.logit_bias)
         return 4096 + 48 * sum(map(len, lists)) + len(params.grammar or "") + len(params.cache_salt)
@@ -166,21 +174,26 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
     finish_reason: FinishReason | None = None  # "stop": the last id is a stop token
     logprobs: list[Logprobs] = []  # one for each id, if asked for
     prompt_logprobs: list[Logprobs] = []  # in the first message, from the prompt's second token on
-    drafted: int = 0
-    cached_tokens: int = 0
+    drafted: int = 0  # draft tokens that this step verified
+    cached_tokens: int = 0  # prompt tokens that hit the prefix cache
     started_at: float = 0.0  # when the request left the queue, in seconds on the scheduler's clock
     at: float = 0.0  # when this step ended
-    drafters: list[str] = []  # of each draft that it accepted
+    drafters: list[str] = []  # the source of each accepted draft token
 
 
 class AcceptedMsg(msgspec.Struct, tag=True):
+    """The tokenizer has checked a TokenizeMsg and passed it on, so the front end can send its headers."""
+
     uid: int
     prompt_tokens: int  # of the first prompt
-    held_bytes: int = 0  # about what its choices take in the queue
+    memory_bytes: int = 0  # about what its choices take in the queue
 
 
 class Part(NamedTuple):
-    """A "call" is a function's name, and its "arguments" follow. A "retraction" says that it was no good after all."""
+    """A piece of parsed output.
+
+    A "call" is a function's name, and its "arguments" follow. A "retraction" withdraws a call that proved malformed.
+    """
 
     kind: Literal["reasoning", "text", "call", "arguments", "retraction"]
     text: str
@@ -198,6 +211,8 @@ class Trace(msgspec.Struct):
 
 
 class TextMsg(msgspec.Struct, tag=True):
+    """The new output of one choice, detokenized and parsed."""
+
     uid: int
     parts: list[Part]
     logprobs: list[TokenLogprob] = []
@@ -208,7 +223,7 @@ class TextMsg(msgspec.Struct, tag=True):
 
     @classmethod
     def joined(cls, pieces: "list[TextMsg]") -> "TextMsg":
-        """One that holds all of a reply."""
+        """Merge a choice's messages into one that holds its whole output."""
         traces = [piece.trace for piece in pieces if piece.trace]
         return msgspec.structs.replace(
             pieces[-1],
@@ -223,7 +238,7 @@ class TextMsg(msgspec.Struct, tag=True):
 
 
 class ConvertMsg(msgspec.Struct, tag=True):
-    """Prompts to ids, and perhaps back to text."""
+    """Asks the tokenizer to encode prompts, or with `to_text` to decode ids, without generating."""
 
     uid: int
     prompts: list[Prompt]
@@ -246,7 +261,7 @@ class ErrorMsg(msgspec.Struct, tag=True):
     status: int = 500
 
     @classmethod
-    def waited(cls, uid: int) -> "ErrorMsg":
+    def queue_timeout(cls, uid: int) -> "ErrorMsg":
         return cls(uid, "the request waited too long in the queue; try again shortly", code="queue_timeout", status=429)
 
 
@@ -263,7 +278,7 @@ class TokenizerLoadedMsg(msgspec.Struct, tag=True):
 
 
 class ReadyMsg(msgspec.Struct, tag=True):
-    """What the scheduler can take. It trusts the tokenizer to send nothing else."""
+    """The engine has started. The tokenizer checks every request against these limits, and the engine does not."""
 
     max_model_len: int
     vocab_size: int
@@ -275,7 +290,7 @@ class ReadyMsg(msgspec.Struct, tag=True):
 
 
 class Totals(msgspec.Struct):
-    """Since the scheduler started. The tables give tokens drafted and accepted."""
+    """Counts of tokens and events since the scheduler started. The tables' values are [drafted, accepted]."""
 
     prefilled: int = 0
     committed: int = 0

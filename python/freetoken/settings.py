@@ -11,15 +11,16 @@ DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
 # qwen3, deepseek_r1 and qwen3_coder are vLLM's names for think and qwen3_xml.
 ReasoningName = Literal["auto", "none", "think", "mistral", "qwen3", "deepseek_r1"]
+# A tool-call format's name is that of its module in chat/tool_formats/. `auto` tries them in this order.
 ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "qwen3_coder"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_DRAFT_TOKENS = 32
 MAX_THREADS = 1024
-MAX_ROWS = 65536
-CPU_ROWS = 256
-GPU_ROWS = 1024
+MAX_BATCHED_TOKENS = 65536
+DEFAULT_CPU_BATCHED_TOKENS = 256
+DEFAULT_GPU_BATCHED_TOKENS = 1024
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +34,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: Annotated[int, Meta(ge=1)] = 64
-    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=MAX_ROWS)] | None = None
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=MAX_BATCHED_TOKENS)] | None = None
     gpu_memory_utilization: float = 0.9
     kv_cache_tokens: Annotated[int, Meta(ge=2)] | None = None
     drafter: DrafterName = "auto"

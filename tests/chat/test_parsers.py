@@ -15,7 +15,7 @@ from freetoken.chat.tool_formats import formats_for
 from freetoken.message import DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks
 from freetoken.settings import ReasoningName
-from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
+from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from freetoken.tokenizer.output_parser import OutputParser, merge_parts
 from tests.support.templates import with_template
 
@@ -62,7 +62,7 @@ def blocks(parts):
     """Each call as (name, arguments), and anything else as (kind, text)."""
     return [
         (block.name, json.loads(block.text)) if block.kind == "call" else (block.kind, block.text)
-        for block in Blocks.of(parts)
+        for block in Blocks.from_parts(parts)
     ]
 
 
@@ -205,7 +205,7 @@ def tokenizer_and_manager(request, byte_level):
 
 def detokenize_steps(manager, steps, structure, stop=()):
     """Return the parts, finish reason and token counts of a reply that has these steps and then a stop token."""
-    manager.add_reply(0, Reply(manager.vocabulary, stop=stop, structure=structure))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, stop=stop, structure=structure))
     msgs = [DetokenizeMsg(0, ids, False) for ids in steps] + [DetokenizeMsg(0, [0], True, "stop")]
     outputs = [output for output in map(manager.process, msgs) if output is not None]
     parts = merge_parts(part for output in outputs for part in output.parts)

@@ -13,11 +13,11 @@ from freetoken.chat.reasoning import REASONING_MARKERS
 from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.chat.tool_formats import formats_for
-from freetoken.grammar.matcher import Matchers, new_matcher
+from freetoken.grammar.matcher import GrammarTokenizer, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
 from freetoken.protocol.blocks import Blocks
-from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
+from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from tests.support.templates import TEMPLATES, with_template
 
 THINK = REASONING_MARKERS["think"]
@@ -42,13 +42,13 @@ class GrammarSampler:
         self.tokenizer = with_template(GPT2Tokenizer(vocab=vocab, merges=[]), None, markers)
         self.tokenizer.save_pretrained(folder)
         tokenizer_file = folder / "tokenizer.json"
-        self.matchers = Matchers(tokenizer_file, len(self.tokenizer), [EOS])
+        self.matchers = GrammarTokenizer(tokenizer_file, len(self.tokenizer), [EOS])
         compiler = TrialCompiler(tokenizer_file, len(self.tokenizer), [EOS], self.tokenizer.get_added_vocab())
         self.compile = cache(compiler.compile)
         self.random = random.Random(0)
 
     def matcher(self, structure):
-        return new_matcher(self.matchers.load(), self.compile(structure))
+        return new_matcher(self.grammar_tokenizer.load(), self.compile(structure))
 
     def allows(self, structure, text):
         ids = [*self.tokenizer.encode(text), EOS]
@@ -64,8 +64,8 @@ class GrammarSampler:
             ids.append(int(self.random.choice(allowed_ids)))
             assert matcher.consume_token(ids[-1])
         manager = DetokenizeManager(self.tokenizer)
-        manager.add_reply(0, Reply(manager.vocabulary, structure=structure))
-        return Blocks.of(manager.process(DetokenizeMsg(0, ids, True, "stop")).parts)
+        manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, structure=structure))
+        return Blocks.from_parts(manager.process(DetokenizeMsg(0, ids, True, "stop")).parts)
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])

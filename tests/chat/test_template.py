@@ -11,7 +11,7 @@ from freetoken.chat.escape import ControlTokenEscaper
 from freetoken.chat.reasoning import ReasoningMarkers
 from freetoken.chat.template import ChatTemplate
 from freetoken.errors import StartupError
-from freetoken.protocol.chat import ChatBody
+from freetoken.protocol.chat import ChatCompletionRequest
 from freetoken.tokenizer.load import load_chat_template
 from tests.support.templates import HERMES_CALL, TEMPLATES, template, with_template
 
@@ -35,7 +35,7 @@ class Rendered(NamedTuple):
 
 
 def render(tokenizer, messages=HI, **fields):
-    chat = ChatBody.model_validate({"messages": messages} | fields).chat()
+    chat = ChatCompletionRequest.model_validate({"messages": messages} | fields).to_chat()
     token_ids, reasoning = ChatTemplate(tokenizer, detect_capabilities(tokenizer)).encode(chat, max_tokens=8192)
     return Rendered(tokenizer.decode(token_ids), token_ids, reasoning)
 

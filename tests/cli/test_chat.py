@@ -17,7 +17,7 @@ from tests.support.server import eventually, free_port
 def test_piped_text_is_one_message_and_only_the_answer_goes_to_standard_output(server):
     text = "Repeat this:\nThe old ferry leaves at seven."
     result = CliRunner().invoke(app, ["chat", "--url", server.url, "--temperature", "0", "--max-tokens", "12"], text)
-    expected = server.whole("/v1/chat/completions", messages=[{"role": "user", "content": text}], max_tokens=12)
+    expected = server.post_json("/v1/chat/completions", messages=[{"role": "user", "content": text}], max_tokens=12)
     assert result.exit_code == 0
     assert result.stdout == expected["choices"][0]["message"]["content"] + "\n"
     assert re.search(r"\[\d+ tokens, [\d.]+ tok/s", result.stderr)
@@ -40,20 +40,20 @@ def test_a_terminal_session_has_history_takes_pastes_and_survives_ctrl_c_and_ref
     def prompt_length(*texts):
         roles = cycle(["user", "assistant"])
         messages = [{"role": next(roles), "content": text} for text in texts]
-        return server.whole("/tokenize", messages=messages)["count"]
+        return server.post_json("/tokenize", messages=messages)["count"]
 
     command = ["-m", "freetoken", "chat", "--url", server.url, "--temperature", "0", "--max-tokens", "400"]
     terminal = pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=120)
     question = "Answer with one word.\nWhat colour is grass?"
     assert prompt_tokens_sent(pasted(question)) == prompt_length(question)
-    reply = server.whole("/v1/chat/completions", messages=[{"role": "user", "content": question}])
+    reply = server.post_json("/v1/chat/completions", messages=[{"role": "user", "content": question}])
     assert prompt_tokens_sent("Thanks!") == prompt_length(
         question, reply["choices"][0]["message"]["content"], "Thanks!"
     )
 
     terminal.expect(">")
     terminal.send("/clear\rWrite a very long story about a lighthouse.\r")
-    eventually(lambda: server.load()[0])
+    eventually(lambda: server.queue_lengths()[0])
     terminal.sendintr()
     terminal.expect("interrupted")
 

@@ -17,8 +17,8 @@ def test_a_marked_servers_text_is_detected_and_another_servers_is_not(tmp_path, 
     config_path = save_watermark(tmp_path)
     body = {"prompt": "Once upon a time", "temperature": 1, "seed": 1, "max_tokens": 99}
     with Server(tmp_path, smol, "--watermark", config_path) as marking_server:
-        reply = marking_server.wait_until_ready().whole(**body)
-        assert reply["choices"] == marking_server.whole(**body, speculation=False)["choices"]
+        reply = marking_server.wait_until_ready().post_json(**body)
+        assert reply["choices"] == marking_server.post_json(**body, speculation=False)["choices"]
         command_lines = str([child.cmdline() for child in marking_server.children])
     assert reply["timings"]["draft_n"]
     assert "watermarked" in marking_server.log
@@ -31,7 +31,7 @@ def test_a_marked_servers_text_is_detected_and_another_servers_is_not(tmp_path, 
     assert report == detect(config_path, smol, text=marked_text).stdout
     assert float(re.search(r"p-value +(\S+)", report)[1]) < 1e-6
 
-    unmarked_text = server.whole(**body)["choices"][0]["text"]
+    unmarked_text = server.post_json(**body)["choices"][0]["text"]
     assert "not detected" in detect(config_path, smol, text=unmarked_text).stdout
 
 

@@ -12,7 +12,7 @@ from freetoken.errors import StartupError
 from freetoken.runtime.hub import find_model
 from freetoken.settings import EngineSettings
 from tests.support.engine import request, run
-from tests.support.models import assert_generates_as_transformers, edit_json, save_tiny_llama
+from tests.support.models import assert_generates_as_transformers, edit_json, save_tiny_model
 
 PROMPTS = [list(range(3, 40)), [*range(3, 40), 7], [9]]
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -46,7 +46,7 @@ def served(folder, **settings):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_batched_chunked_and_preempted_replies_are_those_of_generate(tmp_path, caplog, name):
-    folder = save_tiny_llama(tmp_path, **MODELS[name])
+    folder = save_tiny_model(tmp_path, **MODELS[name])
     engine = served(folder, kv_cache_tokens=112)
     asked = [request(uid, prompt, max_tokens=20, logprobs=5, speculation=4) for uid, prompt in enumerate(PROMPTS)]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -60,7 +60,7 @@ def test_batched_chunked_and_preempted_replies_are_those_of_generate(tmp_path, c
 
 @pytest.mark.parametrize("name", ["hybrid", "windowed"])
 def test_prompts_are_scored_and_guidance_works(tmp_path, name):
-    folder, prompt = save_tiny_llama(tmp_path, **MODELS[name]), PROMPTS[0]
+    folder, prompt = save_tiny_model(tmp_path, **MODELS[name]), PROMPTS[0]
     msg = request(0, prompt, [5, 6], max_tokens=8, logprobs=0, prompt_logprobs=True, guidance_scale=2.0)
     (result,) = run(served(folder), msg)
     model, ids = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), torch.tensor([prompt])
@@ -74,7 +74,7 @@ def test_prompts_are_scored_and_guidance_works(tmp_path, name):
 def test_longrope_factors_follow_max_model_len_and_not_the_chunks(tmp_path, max_model_len, prompt_length):
     rope = {"rope_type": "longrope", "rope_theta": 500.0, "original_max_position_embeddings": 32}
     rope |= {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 3, 4, 5, 9]}
-    folder = save_tiny_llama(tmp_path, hidden_act="relu", rope_parameters=rope)
+    folder = save_tiny_model(tmp_path, hidden_act="relu", rope_parameters=rope)
     prompt = list(range(3, 3 + prompt_length))
     (result,) = run(served(folder, max_model_len=max_model_len), request(0, prompt, max_tokens=8, logprobs=5))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -82,7 +82,7 @@ def test_longrope_factors_follow_max_model_len_and_not_the_chunks(tmp_path, max_
 
 
 def test_a_sequence_that_the_model_fails_on_fails_alone(tmp_path):
-    engine = served(save_tiny_llama(tmp_path, hidden_act="relu"))
+    engine = served(save_tiny_model(tmp_path, hidden_act="relu"))
     engine.add_request(request(0, [10**6]))
     engine.add_request(request(1, [1], max_tokens=1))
     failed, spared = engine.step()
@@ -124,7 +124,7 @@ def test_remote_code_runs_only_when_it_is_trusted(tiny, tmp_path, monkeypatch):
 
 
 def test_what_needs_our_decoder_is_refused_with_the_reason(tmp_path, tiny):
-    folder = save_tiny_llama(tmp_path, hidden_act="relu")
+    folder = save_tiny_model(tmp_path, hidden_act="relu")
     with pytest.raises(StartupError, match=r"--quantization .* its activation is 'relu'"):
         served(folder, quantization="int8")
     with pytest.raises(StartupError, match=r"--draft-model cannot draft.* its activation is 'relu'"):

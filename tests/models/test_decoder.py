@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from freetoken.client.bench import OWN_PROMPTS
+from freetoken.client.bench import DEFAULT_PROMPTS_FILE
 from freetoken.client.prompts import read_prompts
 from tests.support.engine import real_engine, request, run
-from tests.support.models import FAMILIES, assert_generates_as_transformers, in_transformers, save_tiny_llama
+from tests.support.models import FAMILIES, assert_generates_as_transformers, load_reference_model, save_tiny_model
 
 
 def prompt_logprobs(folder, prompt, kernels=None, **settings):
@@ -34,7 +34,7 @@ def test_16_bit_dtypes_stay_close_to_float32(tiny, kernels, dtype, tolerance):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_int4_is_coarser_than_int8_and_both_stay_close_to_float32(tmp_path, kernels, family):
-    folder = save_tiny_llama(tmp_path, family=family, **FAMILIES[family])
+    folder = save_tiny_model(tmp_path, family=family, **FAMILIES[family])
 
     def logprobs(quantization):
         return torch.tensor(prompt_logprobs(folder, range(100), kernels, dtype="float32", quantization=quantization))
@@ -61,7 +61,7 @@ def test_smollm2_matches_transformers_in_float32_with_drafts_on(smol):
     engine = real_engine(smol, dtype="float32", drafter="lookup", draft_tokens=4)
     results = run(engine, *requests)
 
-    model = in_transformers(smol)
+    model = load_reference_model(smol)
     for prompt, result in zip(prompts, results, strict=True):
         assert_generates_as_transformers(model, prompt, result, 40, 1e-3)
     assert results[0].finish_reason == "stop"
@@ -69,7 +69,7 @@ def test_smollm2_matches_transformers_in_float32_with_drafts_on(smol):
 
 
 def test_quantized_smollm2_keeps_its_perplexity(smol):
-    text = " ".join(prompt.text for prompt in read_prompts(OWN_PROMPTS))
+    text = " ".join(prompt.text for prompt in read_prompts(DEFAULT_PROMPTS_FILE))
     token_ids = AutoTokenizer.from_pretrained(smol).encode(text)
 
     def perplexity(quantization):

@@ -17,7 +17,7 @@ from tests.support.models import (
     assert_generates_as_transformers,
     assert_matches_transformers,
     edit_json,
-    save_tiny_llama,
+    save_tiny_model,
 )
 
 PROMPT = list(range(3, 60))
@@ -67,7 +67,7 @@ FOREIGN_KEYS = [
 
 
 def save_family(folder, family, **overrides):
-    return save_tiny_llama(folder, family=family, **FAMILIES[family] | overrides)
+    return save_tiny_model(folder, family=family, **FAMILIES[family] | overrides)
 
 
 def test_every_family_is_tested():
@@ -129,8 +129,8 @@ def test_omitted_keys_get_the_defaults_of_transformers(tmp_path, family):
     config = load_config(tmp_path)
     defaults = AutoConfig.for_model(family)
     assert len(config.layers) == defaults.num_hidden_layers
-    assert config.kv_heads == defaults.num_key_value_heads
-    assert config.context == defaults.max_position_embeddings
+    assert config.num_kv_heads == defaults.num_key_value_heads
+    assert config.max_model_len == defaults.max_position_embeddings
     assert config.tie_word_embeddings == defaults.tie_word_embeddings
 
     defaults.save_pretrained(tmp_path)  # which writes every key
@@ -161,7 +161,7 @@ def test_a_multimodal_model_is_served_without_its_vision_tower(tmp_path, cpu, mo
 
 
 def test_a_stored_lm_head_overrides_tie_word_embeddings(tmp_path, cpu):
-    folder = save_tiny_llama(tmp_path, tie_word_embeddings=False)
+    folder = save_tiny_model(tmp_path, tie_word_embeddings=False)
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_matches_transformers(folder, cpu)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from freetoken.errors import NotNative, StartupError
+from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.hf_config import read_hf_config
 from freetoken.models.loading import ModelSource
 
@@ -57,7 +57,7 @@ def test_code_that_comes_with_a_checkpoint_is_not_run(tmp_path):
 
     source = ModelSource(write_config(tmp_path, model_type="llama", auto_map=auto_map))
     assert source.config.hidden_size == 4096  # the default of transformers' own class
-    with pytest.raises(NotNative, match="its own code"):
+    with pytest.raises(NeedsTransformers, match="its own code"):
         ModelSource(write_config(tmp_path, model_type="own", auto_map=auto_map))
     assert not marker.exists()
 

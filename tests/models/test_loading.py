@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from freetoken.errors import NotNative, StartupError
+from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.generation import load_generation_config
 from freetoken.models.loading import ModelSource
 from tests.support.engine import real_engine
@@ -73,7 +73,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, changes, cause):
 )
 def test_a_model_that_the_decoder_cannot_run_is_left_to_transformers(folder, changes, reason):
     edit_json(folder / "config.json", **changes)
-    with pytest.raises(NotNative, match=reason):
+    with pytest.raises(NeedsTransformers, match=reason):
         ModelSource(folder)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from freetoken.models.rope import build_cos_sin_cache, read_rope
 from tests.support.engine import real_engine, request, run
-from tests.support.models import FAMILIES, assert_matches_transformers, edit_json, save_tiny_llama
+from tests.support.models import FAMILIES, assert_matches_transformers, edit_json, save_tiny_model
 
 ORIGINAL_LEN = 64  # the tiny models' max_position_embeddings is 256
 ORIGINAL = {"original_max_position_embeddings": ORIGINAL_LEN}
@@ -28,7 +28,7 @@ SCALINGS = {
 
 
 def save_with_rope(folder, scaling, **overrides):
-    return save_tiny_llama(folder, rope_parameters={"rope_theta": 500.0} | scaling, **overrides)
+    return save_tiny_model(folder, rope_parameters={"rope_theta": 500.0} | scaling, **overrides)
 
 
 @pytest.mark.parametrize("name", SCALINGS)
@@ -47,7 +47,7 @@ def test_scaling_by_layer_type_matches_transformers(tmp_path, cpu):
         "full_attention": YARN | {"rope_theta": 500.0, "truncate": False},
         "sliding_attention": SCALINGS["linear"] | {"rope_theta": 50.0},
     }
-    folder = save_tiny_llama(tmp_path, family="gemma3_text", rope_parameters=rope_parameters, **FAMILIES["gemma3_text"])
+    folder = save_tiny_model(tmp_path, family="gemma3_text", rope_parameters=rope_parameters, **FAMILIES["gemma3_text"])
     assert_matches_transformers(folder, cpu)
 
 

@@ -10,7 +10,7 @@ from freetoken import LLM, Completion
 from freetoken.engine.core import EngineCore
 from freetoken.engine.request_state import RequestState
 from freetoken.errors import RequestError
-from tests.support.scripted import save_reciter
+from tests.support.scripted import save_scripted_model
 from tests.support.templates import HERMES_CALL, template
 
 ASK = [{"role": "user", "content": "Repeat twice: The old ferry leaves at seven."}]
@@ -25,7 +25,7 @@ def test_it_gives_the_servers_replies_bit_for_bit(smol, server):
     llm = LLM(smol, device="cpu", threads=1)
     options = {"temperature": 0.8, "seed": 5, "max_tokens": 16, "n": 2, "speculation": 4}
     ours = llm.chat(ASK, logprobs=True, **options)
-    theirs = server.whole("/v1/chat/completions", messages=ASK, logprobs=True, **options | {"speculation": False})
+    theirs = server.post_json("/v1/chat/completions", messages=ASK, logprobs=True, **options | {"speculation": False})
     assert [(each.message, each.logprobs, each.finish_reason) for each in ours] == [
         (each["message"], each["logprobs"], each["finish_reason"]) for each in theirs["choices"]
     ]
@@ -62,7 +62,9 @@ def test_token_ids_may_come_in_any_sequence(small, ids):
 
 def test_a_chat_has_its_reasoning_and_calls(tmp_path):
     script = ["<think>", "Hmm", ".</think>", '<tool_call>{"name": "f", ', '"arguments": {}}</tool_call>']
-    llm = LLM(save_reciter(tmp_path, {"1": script}, template(HERMES_CALL, opening="1{# </think> #}")), device="cpu")
+    llm = LLM(
+        save_scripted_model(tmp_path, {"1": script}, template(HERMES_CALL, opening="1{# </think> #}")), device="cpu"
+    )
     for reply in llm.chat([ASK, ASK], temperature=0, tools=[{"type": "function", "function": {"name": "f"}}]):
         assert (reply.finish_reason, reply.message["reasoning_content"]) == ("tool_calls", "Hmm.")
         assert reply.message["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}

@@ -8,8 +8,8 @@ import pytest
 from freetoken.errors import RequestError
 from freetoken.models.generation import load_generation_config
 from freetoken.protocol.body import parse_body
-from freetoken.protocol.chat import ChatBody
-from freetoken.protocol.completions import CompletionBody
+from freetoken.protocol.chat import ChatCompletionRequest
+from freetoken.protocol.completions import CompletionRequest
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from freetoken.protocol.completions import CompletionBody
 def test_unset_values_come_from_the_generation_config(tiny, tmp_path, generation, body, expected):
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    request = parse_body(json.dumps({"prompt": "Hi"} | body).encode(), CompletionBody)
+    request = parse_body(json.dumps({"prompt": "Hi"} | body).encode(), CompletionRequest)
     params = request.to_engine(load_generation_config(tmp_path, 131).sampling_defaults).params
     assert (params.temperature, params.top_k, params.top_p, params.repetition_penalty) == expected
 
@@ -48,5 +48,5 @@ def test_validation_stops_at_the_first_bad_item(fields):
     """An error object for each item of a large body would take hundreds of megabytes."""
     raw = json.dumps({"messages": [{"role": "user", "content": "Hi"}]} | fields).encode()
     with pytest.raises(RequestError) as error:
-        parse_body(raw, ChatBody)
+        parse_body(raw, ChatCompletionRequest)
     assert error.value.__cause__.error_count() <= 2  # a dict entry has a key and a value

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from freetoken.cli import app
 from freetoken.client.connection import iter_chunks
 from tests.support.faults import injecting
-from tests.support.models import save_tiny_llama
+from tests.support.models import save_tiny_model
 from tests.support.server import ENDLESS, Server, eventually, free_port
 
 
@@ -43,8 +43,8 @@ def last_chunk_after(server, interrupt):
         return list(chunks)[-1]
 
 
-def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tmp_path, endless):
-    with Server(tmp_path, endless) as server:
+def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tmp_path, long_context_model):
+    with Server(tmp_path, long_context_model) as server:
         children = server.wait_until_ready().children
         assert sorted(child.cmdline()[3] for child in children) == ["freetoken.scheduler", "freetoken.tokenizer"]
         socket_folder = Path(children[0].cmdline()[-1])
@@ -58,8 +58,8 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tmp_path, e
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_while_loading_leaves_no_process(tmp_path, endless, signum):
-    with Server(tmp_path, endless) as server:
+def test_a_signal_while_loading_leaves_no_process(tmp_path, long_context_model, signum):
+    with Server(tmp_path, long_context_model) as server:
         eventually(lambda: len(server.children) == 2)
         children = server.children
         os.killpg(server.process.pid, signum)
@@ -83,10 +83,12 @@ def test_a_download_can_be_interrupted_and_health_answers_meanwhile(tmp_path):
 
 @pytest.mark.parametrize("role", ["scheduler", "tokenizer"])
 @pytest.mark.parametrize(("signum", "outcome"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "stalled")])
-def test_a_child_that_dies_or_stalls_ends_requests_health_and_the_server(tmp_path, endless, role, signum, outcome):
-    with Server(tmp_path, endless, "--stall-timeout", 2) as server:
+def test_a_child_that_dies_or_stalls_ends_requests_health_and_the_server(
+    tmp_path, long_context_model, role, signum, outcome
+):
+    with Server(tmp_path, long_context_model, "--stall-timeout", 2) as server:
         children = server.wait_until_ready().children
-        non_streaming = server.send(**ENDLESS)
+        non_streaming = server.send_raw(**ENDLESS)
         chunk = last_chunk_after(server, lambda: server.child(role).send_signal(signum))
         assert server.http.get("/health").status_code == 503
         assert f"{role} process has {outcome}" in chunk["error"]["message"]
@@ -96,13 +98,13 @@ def test_a_child_that_dies_or_stalls_ends_requests_health_and_the_server(tmp_pat
     assert "Traceback" not in server.log
 
 
-def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_path, endless):
-    with Server(tmp_path, endless, "--drain-timeout", 4) as server:
+def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_path, long_context_model):
+    with Server(tmp_path, long_context_model, "--drain-timeout", 4) as server:
         scheduler = server.wait_until_ready().child("scheduler")
         half_sent = server.connect()
         half_sent.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
         chat = {"input": "Hi", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "ignore_eos": True}
-        non_streaming = server.send(**ENDLESS)
+        non_streaming = server.send_raw(**ENDLESS)
 
         def drain():
             scheduler.suspend()  # so that the short request is still open when SIGTERM arrives
@@ -127,20 +129,20 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest_with_an_error(tmp_
     assert "Traceback" not in server.log
 
 
-def test_no_child_outlives_a_killed_parent_and_a_restart_works_at_once(tmp_path, endless):
-    with Server(tmp_path, endless, "--tokenizer-workers", 2) as server:
+def test_no_child_outlives_a_killed_parent_and_a_restart_works_at_once(tmp_path, long_context_model):
+    with Server(tmp_path, long_context_model, "--tokenizer-workers", 2) as server:
         children = server.wait_until_ready().children
-        open_stream = server.send(**ENDLESS, stream=True)
+        open_stream = server.send_raw(**ENDLESS, stream=True)
         open_stream.recv(99)
         server.process.kill()
         server.process.wait(30)
-    with Server(tmp_path, endless, "--port", server.http.base_url.port) as restarted:
+    with Server(tmp_path, long_context_model, "--port", server.http.base_url.port) as restarted:
         assert eventually(lambda: all_exited(children), seconds=5)
-        assert restarted.wait_until_ready().whole(prompt="Hi", max_tokens=1)
+        assert restarted.wait_until_ready().post_json(prompt="Hi", max_tokens=1)
 
 
-def test_an_unread_stderr_pipe_blocks_neither_requests_nor_shutdown(endless):
-    command = [sys.executable, "-m", "freetoken", "serve", endless, "--port", "0", "--device", "cpu"]
+def test_an_unread_stderr_pipe_blocks_neither_requests_nor_shutdown(long_context_model):
+    command = [sys.executable, "-m", "freetoken", "serve", long_context_model, "--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, pipesize=4096) as process:
         try:
             ready_line = next(line for line in process.stderr if "Serving" in line)
@@ -153,10 +155,14 @@ def test_an_unread_stderr_pipe_blocks_neither_requests_nor_shutdown(endless):
         assert process.wait(30) == 0
 
 
-def test_flags_come_from_the_environment_too(tmp_path, endless):
-    env = {"FREETOKEN_MODEL": str(endless), "FREETOKEN_SERVED_MODEL_NAME": "pet", "FREETOKEN_MAX_MODEL_LEN": "40"}
+def test_flags_come_from_the_environment_too(tmp_path, long_context_model):
+    env = {
+        "FREETOKEN_MODEL": str(long_context_model),
+        "FREETOKEN_SERVED_MODEL_NAME": "pet",
+        "FREETOKEN_MAX_MODEL_LEN": "40",
+    }
     with Server(tmp_path, "--drafter", "none", **env) as server:
-        reply = server.wait_until_ready().whole(model="pet", **ENDLESS, logit_bias={"260": 100})
+        reply = server.wait_until_ready().post_json(model="pet", **ENDLESS, logit_bias={"260": 100})
         assert reply["model"] == "pet"
         assert reply["usage"]["total_tokens"] == 40
         assert reply["timings"]["draft_n"] == 0
@@ -173,34 +179,36 @@ def assert_fails_in_one_line(tmp_path, args, cause, **env):
     assert cause in error
 
 
-def test_start_up_failures_are_one_line(tmp_path, endless, tiny):
+def test_start_up_failures_are_one_line(tmp_path, long_context_model, tiny):
     assert_fails_in_one_line(tmp_path, ["/no/such/folder"], "neither a folder nor a model")
-    assert_fails_in_one_line(tmp_path, [endless, "--max-model-len", 10**6], "more than the model's")
+    assert_fails_in_one_line(tmp_path, [long_context_model, "--max-model-len", 10**6], "more than the model's")
     assert_fails_in_one_line(tmp_path, [tiny, "--tokenizer-workers", 2], "tokenizer")
-    assert_fails_in_one_line(tmp_path, [endless, "--kv-cache-tokens", 10**13], "not enough memory")
+    assert_fails_in_one_line(tmp_path, [long_context_model, "--kv-cache-tokens", 10**13], "not enough memory")
     assert_fails_in_one_line(
-        tmp_path, [endless], "loading the model failed: OSError: disk on fire", **injecting("load")
+        tmp_path, [long_context_model], "loading the model failed: OSError: disk on fire", **injecting("load")
     )
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert_fails_in_one_line(tmp_path, [endless, "--port", taken.getsockname()[1]], "already in use")
+        assert_fails_in_one_line(tmp_path, [long_context_model, "--port", taken.getsockname()[1]], "already in use")
 
 
-def test_a_draft_model_serves_if_its_vocabulary_is_only_padded_differently(tmp_path, endless):
-    draft = save_tiny_llama(tmp_path / "draft", vocab_size=49216)
-    AutoTokenizer.from_pretrained(endless).save_pretrained(draft)
-    with Server(tmp_path, endless, "--draft-model", draft, "--drafter", "model", "--quantization", "int8") as server:
-        reply = server.wait_until_ready().whole(prompt="Hi", logit_bias={"260": 100})
+def test_a_draft_model_serves_if_its_vocabulary_is_only_padded_differently(tmp_path, long_context_model):
+    draft = save_tiny_model(tmp_path / "draft", vocab_size=49216)
+    AutoTokenizer.from_pretrained(long_context_model).save_pretrained(draft)
+    with Server(
+        tmp_path, long_context_model, "--draft-model", draft, "--drafter", "model", "--quantization", "int8"
+    ) as server:
+        reply = server.wait_until_ready().post_json(prompt="Hi", logit_bias={"260": 100})
     assert reply["timings"]["draft_n_accepted"] == 12
     assert "(int8, " in server.log
 
 
-def test_a_draft_model_with_other_tokens_is_refused_with_the_first_mismatch(tmp_path, endless):
-    draft = save_tiny_llama(tmp_path / "draft", vocab_size=49216)
-    tokenizer = AutoTokenizer.from_pretrained(endless)
+def test_a_draft_model_with_other_tokens_is_refused_with_the_first_mismatch(tmp_path, long_context_model):
+    draft = save_tiny_model(tmp_path / "draft", vocab_size=49216)
+    tokenizer = AutoTokenizer.from_pretrained(long_context_model)
     tokenizer.add_tokens(["<extra>"])
     tokenizer.save_pretrained(draft)
     cause = "49152, is missing in the model but '<extra>' in the draft model"
-    assert_fails_in_one_line(tmp_path, [endless, "--draft-model", draft, "--max-model-len", 99], cause)
+    assert_fails_in_one_line(tmp_path, [long_context_model, "--draft-model", draft, "--max-model-len", 99], cause)
 
 
 @pytest.mark.parametrize(

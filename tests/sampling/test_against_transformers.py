@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer, SynthIDTextWatermarkingConfig
 
 from tests.support.engine import real_engine, request, run
-from tests.support.models import TINY_VOCAB, WATERMARK, in_transformers, save_watermark
+from tests.support.models import TINY_VOCAB, WATERMARK, load_reference_model, save_watermark
 
 PAD = 7  # after a reply that has ended
 CASES = {
@@ -38,7 +38,7 @@ def subject(request, tmp_path_factory):
     marks = {False: None, True: save_watermark(tmp_path_factory.mktemp("mark"))}
     engines = {marked: real_engine(folder, watermark=path, **settings) for marked, path in marks.items()}
     bare = unprocessed(engines[False], prompts, length)
-    return in_transformers(folder), engines, prompts, length, bare
+    return load_reference_model(folder), engines, prompts, length, bare
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,7 +8,7 @@ import openai
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
-from tests.support.scripted import save_reciter
+from tests.support.scripted import save_scripted_model
 from tests.support.server import Server, sse_events
 from tests.support.templates import HERMES_CALL, template
 
@@ -42,7 +42,7 @@ class Answer(BaseModel):
 
 @pytest.fixture(scope="module")
 def scripted_server(tmp_path_factory):
-    folder = save_reciter(
+    folder = save_scripted_model(
         tmp_path_factory.mktemp("scripted_server"), SCRIPTS, template(HERMES_CALL, opening=SELECT_SCRIPT)
     )
     with Server(folder, folder, "--drafter", "self") as server:
@@ -183,4 +183,4 @@ def test_a_reply_truncated_during_reasoning_is_reported_as_truncated(scripted_se
     assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("Two ", "")
     assert reply.usage.completion_tokens_details.reasoning_tokens == 2
     assert scripted_server.openai.responses.create(model="any", input="Hi", max_output_tokens=2).status == "incomplete"
-    assert scripted_server.whole("/v1/messages", messages=QUESTION, max_tokens=2)["stop_reason"] == "max_tokens"
+    assert scripted_server.post_json("/v1/messages", messages=QUESTION, max_tokens=2)["stop_reason"] == "max_tokens"

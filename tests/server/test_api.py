@@ -56,14 +56,14 @@ def test_the_openai_client_streams_a_chat_with_drafts_accepted_by_default(server
     ],
 )
 def test_stop_conditions_agree_with_and_without_streaming(server, body, text, reason, tokens):
-    reply = server.whole(prompt=COUNTING, **body)
+    reply = server.post_json(prompt=COUNTING, **body)
     assert reply["choices"][0]["text"] == text
     assert reply["choices"][0]["finish_reason"] == reason
     assert reply["usage"]["completion_tokens"] == tokens
     assert reply["usage"]["total_tokens"] == 20 + tokens
     assert (reply["timings"]["draft_n_accepted"] > 0) == (tokens > 1)
 
-    chunks = server.chunks(prompt=COUNTING, **body)
+    chunks = server.stream_chunks(prompt=COUNTING, **body)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
     assert chunks[-1]["choices"][0]["finish_reason"] == reason
     assert chunks[-1]["timings"]["predicted_n"] == tokens
@@ -71,15 +71,15 @@ def test_stop_conditions_agree_with_and_without_streaming(server, body, text, re
 
 
 def test_timings_count_tokens_after_the_first(server):
-    timings = server.whole(prompt=COUNTING)["timings"]
+    timings = server.post_json(prompt=COUNTING)["timings"]
     assert timings["predicted_per_second"] == pytest.approx(15 / timings["predicted_ms"] * 1000)
     assert timings["prompt_per_second"] == pytest.approx(20 / timings["prompt_ms"] * 1000)
     assert (timings["draft_n"], timings["draft_n_accepted"]) == (12, 12)
-    assert server.whole(prompt=COUNTING, max_tokens=1)["timings"]["predicted_per_second"] == 0
+    assert server.post_json(prompt=COUNTING, max_tokens=1)["timings"]["predicted_per_second"] == 0
 
 
 def test_usage_reports_cache_hits_within_a_salt(server):
-    replies = [server.whole(prompt=COUNTING * 2, max_tokens=2, cache_salt=salt) for salt in ("red", "red", "blue")]
+    replies = [server.post_json(prompt=COUNTING * 2, max_tokens=2, cache_salt=salt) for salt in ("red", "red", "blue")]
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 32, 0]
     assert (replies[1]["timings"]["cache_n"], replies[1]["timings"]["prompt_n"]) == (32, 8)
 
@@ -90,9 +90,9 @@ def test_batched_speculative_sampling_matches_unbatched_sampling_without_drafts(
         sampling | {"prompt": prompt, "seed": seed} for prompt in (COUNTING, "a = 1\nb = 2\n") for seed in (1, -2, 3)
     ]
     with ThreadPoolExecutor(6) as pool:
-        batched = list(pool.map(lambda body: server.whole(**body), bodies))
+        batched = list(pool.map(lambda body: server.post_json(**body), bodies))
     for body, reply in zip(bodies, batched, strict=True):
-        assert reply["choices"] == server.whole(**body, speculation=False)["choices"]
+        assert reply["choices"] == server.post_json(**body, speculation=False)["choices"]
 
     # The comparison means something only if the seeds matter, and drafts were both accepted and rejected.
     assert len({reply["choices"][0]["text"] for reply in batched[3:]}) == 3
@@ -103,9 +103,9 @@ def test_batched_speculative_sampling_matches_unbatched_sampling_without_drafts(
 
 def test_chat_logprobs_match_the_text_with_and_without_streaming(server):
     body = {"messages": REPEAT_REQUEST, "max_completion_tokens": 10, "logprobs": True, "top_logprobs": 2}
-    choice = server.whole(CHAT, **body)["choices"][0]
+    choice = server.post_json(CHAT, **body)["choices"][0]
     entries = choice["logprobs"]["content"]
-    streamed = [chunk["choices"][0]["logprobs"] for chunk in server.chunks(CHAT, **body)[1:]]
+    streamed = [chunk["choices"][0]["logprobs"] for chunk in server.stream_chunks(CHAT, **body)[1:]]
     assert [entry for logprobs in streamed for entry in logprobs["content"]] == entries
     assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == choice["message"]["content"]
     for entry in entries:
@@ -115,7 +115,7 @@ def test_chat_logprobs_match_the_text_with_and_without_streaming(server):
 
 
 def test_completion_logprobs_are_taken_before_logit_bias(server):
-    logprobs = server.whole(prompt=COUNTING, max_tokens=2, logprobs=1, logit_bias={"260": 100})["choices"][0][
+    logprobs = server.post_json(prompt=COUNTING, max_tokens=2, logprobs=1, logit_bias={"260": 100})["choices"][0][
         "logprobs"
     ]
     assert (logprobs["tokens"], logprobs["text_offset"]) == ([" the", " the"], [0, 4])
@@ -124,7 +124,7 @@ def test_completion_logprobs_are_taken_before_logit_bias(server):
 
 
 def test_a_partial_utf8_token_is_escaped_in_logprobs(server):
-    choice = server.whole(prompt="鬱 鬱 鬱 鬱 鬱", max_tokens=4, logprobs=0)["choices"][0]
+    choice = server.post_json(prompt="鬱 鬱 鬱 鬱 鬱", max_tokens=4, logprobs=0)["choices"][0]
     assert any(token.startswith("bytes:\\x") for token in choice["logprobs"]["tokens"])
     assert "鬱" in choice["text"]
 
@@ -139,7 +139,7 @@ def test_line_separators_in_a_reply_do_not_split_an_event(server):
 
 def test_equivalent_requests_get_the_same_reply(server):
     def reply(path, **body):
-        return server.whole(path, max_tokens=3, **body)["choices"]
+        return server.post_json(path, max_tokens=3, **body)["choices"]
 
     assert reply("/v1/completions", prompt=[260, 260]) == reply("/v1/completions", prompt=[" the the"])
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
@@ -148,4 +148,4 @@ def test_equivalent_requests_get_the_same_reply(server):
 
 
 def test_a_huge_max_tokens_is_accepted(server):
-    assert server.whole(CHAT, messages=HELLO, max_tokens=10**30)["choices"][0]["finish_reason"] == "stop"
+    assert server.post_json(CHAT, messages=HELLO, max_tokens=10**30)["choices"][0]["finish_reason"] == "stop"

@@ -8,7 +8,7 @@ from freetoken.message import AcceptedMsg, ConvertedMsg, ConvertMsg, Part, Ready
 from freetoken.protocol.base import GenerationRequest, StreamEvent
 from freetoken.protocol.registry import GENERATION_APIS
 from freetoken.server.app import create_app
-from freetoken.server.engine_client import Engine
+from freetoken.server.engine_client import EngineClient
 from freetoken.server.metrics import Metrics
 from freetoken.settings import ServerSettings
 
@@ -47,7 +47,7 @@ def make_echo_engine():
             replies = [AcceptedMsg(msg.uid, 2), output]
         asyncio.get_running_loop().call_soon(engine.deliver, replies)
 
-    engine = Engine(send, Metrics("model"), num_tokenizer_workers=1, max_open_requests=9, queue_timeout_s=60)
+    engine = EngineClient(send, Metrics("model"), num_tokenizer_workers=1, max_open_requests=9, queue_timeout_s=60)
     engine.deliver([ReadyMsg(max_model_len=9, vocab_size=9, summary="")])
     return engine
 

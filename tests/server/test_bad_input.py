@@ -19,7 +19,7 @@ DEEP_SCHEMA = {"$ref": "#/$defs/d0", "$defs": NESTED_DEFINITIONS | {"d20000": {"
 @pytest.fixture(autouse=True)
 def check_that_the_server_still_works(server):
     yield
-    assert server.whole(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert server.post_json(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
     assert "Traceback" not in server.log
 
 

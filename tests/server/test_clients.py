@@ -29,7 +29,7 @@ TOOLS = [openai.pydantic_function_tool(Weather), openai.pydantic_function_tool(C
 
 
 def chat_text(server, path=CHAT, **body):
-    reply = server.whole(path, **({"messages": QUESTION, "max_tokens": 6} | body))
+    reply = server.post_json(path, **({"messages": QUESTION, "max_tokens": 6} | body))
     return reply["choices"][0]["message"]["content"]
 
 
@@ -81,10 +81,10 @@ def test_a_tool_result_reaches_the_model_through_the_fallback_prompt(server):
 
 def test_a_prefill_is_continued_as_a_completion_would_be(server):
     messages = [*QUESTION, {"role": "assistant", "content": "The weather in"}]
-    ids = server.whole("/tokenize", messages=messages)["tokens"]
-    assert server.whole("/detokenize", tokens=ids)["prompt"].endswith("assistant\nThe weather in")
+    ids = server.post_json("/tokenize", messages=messages)["tokens"]
+    assert server.post_json("/detokenize", tokens=ids)["prompt"].endswith("assistant\nThe weather in")
     continued = chat_text(server, messages=messages)
-    assert continued == server.whole(prompt=ids, max_tokens=6)["choices"][0]["text"]
+    assert continued == server.post_json(prompt=ids, max_tokens=6)["choices"][0]["text"]
     assert continued.startswith(" ")
 
 
@@ -110,7 +110,7 @@ def test_neutral_values_and_hints_do_not_change_the_reply(server, fields):
 
 def test_llama_server_sampling_fields(server):
     assert chat_text(server, repeat_penalty=9) == chat_text(server, repetition_penalty=9) != chat_text(server)
-    reply = server.whole(prompt="1, 2, 3,", max_tokens=-1, stop=" 14")
+    reply = server.post_json(prompt="1, 2, 3,", max_tokens=-1, stop=" 14")
     assert reply["usage"]["completion_tokens"] > 16
     assert len({chat_text(server, seed=-1, temperature=2) for _ in range(3)}) > 1
 
@@ -123,22 +123,22 @@ def test_llama_server_constraint_fields(server):
 def test_reasoning_in_the_history_is_not_treated_as_content(server):
     def prompt_ids(assistant_content):
         messages = [*QUESTION, {"role": "assistant", "content": assistant_content}, *QUESTION]
-        return server.whole("/tokenize", messages=messages)["tokens"]
+        return server.post_json("/tokenize", messages=messages)["tokens"]
 
     expected = prompt_ids("Dry.")  # SmolLM2's template does not show reasoning
     assert prompt_ids([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Dry."}]) == expected
 
     reasoning = {"summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]}
     items = [*QUESTION, reasoning, {"role": "assistant", "content": "Dry."}, *QUESTION]
-    response = server.whole("/responses", input=items, max_output_tokens=1)
+    response = server.post_json("/responses", input=items, max_output_tokens=1)
     assert response["usage"]["input_tokens"] == len(expected)
 
 
 def test_hints_are_accepted_by_responses_and_messages(server):
     hints = {"include": ["reasoning.encrypted_content"], "text": {"verbosity": "low"}, "reasoning": {"effort": "none"}}
-    response = server.whole("/responses", input=QUESTION, max_output_tokens=6, store=True, tools=[], **hints)
+    response = server.post_json("/responses", input=QUESTION, max_output_tokens=6, store=True, tools=[], **hints)
     hints = {"thinking": {"type": "enabled", "budget_tokens": 1024}, "metadata": {"user_id": "u"}, "system": []}
-    message = server.whole("/messages", messages=QUESTION, max_tokens=6, output_config={"effort": "max"}, **hints)
+    message = server.post_json("/messages", messages=QUESTION, max_tokens=6, output_config={"effort": "max"}, **hints)
     expected = chat_text(server, "/chat/completions")
     assert response["output"][0]["content"][0]["text"] == expected
     assert message["content"][0]["text"] == expected
@@ -157,11 +157,11 @@ def test_anthropic_clients_get_anthropic_errors(server):
 
 
 def test_tokenize_and_detokenize_use_both_vllm_and_llama_cpp_fields(server):
-    reply = server.whole("/tokenize", prompt="Hello world")
+    reply = server.post_json("/tokenize", prompt="Hello world")
     assert reply == {"tokens": [19556, 905], "count": 2, "max_model_len": 8192}
-    assert server.whole("/tokenize", content="Hello world")["tokens"] == reply["tokens"]
+    assert server.post_json("/tokenize", content="Hello world")["tokens"] == reply["tokens"]
     text = "Hello world<|im_end|>"
-    assert server.whole("/detokenize", tokens=[19556, 905, 2]) == {"prompt": text, "content": text}
+    assert server.post_json("/detokenize", tokens=[19556, 905, 2]) == {"prompt": text, "content": text}
     assert server.post("/tokenize").status_code == 400
     assert server.post("/detokenize", tokens=[10**6]).status_code == 400
 
@@ -175,7 +175,9 @@ def test_a_model_id_may_contain_a_slash(server):
 def test_the_openapi_document_has_every_field_and_examples_that_work(server):
     assert "/openapi.json" in server.http.get("/docs").text
     document = server.http.get("/openapi.json").json()
-    assert {"tools", "speculation", "top_k"} <= document["components"]["schemas"]["ChatBody"]["properties"].keys()
+    assert {"tools", "speculation", "top_k"} <= document["components"]["schemas"]["ChatCompletionRequest"][
+        "properties"
+    ].keys()
     posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item}
     assert len(posts) == 11
     for path, operation in posts.items():

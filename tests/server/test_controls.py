@@ -14,9 +14,9 @@ QUESTION = [{"role": "user", "content": "Describe a cat."}]
 
 def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(server):
     body = {"prompt": "Once upon a time " * 9, "temperature": 1, "max_tokens": 8, "ignore_eos": True}
-    reply = server.whole(**body, seed=5, n=3)
+    reply = server.post_json(**body, seed=5, n=3)
     texts = [choice["text"] for choice in reply["choices"]]
-    assert texts == [server.whole(**body, seed=seed)["choices"][0]["text"] for seed in (5, 6, 7)]
+    assert texts == [server.post_json(**body, seed=seed)["choices"][0]["text"] for seed in (5, 6, 7)]
     assert len(set(texts)) == 3
     assert reply["usage"] == {
         "prompt_tokens": 37,
@@ -33,7 +33,7 @@ def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(server):
 
 def test_several_prompts_and_choices_stream_under_their_own_indexes(server):
     body = {"prompt": [COUNTING, [253, 278] * 8], "n": 2, "max_tokens": 4, "stop": " three"}
-    *chunks, usage_chunk = server.chunks(**body, stream_options={"include_usage": True})
+    *chunks, usage_chunk = server.stream_chunks(**body, stream_options={"include_usage": True})
     texts = defaultdict(str)
     finished = []
     for chunk in chunks:
@@ -44,7 +44,7 @@ def test_several_prompts_and_choices_stream_under_their_own_indexes(server):
     assert texts == {0: " one two", 1: " one two", 2: " a b a b", 3: " a b a b"}
     assert sorted(finished) == [0, 1, 2, 3]
 
-    reply = server.whole(**body)
+    reply = server.post_json(**body)
     assert texts == {choice["index"]: choice["text"] for choice in reply["choices"]}
     assert usage_chunk["usage"] == reply["usage"]
     assert reply["usage"]["prompt_tokens"] == 36
@@ -59,12 +59,12 @@ def test_every_streamed_chat_choice_starts_with_its_role(server):
 @pytest.mark.parametrize(("max_tokens", "continuation"), [(0, ""), (3, " one two three")])
 def test_echo_scores_the_prompt(server, max_tokens, continuation):
     body = {"prompt": "Hé 鬱" + COUNTING, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
-    reply = server.whole(**body)
+    reply = server.post_json(**body)
     (choice,) = reply["choices"]
     usage = reply["usage"]
     logprobs = choice["logprobs"]
     assert choice["text"] == body["prompt"] + continuation
-    assert "".join(chunk["choices"][0]["text"] for chunk in server.chunks(**body)) == choice["text"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in server.stream_chunks(**body)) == choice["text"]
     assert (usage["completion_tokens"], len(logprobs["tokens"])) == (max_tokens, usage["total_tokens"])
     assert logprobs["token_logprobs"][0] is None
     assert logprobs["top_logprobs"][0] is None
@@ -73,15 +73,17 @@ def test_echo_scores_the_prompt(server, max_tokens, continuation):
 
 
 def test_prompt_logprobs_equal_the_logprobs_of_the_same_tokens_when_generated(server):
-    (generated,) = server.whole(prompt=[260] * 3, max_tokens=6, logprobs=2, logit_bias={"260": 100})["choices"]
-    (echoed,) = server.whole(prompt=[260] * 9, max_tokens=0, logprobs=2, echo=True)["choices"]
+    (generated,) = server.post_json(prompt=[260] * 3, max_tokens=6, logprobs=2, logit_bias={"260": 100})["choices"]
+    (echoed,) = server.post_json(prompt=[260] * 9, max_tokens=0, logprobs=2, echo=True)["choices"]
     assert echoed["text"] == " the" * 9
     assert echoed["logprobs"]["top_logprobs"][3:] == generated["logprobs"]["top_logprobs"]
 
 
 def test_min_tokens_suppresses_eos_and_stop_strings(server):
-    assert server.whole(prompt=COUNTING, min_tokens=5, logit_bias={"2": 100})["usage"]["completion_tokens"] == 6
-    assert server.whole(prompt=COUNTING, min_tokens=5, stop=" one")["choices"][0]["text"] == " one two three four" * 2
+    assert server.post_json(prompt=COUNTING, min_tokens=5, logit_bias={"2": 100})["usage"]["completion_tokens"] == 6
+    assert (
+        server.post_json(prompt=COUNTING, min_tokens=5, stop=" one")["choices"][0]["text"] == " one two three four" * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,9 +99,9 @@ def test_min_tokens_suppresses_eos_and_stop_strings(server):
 )
 def test_sampling_params_change_the_reply_and_drafts_do_not(server, params):
     body = {"prompt": "The cat sat on the mat. The dog sat on the", "max_tokens": 24, "logprobs": 1}
-    reply = server.whole(**body, **params)
-    assert reply["choices"] == server.whole(**body, **params, speculation=False)["choices"]
-    assert reply["choices"] != server.whole(**body)["choices"]
+    reply = server.post_json(**body, **params)
+    assert reply["choices"] == server.post_json(**body, **params, speculation=False)["choices"]
+    assert reply["choices"] != server.post_json(**body)["choices"]
     assert reply["timings"]["draft_n"]
 
 
@@ -120,7 +122,7 @@ def test_json_object_mode_gives_an_object(server):
         "logit_bias": {"109": 100},
         "max_tokens": 99,
     }
-    assert isinstance(json.loads(server.whole(CHAT, **body)["choices"][0]["message"]["content"]), dict)
+    assert isinstance(json.loads(server.post_json(CHAT, **body)["choices"][0]["message"]["content"]), dict)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +140,7 @@ def test_json_object_mode_gives_an_object(server):
     ids=str,
 )
 def test_structured_outputs_hold_for_every_choice(server, outputs, pattern):
-    reply = server.whole(CHAT, messages=QUESTION, structured_outputs=outputs, temperature=2, n=3, seed=0)
+    reply = server.post_json(CHAT, messages=QUESTION, structured_outputs=outputs, temperature=2, n=3, seed=0)
     assert len(reply["choices"]) == 3
     for choice in reply["choices"]:
         assert re.fullmatch(pattern, choice["message"]["content"])

@@ -21,8 +21,8 @@ REPEATING = {"prompt": "Hi", "logit_bias": {"260": 100}, "max_tokens": 20}
 
 
 @pytest.fixture(scope="module")
-def server(endless, tmp_path_factory):
-    folder = shutil.copytree(endless, tmp_path_factory.mktemp("faulty") / "model")
+def server(long_context_model, tmp_path_factory):
+    folder = shutil.copytree(long_context_model, tmp_path_factory.mktemp("faulty") / "model")
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][POISON] = torch.nan
     save_file(weights, folder / "model.safetensors")
@@ -46,14 +46,14 @@ def check_that_the_server_recovers(server):
     yield
     wait_for_load(server, running=0, waiting=0, seconds=30)
     eventually(lambda: server.metrics()["vllm:kv_cache_usage_perc"] == 0, seconds=30)
-    assert server.whole(**REPEATING)["timings"]["draft_n_accepted"] > 0
+    assert server.post_json(**REPEATING)["timings"]["draft_n_accepted"] > 0
     for line in server.log.splitlines():
         if " ERROR " in line:
             assert re.search("not finite|failed: ValueError|A drafter failed", line)
 
 
 def wait_for_load(server, running, waiting, seconds=120):
-    eventually(lambda: server.load() == (running, waiting), seconds)
+    eventually(lambda: server.queue_lengths() == (running, waiting), seconds)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_an_exception_fails_only_its_own_request(server, path, body, status, cau
     def committed_tokens():
         return server.metrics()["freetoken_committed_tokens_total"]
 
-    with server.send(**ENDLESS):
+    with server.send_raw(**ENDLESS):
         wait_for_load(server, running=1, waiting=0)
         response = server.post(path, **body)
         assert response.status_code == status
@@ -91,8 +91,8 @@ def test_an_exception_fails_only_its_own_request(server, path, body, status, cau
 
 
 def test_a_drafter_exception_is_logged_and_does_not_change_the_reply(server):
-    normal = server.whole(**REPEATING, logprobs=2, cache_salt="lucky")
-    faulty = server.whole(**REPEATING, logprobs=2, cache_salt="unlucky")  # this salt makes the drafter raise
+    normal = server.post_json(**REPEATING, logprobs=2, cache_salt="lucky")
+    faulty = server.post_json(**REPEATING, logprobs=2, cache_salt="unlucky")  # this salt makes the drafter raise
     assert faulty["choices"] == normal["choices"]
     assert faulty["timings"]["draft_n"] == 0
     assert normal["timings"]["draft_n_accepted"] > 0
@@ -108,7 +108,7 @@ def test_a_slow_prefill_is_not_a_stall_and_its_stream_gets_keep_alives(server):
 
 def test_suspending_the_machine_is_not_a_stall(server):
     processes = [psutil.Process(server.process.pid), *server.children]
-    with server.send(**ENDLESS):
+    with server.send_raw(**ENDLESS):
         for process in processes:
             process.suspend()
         time.sleep(3)
@@ -122,11 +122,11 @@ def test_suspending_the_machine_is_not_a_stall(server):
 def test_a_disconnect_aborts_a_request_that_is_decoding_prefilling_or_queued(server, stream):
     before = server.metrics()
     body = ENDLESS | {"stream": stream, "speculation": False, "logit_bias": {"0": 100}}
-    decoding = server.send(**body)
+    decoding = server.send_raw(**body)
     wait_for_load(server, running=1, waiting=0)
-    prefilling = server.send(**(body | {"prompt": [5] * 400_000}))
+    prefilling = server.send_raw(**(body | {"prompt": [5] * 400_000}))
     wait_for_load(server, running=2, waiting=0)
-    queued = server.send(**body)
+    queued = server.send_raw(**body)
     wait_for_load(server, running=2, waiting=1)
 
     # These waits are shorter than --queue-timeout, which would also remove the queued request.
@@ -146,13 +146,13 @@ def test_a_disconnect_aborts_a_request_that_is_decoding_prefilling_or_queued(ser
 
 
 def test_a_disconnect_aborts_pipelined_requests(server):
-    with server.send(times=2, **ENDLESS):
+    with server.send_raw(times=2, **ENDLESS):
         wait_for_load(server, running=1, waiting=0)
     wait_for_load(server, running=0, waiting=0, seconds=30)
 
 
 def test_a_client_that_stops_reading_is_dropped(server):
-    with server.send(**ENDLESS, stream=True, logprobs=20):
+    with server.send_raw(**ENDLESS, stream=True, logprobs=20):
         wait_for_load(server, running=1, waiting=0)
         wait_for_load(server, running=0, waiting=0, seconds=30)
 
@@ -174,7 +174,7 @@ def test_a_full_queue_and_a_queue_timeout_give_429(server):
         assert response.headers["retry-after"] == "1"
         assert response.json()["error"]["code"] == code
 
-    with server.send(**ENDLESS), server.send(**ENDLESS), ThreadPoolExecutor() as pool:
+    with server.send_raw(**ENDLESS), server.send_raw(**ENDLESS), ThreadPoolExecutor() as pool:
         wait_for_load(server, running=2, waiting=0)
         queued = pool.submit(server.post, prompt="Hi", n=2, stream=True)
         wait_for_load(server, running=2, waiting=2)

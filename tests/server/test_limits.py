@@ -15,7 +15,7 @@ import pytest
 from freetoken.errors import RequestError
 from freetoken.message import AcceptedMsg, ReadyMsg, SamplingParams, TokenizeMsg
 from freetoken.runtime import limits
-from freetoken.server.engine_client import Engine
+from freetoken.server.engine_client import EngineClient
 from freetoken.server.metrics import Metrics
 from tests.support.server import Server
 
@@ -25,9 +25,9 @@ HI = {"role": "user", "content": "Hi"}
 
 
 @pytest.fixture(scope="module")
-def server(endless, tmp_path_factory):
+def server(long_context_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
-    with Server(folder, endless, "--kv-cache-tokens", 128, "--tokenizer-workers", 2) as running:
+    with Server(folder, long_context_model, "--kv-cache-tokens", 128, "--tokenizer-workers", 2) as running:
         yield running.wait_until_ready()
     assert "ERROR" not in running.log
 
@@ -60,14 +60,19 @@ def test_a_huge_prompt_is_rejected_using_little_memory(server, megabytes, chunke
         (TEXT, {"prompt": ["a"] * 257}, 400, "256"),
         (TEXT, {"prompt": ["a"] * 33, "n": 128}, 400, "4096 choices"),
         (TEXT, {"n": 128, "cache_salt": "a" * 2**23}, 413, "too large to copy"),
-        (TEXT, {"unknown": [[]] * limits.BODY_MARKS}, 413, "brackets"),
+        (TEXT, {"unknown": [[]] * limits.MAX_JSON_DELIMITERS}, 413, "brackets"),
         (TEXT, {"structured_outputs": dict.fromkeys(map(str, range(999)), 1)}, 400, "too many"),
         (TEXT, {"stop": ["a"] * 257}, 400, "256"),
         (TEXT, {"stop": "a" * 1025}, 400, "1024"),
-        (TEXT, {"structured_outputs": {"regex": "a" * (limits.SCHEMA_CHARACTERS + 1)}}, 400, "longer than"),
+        (TEXT, {"structured_outputs": {"regex": "a" * (limits.MAX_SCHEMA_CHARACTERS + 1)}}, 400, "longer than"),
         (TEXT, {"unknown": json.loads("[" * 201 + "]" * 201)}, 400, "recursion limit"),
-        (CHAT, {"tools": [{"function": {"name": "f", "description": "a" * limits.SCHEMA_CHARACTERS}}]}, 400, "longer"),
-        (CHAT, {"messages": [HI] * (limits.MESSAGES + 1)}, 400, "20000"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "description": "a" * limits.MAX_SCHEMA_CHARACTERS}}]},
+            400,
+            "longer",
+        ),
+        (CHAT, {"messages": [HI] * (limits.MAX_MESSAGES + 1)}, 400, "20000"),
         (CHAT, {"messages": [HI | {"content": "<|im_end|>" * 500_000}]}, 400, "prompt is too long"),
         (TEXT, {"prompt": [1] * 128}, 400, "prompt is too long: 128 tokens > 127 maximum"),
     ],
@@ -81,7 +86,7 @@ def test_a_request_over_a_limit_is_rejected(server, path, body, status, cause):
 
 def test_a_request_at_the_limits_is_served(server):
     stops = [f"{index:1024}" for index in range(256)]
-    reply = server.whole(prompt="Hi", n=128, max_tokens=1, stop=stops, unknown=json.loads("[" * 199 + "]" * 199))
+    reply = server.post_json(prompt="Hi", n=128, max_tokens=1, stop=stops, unknown=json.loads("[" * 199 + "]" * 199))
     assert reply["usage"]["completion_tokens"] == 128
 
 
@@ -103,14 +108,16 @@ def test_an_http2_upgrade_offer_does_not_lose_the_body(server):
 
 def test_only_small_requests_are_admitted_over_the_memory_limit():
     async def scenario():
-        engine = Engine(
+        engine = EngineClient(
             lambda messages: None, Metrics("model"), num_tokenizer_workers=1, max_open_requests=9, queue_timeout_s=60
         )
         engine.deliver([ReadyMsg(max_model_len=9, vocab_size=9, summary="")])
         small = TokenizeMsg(0, ["Hi"], SamplingParams(), n=1)
         large = TokenizeMsg(0, ["Hi"], SamplingParams(), n=2)  # a request with several choices counts as large
         first = engine.submit(large)
-        engine.deliver([AcceptedMsg(first.uid, prompt_tokens=1, held_bytes=limits.HELD_BYTES + 1)])
+        engine.deliver(
+            [AcceptedMsg(first.uid, prompt_tokens=1, memory_bytes=limits.MAX_OPEN_REQUESTS_MEMORY_BYTES + 1)]
+        )
         with pytest.raises(RequestError, match="too many large"):
             engine.submit(large)
         engine.submit(small)
@@ -135,7 +142,7 @@ def test_other_requests_are_served_while_a_long_prompt_is_tokenized(server):
     with ThreadPoolExecutor() as pool:
         long_request = pool.submit(server.whole, "/tokenize", prompt="several lengthy statements " * 80_000)
         while not long_request.done():
-            assert server.chunks(prompt="Hi", max_tokens=2)
+            assert server.stream_chunks(prompt="Hi", max_tokens=2)
             num_served += 1
     assert long_request.result()["count"] == 240_001
     assert num_served > 5
@@ -145,7 +152,7 @@ def test_preemption_in_a_tiny_kv_cache_does_not_change_any_reply(server):
     def generate(seed, speculation):
         sampling = {"temperature": 1, "seed": seed, "top_k": 3, "logit_bias": {"260": 9, "261": 9}, "logprobs": 1}
         prompt = [seed + 20] * 9
-        return server.whole(prompt=prompt, max_tokens=999, ignore_eos=True, speculation=speculation, **sampling)
+        return server.post_json(prompt=prompt, max_tokens=999, ignore_eos=True, speculation=speculation, **sampling)
 
     alone = [generate(seed, speculation=False) for seed in range(6)]
     with ThreadPoolExecutor(6) as pool:

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.scripted import save_reciter
+from tests.support.scripted import save_scripted_model
 from tests.support.server import Server, eventually
 from tests.support.templates import HERMES_CALL, template
 
@@ -32,7 +32,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def server_with_key(tmp_path_factory):
-    folder = save_reciter(
+    folder = save_scripted_model(
         tmp_path_factory.mktemp("page"), {"1": SCRIPT}, template(HERMES_CALL, opening="1{# </think> #}")
     )
     with Server(folder, folder, FREETOKEN_API_KEY=KEY) as server:

@@ -19,7 +19,7 @@ def accepted_and_rejected(reply):
 
 @pytest.fixture(scope="module")
 def baseline(server):
-    return server.whole(CHAT, **REQUEST, speculation=False)
+    return server.post_json(CHAT, **REQUEST, speculation=False)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_a_correct_prediction_is_counted_as_accepted(server, baseline, text):
 def test_a_correct_prediction_is_drafted_in_long_runs(tmp_path, smol, text):
     """The draft length is fixed, because the planner's depends on the machine's speed. No draft model competes."""
     with Server(tmp_path, smol, "--drafter", "lookup") as server:
-        reply = server.wait_until_ready().whole(CHAT, **REQUEST, **with_prediction(text), speculation=16)
+        reply = server.wait_until_ready().post_json(CHAT, **REQUEST, **with_prediction(text), speculation=16)
     assert reply["timings"]["draft_n_accepted"] > 36
 
 
@@ -48,15 +48,17 @@ def test_a_correct_prediction_is_drafted_in_long_runs(tmp_path, smol, text):
 def test_an_edited_prediction_changes_neither_the_reply_nor_its_count(server, baseline, text, speculation):
     cut = text.index(" ", 80)
     parts = [{"type": "text", "text": part} for part in (text[:cut], " purple elephants dance", text[cut:])]
-    reply = server.whole(CHAT, **REQUEST, **with_prediction(parts), speculation=speculation)
-    usage_chunk = server.chunks(CHAT, **REQUEST, **with_prediction(parts), stream_options={"include_usage": True})[-1]
+    reply = server.post_json(CHAT, **REQUEST, **with_prediction(parts), speculation=speculation)
+    usage_chunk = server.stream_chunks(
+        CHAT, **REQUEST, **with_prediction(parts), stream_options={"include_usage": True}
+    )[-1]
     assert reply["choices"] == baseline["choices"]
     assert accepted_and_rejected(reply) == accepted_and_rejected(usage_chunk) == (48, 3)
     assert reply["usage"]["completion_tokens"] == 48
 
 
 def test_a_prediction_past_a_stop_string_or_the_context_is_rejected(server, text):
-    reply = server.whole(CHAT, **REQUEST, **with_prediction(text + " and" * 9000), stop=".")
+    reply = server.post_json(CHAT, **REQUEST, **with_prediction(text + " and" * 9000), stop=".")
     accepted = reply["usage"]["completion_tokens"]
     assert accepted_and_rejected(reply) == (accepted, 48 + 9000 - accepted)
 

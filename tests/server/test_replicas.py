@@ -21,10 +21,10 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 
 
 @pytest.fixture(scope="module")
-def replicas(tmp_path_factory, endless):
+def replicas(tmp_path_factory, long_context_model):
     with (
-        Server(tmp_path_factory.mktemp("replica"), endless) as first,
-        Server(tmp_path_factory.mktemp("replica"), endless, "--threads", 2, "--drafter", "self") as second,
+        Server(tmp_path_factory.mktemp("replica"), long_context_model) as first,
+        Server(tmp_path_factory.mktemp("replica"), long_context_model, "--threads", 2, "--drafter", "self") as second,
     ):
         yield [first.wait_until_ready(), second.wait_until_ready()]
 

@@ -13,7 +13,7 @@ from freetoken.settings import EngineSettings
 from freetoken.speculative.cost_model import CostModel, MachineSpeed
 from tests.engine.test_controls import controls, prompts
 from tests.support.engine import each_alone, fix_costs, real_engine, request, run
-from tests.support.models import save_tiny_llama, save_watermark
+from tests.support.models import save_tiny_model, save_watermark
 
 
 def recorded(engine):
@@ -59,7 +59,7 @@ def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
 def cousin(tmp_path_factory):
     """The tiny byte model's weights with other rotations, so that it is often right and often wrong."""
     rope = {"rope_type": "default", "rope_theta": 3000.0}
-    return str(save_tiny_llama(tmp_path_factory.mktemp("cousin"), vocab_size=260, rope_parameters=rope))
+    return str(save_tiny_model(tmp_path_factory.mktemp("cousin"), vocab_size=260, rope_parameters=rope))
 
 
 @pytest.mark.parametrize("length", [None, 5])
@@ -117,7 +117,7 @@ def test_a_draft_model_computes_nothing_until_that_pays(tiny, draft_cost, prompt
 
 
 def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(tiny, tmp_path):
-    stranger = save_tiny_llama(tmp_path, hidden_size=48)
+    stranger = save_tiny_model(tmp_path, hidden_size=48)
     engine = fix_costs(real_engine(tiny, drafter="model", draft_model=str(stranger)), draft={4: 8})
     passes = recorded(engine)
     run(engine, request(0, range(9), max_tokens=200))
@@ -176,7 +176,7 @@ def test_a_vocabulary_padded_to_another_size_works(tiny, tmp_path, size):
 
 
 def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
-    short = str(save_tiny_llama(tmp_path, max_position_embeddings=40))
+    short = str(save_tiny_model(tmp_path, max_position_embeddings=40))
     (result,) = run(
         real_engine(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99)
     )
@@ -185,7 +185,7 @@ def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
 
 
 def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
-    weights = load_file(save_tiny_llama(tmp_path) / "model.safetensors")
+    weights = load_file(save_tiny_model(tmp_path) / "model.safetensors")
     save_file(
         weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors"
     )

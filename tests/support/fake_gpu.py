@@ -15,8 +15,8 @@ from triton.runtime.jit import KernelInterface
 
 from freetoken.models.checkpoint import Checkpoint
 
-CARD = torch.device("cuda:0")
-ANSWER = 5  # every number read back from the device, and so every sampled token
+FAKE_DEVICE = torch.device("cuda:0")
+FAKE_TOKEN = 5  # every number read back from the device, and so every sampled token
 
 
 class _SyncCounter(TorchFunctionMode):
@@ -38,22 +38,22 @@ class _SyncCounter(TorchFunctionMode):
             is_download = source_on_gpu and not result.is_cuda
             is_blocking_upload = result.is_cuda and not source_on_gpu and not kwargs.get("non_blocking")
             if is_download or is_blocking_upload:
-                self.waits += 1
+                self.num_syncs += 1
         return result
 
     def synchronize(self, device=None):
-        self.waits += 1
+        self.num_syncs += 1
 
     def read(self, tensor):
         """Stands in for `tolist` and `item`."""
         if tensor.is_cuda:
-            self.waits += 1
+            self.num_syncs += 1
         return _nested_list(tensor.shape)
 
 
 def _nested_list(shape):
     if not shape:
-        return ANSWER
+        return FAKE_TOKEN
     return [_nested_list(shape[1:])] * shape[0]
 
 
@@ -85,11 +85,11 @@ _DRIVERLESS_REPLACEMENTS = {
 def _fake_launch(*args, **kwargs):
     for argument in [*args, *kwargs.values()]:
         if isinstance(argument, Tensor):
-            assert argument.device == CARD, "a kernel got a host tensor"
+            assert argument.device == FAKE_DEVICE, "a kernel got a host tensor"
 
 
 @contextlib.contextmanager
-def fake_card(free=80 << 30, total=80 << 30):
+def fake_gpu(free=80 << 30, total=80 << 30):
     """Fake a GPU with `free` of `total` bytes available. Yields the sync counter. Checkpoints read as zeros."""
     syncs = _SyncCounter()
     with (

@@ -47,7 +47,7 @@ _TINY_CONFIG = {
 }
 
 
-def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, family="llama", **overrides):
+def save_tiny_model(folder, shard_size="1GB", dtype=torch.bfloat16, family="llama", **overrides):
     """Saves a seeded random model of the model_type `family`, without a tokenizer, and returns its folder."""
     settings = copy.deepcopy(_TINY_CONFIG | overrides)  # the config classes modify nested dicts in place
     if "layer_types" in overrides:
@@ -64,12 +64,12 @@ def save_tiny_llama(folder, shard_size="1GB", dtype=torch.bfloat16, family="llam
     return folder
 
 
-def save_tiny_byte_llama(folder, **overrides):
+def save_tiny_byte_model(folder, **overrides):
     """Also saves a tokenizer with a token for each byte and an EOS token, which is what grammars need."""
     vocab = {piece: token_id for token_id, piece in enumerate(sorted(ByteLevel.alphabet()))}
     vocab["<|endoftext|>"] = 256
     GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(folder)
-    return save_tiny_llama(folder, vocab_size=260, eos_token_id=256, **overrides)
+    return save_tiny_model(folder, vocab_size=260, eos_token_id=256, **overrides)
 
 
 def save_watermark(folder, **changes):
@@ -84,7 +84,7 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps(kept | changes))
 
 
-def in_transformers(folder):
+def load_reference_model(folder):
     """Loads the reference model, in float32."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # torch multiplies a few rows faster by column-major weights.
@@ -121,4 +121,4 @@ def assert_matches_transformers(folder, kernels, prompt=tuple(range(3, 60)), max
     """Serves a tiny checkpoint on our decoder, in float32 and with chunked prefill, and compares the reply."""
     engine = real_engine(folder, kernels, dtype="float32", max_num_batched_tokens=25, **settings)
     (result,) = run(engine, request(0, prompt, max_tokens=max_tokens, logprobs=5))
-    assert_generates_as_transformers(in_transformers(folder), prompt, result, max_tokens, 1e-4)
+    assert_generates_as_transformers(load_reference_model(folder), prompt, result, max_tokens, 1e-4)

@@ -7,7 +7,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
 
-def save_reciter(folder, scripts, chat_template):
+def save_scripted_model(folder, scripts, chat_template):
     """`scripts` maps the last character of a prompt to the text of each token of its reply. No text may repeat."""
     chains = []
     for last_char, reply in scripts.items():

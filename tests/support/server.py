@@ -109,7 +109,7 @@ class Server:
                 values[label_value] = sample.value
         return values
 
-    def load(self):
+    def queue_lengths(self):
         """The numbers of running and of waiting sequences."""
         metrics = self.metrics()
         return metrics["vllm:num_requests_running"], metrics["vllm:num_requests_waiting"]
@@ -122,7 +122,7 @@ class Server:
         client.connect(("127.0.0.1", self.http.base_url.port))
         return client
 
-    def send(self, times=1, **body):
+    def send_raw(self, times=1, **body):
         """Send a completion request `times` times on one raw socket, and return the socket without reading it."""
         content = json.dumps(body).encode()
         request = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
@@ -135,13 +135,13 @@ class Server:
         defaults = {"temperature": 0, "speculation": 4, "cache_salt": uuid.uuid4().hex}
         return self.http.post(path, json=defaults | body)
 
-    def whole(self, path="/v1/completions", **body):
+    def post_json(self, path="/v1/completions", **body):
         """The JSON response of a request that must succeed."""
         response = self.post(path, **body)
         assert response.status_code == 200, response.text
         return response.json()
 
-    def chunks(self, path="/v1/completions", **body):
+    def stream_chunks(self, path="/v1/completions", **body):
         """The chunks of an OpenAI-style stream that must succeed."""
         response = self.post(path, stream=True, **body)
         assert response.text.endswith("\n\ndata: [DONE]\n\n")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from freetoken.message import DetokenizeMsg, Logprobs
-from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
+from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 
 FRAGMENTS = [
     "a",
@@ -144,13 +144,13 @@ def test_stop_strings_act_as_if_tokens_came_one_at_a_time(tokenizer, data, sourc
             expected = (text[: min(starts)], "stop", num_tokens)
             break
     msgs = draw_messages(data, 0, ids)
-    manager.add_reply(0, Reply(manager.vocabulary, stop=stops, min_tokens=min_tokens))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, stop=stops, min_tokens=min_tokens))
     assert run_reply(manager, msgs) == expected
 
 
 def test_text_is_held_only_while_it_could_be_a_stop_or_part_of_a_character(byte_level):
     manager = DetokenizeManager(byte_level)
-    manager.add_reply(0, Reply(manager.vocabulary, stop=["b cX"]))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, stop=["b cX"]))
     assert manager.detokenize(one_token_each(encode(byte_level, " a b c d"))) == [" a", " ", "", "b c d"]
     for char in "鬱\ufffd":
         *earlier, last = manager.detokenize(one_token_each(encode(byte_level, char)))
@@ -171,16 +171,16 @@ def test_special_tokens_and_padding_ids_are_counted_but_give_no_text(tokenizer):
 def test_a_completion_keeps_its_leading_space(tokenizer):
     manager = DetokenizeManager(tokenizer)
     prompt = encode(tokenizer, "ab")
-    manager.add_reply(0, Reply(manager.vocabulary, prompt, continues_prompt=True))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, prompt, continues_prompt=True))
     assert manager.detokenize([DetokenizeMsg(0, encode(tokenizer, "ab a b")[len(prompt) :], True)]) == [" a b"]
 
 
 def test_nothing_past_a_stop_string_is_counted(byte_level):
     manager = DetokenizeManager(byte_level)
     ids = encode(byte_level, " a b c d")
-    manager.add_reply(0, Reply(manager.vocabulary, stop=[" b"]))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, stop=[" b"]))
     out = manager.process(DetokenizeMsg(0, ids, False, logprobs=[Logprobs(-1.0, [])] * 4, drafted=3))
-    assert [(entry.raw, entry.offset) for entry in out.logprobs] == [(b" a", 0), (b" b", 2)]
+    assert [(entry.token_bytes, entry.offset) for entry in out.logprobs] == [(b" a", 0), (b" b", 2)]
     assert (out.usage.completion_tokens, out.usage.drafted, out.usage.accepted) == (2, 3, 1)
     assert manager.detokenize([DetokenizeMsg(0, ids, False), DetokenizeMsg(0, [], True, "abort")]) == ["", ""]
     assert manager.detokenize([DetokenizeMsg(0, ids, True)]) == [" a b c d"]  # the uid is free again
@@ -191,7 +191,7 @@ def test_work_per_token_does_not_grow_with_the_reply(tokenizer, text):
     """Work is measured in function calls and allocated bytes. Copying or decoding the whole reply would raise them."""
     manager = DetokenizeManager(tokenizer)
     msgs = one_token_each(encode(tokenizer, text))
-    manager.add_reply(0, Reply(manager.vocabulary, stop=[text * 3 + "X"]))
+    manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, stop=[text * 3 + "X"]))
 
     def work_after(repeats):
         manager.detokenize(msgs * repeats)

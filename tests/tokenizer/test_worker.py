@@ -16,7 +16,7 @@ from freetoken.message import (
     SamplingParams,
     TokenizeMsg,
 )
-from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.encode import InputProcessor
 from freetoken.tokenizer.worker import TokenizerWorker
 
 PARAMS = SamplingParams(ignore_eos=True)
@@ -32,7 +32,7 @@ def start_worker(tokenizer):
 
 
 def encode(tokenizer, prompt):
-    encoder = Encoder(tokenizer, detect_capabilities(tokenizer), ReadyMsg(100, 300, ""))
+    encoder = InputProcessor(tokenizer, detect_capabilities(tokenizer), ReadyMsg(100, 300, ""))
     [(request, _)] = encoder.encode_request(TokenizeMsg(0, [prompt], PARAMS))
     return request
 

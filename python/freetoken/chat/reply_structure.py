@@ -54,8 +54,8 @@ class ReplyStructure(NamedTuple):
             reply = f"{_reasoning_grammar(lark, self.reasoning)} {reply}"
         grammars = [{"lark_grammar": lark.build(reply)}]
 
-        must_call = self.tool_calls is not None and self.tool_calls.required
-        if self.constraint and not must_call:
+        tool_call_required = self.tool_calls is not None and self.tool_calls.required
+        if self.constraint and not tool_call_required:
             answer = constraint_to_grammar(self.constraint)
             answer_grammars = json.loads(answer)["grammars"] if answer.startswith("{") else [{"lark_grammar": answer}]
             answer_grammars[0]["name"] = _ANSWER_GRAMMAR

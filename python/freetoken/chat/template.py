@@ -96,13 +96,13 @@ class ChatTemplate:
 
     def _variables_to_try(self, chat: Chat) -> Iterator[dict[str, Any]]:
         """The template's variables with the reasoning effort, and then without it, because it is only a hint."""
-        client_variables = self._escaper.escape(json.loads(chat.variables))
+        client_variables = self._escaper.escape(json.loads(chat.template_kwargs))
         reserved = client_variables.keys() & self._reserved_variables
         if reserved:
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable", "chat_template_kwargs")
-        variables = {} if chat.thinks is None else {"enable_thinking": chat.thinks}
-        if chat.effort:
-            yield variables | {"reasoning_effort": self._escaper.escape(chat.effort)} | client_variables
+        variables = {} if chat.enable_thinking is None else {"enable_thinking": chat.enable_thinking}
+        if chat.reasoning_effort:
+            yield variables | {"reasoning_effort": self._escaper.escape(chat.reasoning_effort)} | client_variables
         yield variables | client_variables
 
     def _conversations_to_try(self, messages: list[ChatMessage], has_tools: bool) -> Iterator[list[ChatMessage]]:

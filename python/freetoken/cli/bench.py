@@ -36,7 +36,7 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
-    from freetoken.client.bench import OWN_PROMPTS, Endpoint, run_benchmark, select_prompts, workload
+    from freetoken.client.bench import DEFAULT_PROMPTS_FILE, Endpoint, run_benchmark, select_prompts, workload
     from freetoken.client.connection import Connection
     from freetoken.client.prompts import read_prompts
 
@@ -46,7 +46,7 @@ def bench(
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with exit_on_error(exit_code=1), progress:
         all_prompts = []
-        for path in prompts or [OWN_PROMPTS]:
+        for path in prompts or [DEFAULT_PROMPTS_FILE]:
             all_prompts += read_prompts(path)
         selected = select_prompts(all_prompts, per_task)
 

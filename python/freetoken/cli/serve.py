@@ -9,11 +9,11 @@ from typer import Argument, Option
 
 from freetoken.cli.failure import exit_on_error
 from freetoken.settings import (
-    CPU_ROWS,
+    DEFAULT_CPU_BATCHED_TOKENS,
+    DEFAULT_GPU_BATCHED_TOKENS,
     DEFAULT_MODEL,
-    GPU_ROWS,
+    MAX_BATCHED_TOKENS,
     MAX_DRAFT_TOKENS,
-    MAX_ROWS,
     MAX_THREADS,
     DrafterName,
     DtypeName,
@@ -75,8 +75,8 @@ def serve(
         int | None,
         Option(
             min=1,
-            max=MAX_ROWS,
-            show_default=f"{CPU_ROWS}, or {GPU_ROWS} on a GPU",
+            max=MAX_BATCHED_TOKENS,
+            show_default=f"{DEFAULT_CPU_BATCHED_TOKENS}, or {DEFAULT_GPU_BATCHED_TOKENS} on a GPU",
             help="The token budget of one step.",
         ),
     ] = None,

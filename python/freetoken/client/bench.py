@@ -20,7 +20,7 @@ from freetoken.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+DEFAULT_PROMPTS_FILE = Path(__file__).with_name("prompts.jsonl")
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 

@@ -14,8 +14,8 @@ from freetoken.engine.drafters import build_speculator
 from freetoken.engine.executor import Executor, TargetRunner
 from freetoken.engine.memory import plan_memory, plan_memory_for_transformers
 from freetoken.engine.model_runner import ModelRunner
-from freetoken.errors import NotNative, StartupError
-from freetoken.grammar.matcher import Matchers
+from freetoken.errors import NeedsTransformers, StartupError
+from freetoken.grammar.matcher import GrammarTokenizer
 from freetoken.grammar.state import GrammarCache
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels
@@ -24,7 +24,7 @@ from freetoken.message import ReadyMsg
 from freetoken.models.generation import load_generation_config
 from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
-from freetoken.runtime.host import default_threads
+from freetoken.runtime.host import default_num_threads
 from freetoken.sampling.sampler import SamplingContext
 from freetoken.sampling.synthid import Watermark
 from freetoken.scheduler.config import SchedulerConfig
@@ -62,7 +62,7 @@ def build_engine(
 
 def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Kernels | None = None) -> LoadedModel:
     watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
-    num_threads = settings.threads or default_threads()
+    num_threads = settings.threads or default_num_threads()
     with _explain_out_of_memory(settings):
         try:
             target = ModelSource(
@@ -72,7 +72,7 @@ def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Kernels
                 hf_config=hf_configs.target,
                 max_model_len=settings.max_model_len,
             )
-        except NotNative as reason:
+        except NeedsTransformers as reason:
             model = _load_with_transformers(settings, num_threads, str(reason))
         else:
             if kernels is None:
@@ -88,7 +88,7 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     sampling = SamplingContext(
         model.kernels,
         generation.eos_token_ids,
-        GrammarCache(Matchers(tokenizer_file, model.vocab_size, eos_token_ids)),
+        GrammarCache(GrammarTokenizer(tokenizer_file, model.vocab_size, eos_token_ids)),
         model.watermark.processor(model.vocab_size, model.kernels) if model.watermark else None,
     )
     config = model.scheduler_config
@@ -118,7 +118,7 @@ def _load_native(
 ) -> LoadedModel:
     config, drafters = plan_memory(settings, hf_configs, target, kernels)
     decoder = target.load(kernels, config.max_model_len)
-    runner = ModelRunner(decoder, decoder.new_cache(config.num_pages), config.max_num_batched_tokens)
+    runner = ModelRunner(decoder, decoder.new_kv_cache(config.num_pages), config.max_num_batched_tokens)
     speculator = build_speculator(drafters, target, runner, config) if drafters else None
     description = (
         f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, "

@@ -4,7 +4,7 @@ import time
 from typing import Generic, Protocol, TypeVar
 
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, Message
-from freetoken.runtime.logs import failure
+from freetoken.runtime.logs import error_msg_for
 from freetoken.scheduler.plan import StepOutput, StepPlan
 from freetoken.scheduler.scheduler import Scheduler
 
@@ -54,7 +54,7 @@ class EngineCore(Generic[ExecutorT]):
         try:
             self.executor.add_request(msg)
         except Exception as error:
-            return [failure(msg.uid, msg.request_id, error)]
+            return [error_msg_for(msg.uid, msg.request_id, error)]
         self.scheduler.add_request(msg)
         return []
 
@@ -70,7 +70,7 @@ class EngineCore(Generic[ExecutorT]):
         uids = self.scheduler.find_timed_out(arrived_before)
         for uid in uids:
             self._remove_request(uid)
-        return [ErrorMsg.waited(uid) for uid in uids]
+        return [ErrorMsg.queue_timeout(uid) for uid in uids]
 
     def _remove_request(self, uid: int) -> None:
         self.scheduler.remove_request(uid)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetoken.engine.model_runner import ModelRunner
-from freetoken.errors import NotNative, StartupError
+from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.kernels.interface import Kernels
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.hf_config import HfConfigs
@@ -74,7 +74,7 @@ def choose_drafters(
             model = ModelSource(
                 settings.draft_model, bits=8, hf_config=hf_configs.draft, max_model_len=settings.max_model_len
             )
-        except NotNative as reason:
+        except NeedsTransformers as reason:
             raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
         return DrafterConfig(use_lookup, settings.draft_tokens, model)
 
@@ -116,7 +116,7 @@ def build_speculator(
             cache=SharedDraftCache() if is_self_draft else SeparateDraftCache(config.num_pages),
             cost=initial_cost(drafters.model, timings[1]),
             max_rows=config.max_num_batched_tokens,
-            max_model_len=draft_runner.decoder.context,
+            max_model_len=draft_runner.decoder.max_seq_len,
             log_odds_per_margin=_SELF_DRAFT_LOG_ODDS_PER_MARGIN if is_self_draft else _DRAFT_MODEL_LOG_ODDS_PER_MARGIN,
         )
     return Speculator(cheap_drafters, initial_cost(target, timings[0]), model_drafter, drafters.fixed_length)
@@ -126,13 +126,13 @@ def _load_draft_model(
     source: ModelSource, is_self_draft: bool, target_runner: ModelRunner, config: SchedulerConfig
 ) -> ModelRunner:
     kernels = target_runner.decoder.kernels
-    max_model_len = min(config.max_model_len, source.config.context)
+    max_model_len = min(config.max_model_len, source.config.max_model_len)
     if is_self_draft:
         decoder = source.load(kernels, max_model_len, "Making a copy to draft", target_runner.decoder)
         kv_cache = target_runner.kv_cache
     else:
         decoder = source.load(kernels, max_model_len, "Loading the draft model")
-        kv_cache = decoder.new_cache(config.num_pages)
+        kv_cache = decoder.new_kv_cache(config.num_pages)
     return ModelRunner(decoder, kv_cache, config.max_num_batched_tokens)
 
 
@@ -150,7 +150,7 @@ def _profile(runners: list[ModelRunner], config: SchedulerConfig) -> list[dict[i
 
     The models take turns, as they will in use, so that neither has the processor's caches to itself.
     """
-    max_rows = min(config.max_num_batched_tokens, *(runner.decoder.context for runner in runners))
+    max_rows = min(config.max_num_batched_tokens, *(runner.decoder.max_seq_len for runner in runners))
     row_counts = _PROFILED_ROWS_GPU if runners[0].decoder.kernels.asynchronous else _PROFILED_ROWS_CPU
     timings: list[dict[int, float]] = [{} for _ in runners]
     deadline = time.perf_counter() + _REPROFILE_WITHIN_S
@@ -180,14 +180,14 @@ def _initial_cost(
 
     A one-row pass gives the rate of reading memory, and the largest pass gives the rate of arithmetic.
     """
-    num_weights = target.config.matmul_weights
+    num_weights = target.config.num_active_params
     max_rows = max(target_timings)
     seconds_per_byte = target_timings[1] / num_weights / target.bytes_per_weight
     seconds_per_multiply = target_timings[max_rows] / max_rows / num_weights
-    multiplies_per_pair = source.config.cached_values * source.config.heads / source.config.kv_heads
+    multiplies_per_pair = source.config.kv_elements_per_token * source.config.num_heads / source.config.num_kv_heads
     return CostModel(
         timings,
-        per_key=source.token_bytes * seconds_per_byte,
+        per_key=source.kv_bytes_per_token * seconds_per_byte,
         per_pair=multiplies_per_pair * seconds_per_multiply,
         machine=machine,
         is_anchor=source is target,

@@ -12,7 +12,7 @@ from freetoken.engine.request_state import RequestState
 from freetoken.kernels.interface import SampledToken
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import ErrorMsg, GenerateMsg
-from freetoken.runtime.logs import failure, log_failure
+from freetoken.runtime.logs import error_msg_for, log_exception
 from freetoken.sampling.batch import RequestRows, sample_batch
 from freetoken.sampling.sampler import SamplingContext
 from freetoken.scheduler.plan import RequestOutput, ScheduledRequest, StepOutput, StepPlan
@@ -135,7 +135,7 @@ class Executor:
             self._num_drafter_failures += 1
             count = self._num_drafter_failures
             if count.bit_count() == 1:  # failures 1, 2, 4, 8, ..., so that a broken drafter cannot flood the log
-                log_failure(log, f"A drafter failed (failure {count}), and the step goes on without drafts", error)
+                log_exception(log, f"A drafter failed (failure {count}), and the step goes on without drafts", error)
 
 
 def _append_draft(span: TokenSpan, draft_ids: list[int]) -> TokenSpan:
@@ -156,5 +156,5 @@ def _verify(entry: _BatchEntry, sampled: Iterator[SampledToken]) -> RequestOutpu
             output.hit_stop_token = state.hit_stop_token
             output.logprobs = state.logprobs(entry.sampling_logits[0], output.token_ids)
     except Exception as error:
-        return failure(state.uid, state.request_id, error)
+        return error_msg_for(state.uid, state.request_id, error)
     return output

@@ -13,9 +13,9 @@ from freetoken.kv_cache.sequence import pages_for
 from freetoken.models.config import ModelConfig
 from freetoken.models.hf_config import HfConfigs
 from freetoken.models.loading import ModelSource
-from freetoken.runtime.host import host_memory
+from freetoken.runtime.host import available_host_memory
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.settings import CPU_ROWS, GPU_ROWS, MAX_DRAFT_TOKENS, EngineSettings
+from freetoken.settings import DEFAULT_CPU_BATCHED_TOKENS, DEFAULT_GPU_BATCHED_TOKENS, MAX_DRAFT_TOKENS, EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,11 @@ def plan_memory(
     on_gpu = kernels.device.type == "cuda"
     # The torch back end allocates temporaries whose size is not known ahead, so it cannot fill the GPU.
     fills_device = on_gpu and kernels.batch_invariant
-    sizer = _CacheSizer(settings, target.config.context, on_gpu, fills_device)
+    sizer = _CacheSizer(settings, target.config.max_model_len, on_gpu, fills_device)
     free_bytes = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     if on_gpu:
         free_bytes -= _activation_bytes(target.config, sizer.max_num_batched_tokens)
-    bytes_per_token = target.token_bytes
+    bytes_per_token = target.kv_bytes_per_token
 
     base_cache_bytes = sizer.fit(free_bytes, bytes_per_token).num_pages * PAGE_SIZE * bytes_per_token
     drafters = choose_drafters(settings, hf_configs, target, kernels, free_bytes - base_cache_bytes)
@@ -48,7 +48,7 @@ def plan_memory(
     if drafters and drafters.model and (on_gpu or was_asked_for):
         free_bytes -= drafters.model.weight_bytes
         if not drafters.is_self_draft:
-            bytes_per_token += drafters.model.token_bytes
+            bytes_per_token += drafters.model.kv_bytes_per_token
 
     config = sizer.fit(free_bytes, bytes_per_token, take_all=fills_device)
     sizer.warn_if_context_was_cut(config)
@@ -67,7 +67,7 @@ def plan_memory_for_transformers(
 
 def _free_memory(device: torch.device, gpu_memory_utilization: float) -> int:
     if device.type != "cuda":
-        return host_memory()
+        return available_host_memory()
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     return int(min(gpu_memory_utilization * total_bytes, free_bytes - _GPU_SCRATCH_BYTES))
@@ -75,8 +75,8 @@ def _free_memory(device: torch.device, gpu_memory_utilization: float) -> int:
 
 def _activation_bytes(config: ModelConfig, num_rows: int) -> int:
     """Two of everything: activations for the target and a draft model, and logits with a copy to sample from."""
-    width = 3 * config.hidden_size + 3 * config.intermediate_size + 4 * config.heads * config.head_dim
-    width += config.experts.chosen * (3 * config.experts.size + config.hidden_size)
+    width = 3 * config.hidden_size + 3 * config.intermediate_size + 4 * config.num_heads * config.head_dim
+    width += config.moe.top_k * (3 * config.moe.intermediate_size + config.hidden_size)
     return 2 * _FLOAT32_BYTES * num_rows * (width + config.vocab_size) + _GPU_SCRATCH_BYTES
 
 
@@ -89,7 +89,9 @@ class _CacheSizer:
 
     @property
     def max_num_batched_tokens(self) -> int:
-        return self.settings.max_num_batched_tokens or (GPU_ROWS if self.on_gpu else CPU_ROWS)
+        return self.settings.max_num_batched_tokens or (
+            DEFAULT_GPU_BATCHED_TOKENS if self.on_gpu else DEFAULT_CPU_BATCHED_TOKENS
+        )
 
     def fit(self, free_bytes: int, bytes_per_token: int, take_all: bool = False) -> SchedulerConfig:
         settings = self.settings

@@ -47,7 +47,7 @@ class ModelRunner:
         max_rows = kernels.bucket(max_rows)
         self._activations = decoder.new_activations(max_rows)
         self._inputs = _InputBuffer(kernels, 4, max_rows)
-        self._page_table = _InputBuffer(kernels, max_rows, pages_for(decoder.context))  # a row for each span
+        self._page_table = _InputBuffer(kernels, max_rows, pages_for(decoder.max_seq_len))  # a row for each span
         self._captured: dict[int, _CapturedForward] = {}  # by the padded number of rows
         if kernels.asynchronous:
             self._warm_up(max_rows)
@@ -65,7 +65,7 @@ class ModelRunner:
             hidden_states = hidden_states.index_select(0, self._inputs.tensor[_LOGITS_INDICES, :num_logits])
         elif num_rows < num_padded_rows:
             hidden_states = hidden_states[:num_rows]
-        logits = self.decoder.logits(hidden_states)
+        logits = self.decoder.compute_logits(hidden_states)
         if len(spans) == 1:
             return [logits]
         return list(logits.split([span.num_logits for span in spans]))
@@ -106,7 +106,7 @@ class ModelRunner:
         self._pad_and_upload_inputs(0, max_rows)
         sizes = {self.decoder.kernels.bucket(num_rows) for num_rows in range(1, max_rows + 1)}
         for size in sorted(sizes, reverse=True):  # the smaller ones fit in the scratch memory that the largest leaves
-            self.decoder.logits(self._captured_forward(size).hidden_states)
+            self.decoder.compute_logits(self._captured_forward(size).hidden_states)
 
     def _captured_forward(self, num_rows: int) -> _CapturedForward:
         if num_rows not in self._captured:
@@ -114,7 +114,7 @@ class ModelRunner:
             batch = ForwardBatch(
                 inputs[_TOKEN_IDS], inputs[_POSITIONS], inputs[_SEQUENCE_INDICES], self._page_table.tensor
             )
-            activations = self._activations.first(num_rows)
+            activations = self._activations.first_rows(num_rows)
             run = self.decoder.kernels.capture(partial(self.decoder.forward, batch, self.kv_cache, activations))
             self._captured[num_rows] = _CapturedForward(run, activations.normed)
         return self._captured[num_rows]

@@ -18,11 +18,11 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from freetoken.errors import StartupError, explain_loading
+from freetoken.errors import StartupError, loading_error
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.models.checkpoint import Checkpoint
-from freetoken.runtime.host import host_memory
-from freetoken.runtime.logs import log_failure
+from freetoken.runtime.host import available_host_memory
+from freetoken.runtime.logs import log_exception
 from freetoken.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class TransformersRunner:
         try:
             return self._extend(state, span.token_ids, span.num_logits)
         except Exception as error:
-            log_failure(log, "The model failed on a sequence", error)
+            log_exception(log, "The model failed on a sequence", error)
             state.cache_kwargs = {}
             return torch.full((span.num_logits, self.vocab_size), torch.nan, device=self._model.device)
 
@@ -118,8 +118,8 @@ def _load_model(settings: EngineSettings, device: torch.device) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if any(folder.glob("model*.safetensors")):
-        min_bytes = 2 * Checkpoint(folder).parameters  # reading this also names a file that is missing or truncated
-        missing_bytes = min_bytes - host_memory()
+        min_bytes = 2 * Checkpoint(folder).num_parameters  # reading this also names a file that is missing or truncated
+        missing_bytes = min_bytes - available_host_memory()
         if device.type == "cpu" and missing_bytes > 0:
             raise StartupError(f"not enough memory for the weights: {missing_bytes / 1e9:.1f} GB short")
     with _explain_failure(folder):
@@ -189,4 +189,4 @@ def _explain_failure(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the type depends on the model, and on which file is missing or damaged
-        raise explain_loading(f"the model in {folder}", error) from error
+        raise loading_error(f"the model in {folder}", error) from error

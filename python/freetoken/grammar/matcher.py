@@ -31,7 +31,7 @@ class _PlainTextTokenizer:
         return tokens
 
 
-class Matchers:
+class GrammarTokenizer:
     """One model's vocabulary in the form that llguidance needs, loaded on first use. Thread-safe."""
 
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
@@ -46,7 +46,8 @@ class Matchers:
         with self._lock:
             if self._tokenizer is None:
                 tokenizer_json = self._tokenizer_file.read_text(encoding="utf-8")
-                base = LLTokenizer(tokenizer_json, self.vocab_size, self._eos_token_ids, slices=[])
+                # Only the wrapper gets the EOS ids: here llguidance would refuse one that tokenizer.json lacks.
+                base = LLTokenizer(tokenizer_json, self.vocab_size, slices=[])
                 wrapper = TokenizerWrapper(_PlainTextTokenizer(base))
                 self._tokenizer = LLTokenizer(wrapper, self.vocab_size, self._eos_token_ids)
             return self._tokenizer
@@ -56,7 +57,7 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
-def problem_with(matcher: LLMatcher) -> str:
+def matcher_error(matcher: LLMatcher) -> str:
     """The matcher's error, worded for the client, or an empty string if it has none."""
     problem = matcher.get_error().replace("<non-verbose/>", "").strip()
     return "no text can satisfy it" if problem.startswith("NoExtension") else problem

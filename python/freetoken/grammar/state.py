@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from freetoken.errors import RequestError
-from freetoken.grammar.matcher import Matchers, new_matcher, problem_with
+from freetoken.grammar.matcher import GrammarTokenizer, matcher_error, new_matcher
 
 T = TypeVar("T")
 
@@ -27,13 +27,13 @@ class _GrammarWorker:
     A slow grammar thus queues behind itself alone, and takes one core at most however many requests use it.
     """
 
-    def __init__(self, matchers: Matchers, grammar: str) -> None:
+    def __init__(self, grammar_tokenizer: GrammarTokenizer, grammar: str) -> None:
         self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when this object is collected
         self._last_job: Future[Any] | None = None
         self._wait_deadline = 0.0
         default_stack_size = threading.stack_size(_STACK_BYTES)  # the first job starts the thread
         try:
-            self.initial_matcher = self.submit(lambda: new_matcher(matchers.load(), grammar))
+            self.initial_matcher = self.submit(lambda: new_matcher(grammar_tokenizer.load(), grammar))
         finally:
             threading.stack_size(default_stack_size)
 
@@ -106,7 +106,7 @@ class GrammarState:
         allowed_bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         forced_ids = matcher.compute_ff_tokens()
         if matcher.is_error():
-            raise RequestError(f"the grammar cannot go on: {problem_with(matcher)}", code="grammar_failed")
+            raise RequestError(f"the grammar cannot go on: {matcher_error(matcher)}", code="grammar_failed")
         banned = np.unpackbits(~allowed_bits, count=self._vocab_size, bitorder="little").view(bool)
         return _NextToken(matcher, banned, forced_ids)
 
@@ -114,9 +114,9 @@ class GrammarState:
 class GrammarCache:
     """Keeps the most recently used grammars of one model compiled."""
 
-    def __init__(self, matchers: Matchers) -> None:
-        self._vocab_size = matchers.vocab_size
-        self._worker_for = lru_cache(_NUM_CACHED_GRAMMARS)(partial(_GrammarWorker, matchers))
+    def __init__(self, grammar_tokenizer: GrammarTokenizer) -> None:
+        self._vocab_size = grammar_tokenizer.vocab_size
+        self._worker_for = lru_cache(_NUM_CACHED_GRAMMARS)(partial(_GrammarWorker, grammar_tokenizer))
 
     def new_state(self, grammar: str) -> GrammarState:
         return GrammarState(partial(self._worker_for, grammar), self._vocab_size)

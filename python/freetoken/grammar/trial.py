@@ -31,7 +31,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from freetoken.errors import RequestError
-from freetoken.grammar.matcher import Matchers, new_matcher, problem_with
+from freetoken.grammar.matcher import GrammarTokenizer, matcher_error, new_matcher
 
 _CPU_LIMIT_S = 3
 _WALL_LIMIT_S = 60
@@ -157,12 +157,12 @@ def _stop_helper(process: subprocess.Popen[bytes], control: socket.socket) -> No
 # The helper's side.
 
 
-def _run_helper(owner_pid: int, matchers: Matchers) -> None:
+def _run_helper(owner_pid: int, grammar_tokenizer: GrammarTokenizer) -> None:
     """Fork a trial for each job, until the owner has gone."""
     control = socket.socket(fileno=sys.stdin.fileno())
     control.setblocking(True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the trials
-    tokenizer = matchers.load()
+    tokenizer = grammar_tokenizer.load()
     # The socket closes when the owner ends, unless a fork of the owner still holds it. The parent id covers that case.
     while os.getppid() == owner_pid:
         readable, _, _ = select.select([control], [], [], _OWNER_POLL_S)
@@ -214,9 +214,9 @@ def _compile(source: GrammarSource, marker_ids: Mapping[str, int], tokenizer: LL
         matcher.compute_bitmask()
     except (ValueError, RecursionError) as error:
         return _Result("", str(error))
-    return _Result(grammar, problem_with(matcher))
+    return _Result(grammar, matcher_error(matcher))
 
 
 if __name__ == "__main__":
     _, owner_pid, tokenizer_file, vocab_size, *eos_token_ids = sys.argv
-    _run_helper(int(owner_pid), Matchers(Path(tokenizer_file), int(vocab_size), list(map(int, eos_token_ids))))
+    _run_helper(int(owner_pid), GrammarTokenizer(Path(tokenizer_file), int(vocab_size), list(map(int, eos_token_ids))))

@@ -13,17 +13,17 @@ from freetoken.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None, own: bool = True) -> Kernels:
-    """The C++ or Triton kernels if `own` is set and they work on this device, and otherwise the torch back end.
+def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None, use_custom: bool = True) -> Kernels:
+    """The C++ or Triton kernels if `use_custom` is set and they work on this device, and otherwise the torch back end.
 
     `shape` is None when torch runs the model, and the kernels are needed only for sampling.
     This also sets torch's number of threads.
     """
     device = _find_device(device_name)
     kernels = None
-    if own and device.type == "cpu":
+    if use_custom and device.type == "cpu":
         kernels = _load_cpu_kernels(1 if shape is None else num_threads)
-    elif own and device.type == "cuda" and shape is not None:
+    elif use_custom and device.type == "cuda" and shape is not None:
         kernels = _load_cuda_kernels(device, shape)
 
     # torch's idle threads spin, which would take cores from the C++ thread pool.

@@ -26,12 +26,12 @@ class Checkpoint:
 
     def __init__(self, folder: Path, description: str = "Reading") -> None:
         self._tensor_files: dict[str, Path] = {}
-        self.parameters = 0
+        self.num_parameters = 0
         for path in _shard_paths(folder):
             for name, shape in _read_shapes(path).items():
                 self._tensor_files[name] = path
-                self.parameters += math.prod(shape)
-        self._progress = _LoadingProgress(description, self.parameters)
+                self.num_parameters += math.prod(shape)
+        self._progress = _LoadingProgress(description, self.num_parameters)
 
     def __enter__(self) -> Self:
         self._progress.start()

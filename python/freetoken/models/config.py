@@ -17,8 +17,8 @@ class MoeConfig:
     """All sizes are zero in a dense model."""
 
     num_experts: int = 0
-    chosen: int = 0  # experts per token (top-k)
-    size: int = 0  # one expert's intermediate size
+    top_k: int = 0  # experts per token
+    intermediate_size: int = 0  # one expert's intermediate size
     renormalize: bool = False  # whether the weights of a token's experts are scaled to sum to 1
 
 
@@ -28,16 +28,16 @@ class ModelConfig:
     hidden_size: int
     intermediate_size: int
     layers: tuple[LayerConfig, ...]
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     attention_scale: float
     gelu: bool  # the MLP's activation is the tanh form of GELU, and not SiLU
     rms_norm_eps: float
-    context: int  # the longest sequence that the model supports
+    max_model_len: int  # the longest sequence that the model supports
     tie_word_embeddings: bool
     dtype: str | None  # the checkpoint's
-    experts: MoeConfig
+    moe: MoeConfig
 
     qkv_bias: bool = False
     o_proj_bias: bool = False
@@ -48,16 +48,16 @@ class ModelConfig:
     embedding_scale: float | None = None
 
     @property
-    def matmul_weights(self) -> int:
+    def num_active_params(self) -> int:
         """The number of weights that one token is multiplied by in a forward pass."""
-        attention_width = 2 * (self.heads + self.kv_heads) * self.head_dim  # q and o; k and v
+        attention_width = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim  # q and o; k and v
         total_width = self.vocab_size
         for layer in self.layers:
-            intermediate_size = self.experts.chosen * self.experts.size if layer.is_moe else self.intermediate_size
+            intermediate_size = self.moe.top_k * self.moe.intermediate_size if layer.is_moe else self.intermediate_size
             total_width += attention_width + 3 * intermediate_size  # gate, up and down
         return self.hidden_size * total_width
 
     @property
-    def cached_values(self) -> int:
+    def kv_elements_per_token(self) -> int:
         """The number of elements that one token takes in the KV cache, over all layers."""
-        return 2 * len(self.layers) * self.kv_heads * self.head_dim
+        return 2 * len(self.layers) * self.num_kv_heads * self.head_dim

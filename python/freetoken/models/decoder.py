@@ -36,7 +36,7 @@ class Activations:
     expert_glu_output: Tensor  # [rows, top_k, expert_size]
     expert_output: Tensor  # [rows, top_k, hidden_size]
 
-    def first(self, num_rows: int) -> "Activations":
+    def first_rows(self, num_rows: int) -> "Activations":
         """Returns views of the first `num_rows` rows of every buffer."""
         return Activations(**{name: buffer[:num_rows] for name, buffer in vars(self).items()})
 
@@ -60,7 +60,7 @@ class Decoder:
         self.config = config
         self.kernels = kernels
         self.dtype = dtype
-        self.context = max_seq_len
+        self.max_seq_len = max_seq_len
         self._target = target
         self._zero_bias = torch.zeros(config.hidden_size, dtype=torch.float32, device=kernels.device)
 
@@ -82,27 +82,27 @@ class Decoder:
         else:
             self._lm_head = loader.load_embedding(bits) if self._is_lm_head_tied else loader.load_lm_head(bits)
 
-    def new_cache(self, num_pages: int) -> list[KvLayer]:
+    def new_kv_cache(self, num_pages: int) -> list[KvLayer]:
         """Allocates a paged KV cache, with one entry for each layer."""
         config = self.config
         return [
-            self.kernels.new_kv_layer(num_pages, config.kv_heads, config.head_dim, self.dtype) for _ in self._layers
+            self.kernels.new_kv_layer(num_pages, config.num_kv_heads, config.head_dim, self.dtype) for _ in self._layers
         ]
 
     def new_activations(self, num_rows: int) -> Activations:
         config = self.config
-        top_k = config.experts.chosen
-        expert_size = config.experts.size
+        top_k = config.moe.top_k
+        expert_size = config.moe.intermediate_size
         operand_dtype = self.kernels.operand_dtype(self.dtype)  # for the buffers that only a matmul reads
         return Activations(
             residual=self._empty(num_rows, config.hidden_size),
             normed=self._empty(num_rows, config.hidden_size, dtype=operand_dtype),
-            qkv=self._empty(num_rows, (config.heads + 2 * config.kv_heads) * config.head_dim),
-            attn_output=self._empty(num_rows, config.heads * config.head_dim, dtype=operand_dtype),
+            qkv=self._empty(num_rows, (config.num_heads + 2 * config.num_kv_heads) * config.head_dim),
+            attn_output=self._empty(num_rows, config.num_heads * config.head_dim, dtype=operand_dtype),
             gate_up=self._empty(num_rows, 2 * config.intermediate_size),
             glu_output=self._empty(num_rows, config.intermediate_size, dtype=operand_dtype),
             block_output=self._empty(num_rows, config.hidden_size),
-            router_logits=self._empty(num_rows, config.experts.num_experts),
+            router_logits=self._empty(num_rows, config.moe.num_experts),
             topk_ids=self._empty(num_rows, top_k, dtype=torch.int32),
             topk_weights=self._empty(num_rows, top_k),
             expert_gate_up=self._empty(num_rows, top_k, 2 * expert_size),
@@ -132,7 +132,7 @@ class Decoder:
                 self._mlp(layer.mlp, buffers)
         kernels.rms_norm(buffers.residual, self._final_norm, eps, out=buffers.normed)
 
-    def logits(self, hidden_states: Tensor) -> Tensor:
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """[rows, hidden_size] -> float32 [rows, vocab_size]."""
         logits = self._empty(hidden_states.shape[0], self.config.vocab_size)
         self.kernels.matmul(hidden_states, self._lm_head, logits)
@@ -168,7 +168,7 @@ class Decoder:
         expert_output = buffers.expert_output.flatten(0, 1)
 
         kernels.matmul(buffers.normed, weights.router, out=buffers.router_logits)
-        renormalize = self.config.experts.renormalize
+        renormalize = self.config.moe.renormalize
         kernels.topk_softmax(buffers.router_logits, renormalize, buffers.topk_ids, buffers.topk_weights)
         kernels.moe_matmul(buffers.normed, weights.gate_up_proj, buffers.topk_ids, out=gate_up)
         kernels.glu(gate_up, out=glu_output, gelu=self.config.gelu)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from freetoken.errors import NotNative
+from freetoken.errors import NeedsTransformers
 from freetoken.kernels.interface import NO_WINDOW
 from freetoken.models.config import LayerConfig, ModelConfig, MoeConfig
 from freetoken.models.rope import RopeConfig, read_rope
@@ -33,7 +33,7 @@ def _mixtral(hf: HfConfig) -> ModelConfig:
     return _base_config(
         hf,
         windows=_window_in_every_layer(hf),
-        experts=_experts(hf, size_key="intermediate_size", renormalize=True),
+        moe=_moe_config(hf, size_key="intermediate_size", renormalize=True),
         moe_layers=[True] * hf["num_hidden_layers"],
     )
 
@@ -49,13 +49,13 @@ def _qwen3(hf: HfConfig) -> ModelConfig:
 
 
 def _qwen3_moe(hf: HfConfig) -> ModelConfig:
-    experts = _experts(hf, size_key="moe_intermediate_size", renormalize=hf["norm_topk_prob"])
+    moe = _moe_config(hf, size_key="moe_intermediate_size", renormalize=hf["norm_topk_prob"])
     sparse_step = _positive_int(hf, "decoder_sparse_step")
     moe_layers = [
-        experts.num_experts > 0 and (index + 1) % sparse_step == 0 and index not in hf["mlp_only_layers"]
+        moe.num_experts > 0 and (index + 1) % sparse_step == 0 and index not in hf["mlp_only_layers"]
         for index in range(hf["num_hidden_layers"])
     ]
-    config = _base_config(hf, windows=_window_in_every_layer(hf), experts=experts, moe_layers=moe_layers)
+    config = _base_config(hf, windows=_window_in_every_layer(hf), moe=moe, moe_layers=moe_layers)
     return replace(config, qkv_bias=hf["attention_bias"], o_proj_bias=hf["attention_bias"], qk_norm=True)
 
 
@@ -77,7 +77,7 @@ def _phi3(hf: HfConfig) -> ModelConfig:
 def _gemma3(hf: HfConfig) -> ModelConfig:
     for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
         if hf[key]:
-            raise NotNative(f"it sets {key}")
+            raise NeedsTransformers(f"it sets {key}")
     windows = _windows_by_layer_type(hf)
     # Each layer type has its own RoPE parameters, except that transformers looks for YaRN's `truncate` beside them.
     shared = {"truncate": hf["rope_parameters"].get("truncate")}
@@ -130,7 +130,7 @@ def _base_config(
     activation_key: str = "hidden_act",
     windows: list[int] | None = None,
     ropes: list[RopeConfig | None] | None = None,
-    experts: MoeConfig | None = None,
+    moe: MoeConfig | None = None,
     moe_layers: list[bool] | None = None,
 ) -> ModelConfig:
     """Reads the keys that every family has. Each list has an entry for each layer.
@@ -139,7 +139,7 @@ def _base_config(
     """
     activation = hf[activation_key]
     if activation not in _SILU_NAMES + _TANH_GELU_NAMES:
-        raise NotNative(f"its activation is {activation!r}")
+        raise NeedsTransformers(f"its activation is {activation!r}")
 
     hidden_size = _positive_int(hf, "hidden_size")
     num_heads = _positive_int(hf, "num_attention_heads")
@@ -169,16 +169,16 @@ def _base_config(
         hidden_size=hidden_size,
         intermediate_size=_positive_int(hf, "intermediate_size"),
         layers=tuple(layers),
-        heads=num_heads,
-        kv_heads=num_kv_heads,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         attention_scale=head_dim**-0.5,
         gelu=activation in _TANH_GELU_NAMES,
         rms_norm_eps=hf["rms_norm_eps"],
-        context=max_model_len,
+        max_model_len=max_model_len,
         tie_word_embeddings=bool(hf["tie_word_embeddings"]),
         dtype=hf["dtype"],
-        experts=experts or MoeConfig(),
+        moe=moe or MoeConfig(),
     )
 
 
@@ -200,18 +200,20 @@ def _windows_by_layer_type(hf: HfConfig) -> list[int]:
     windows = {"full_attention": NO_WINDOW, "sliding_attention": _sliding_window(hf)}
     for layer_type in hf["layer_types"]:
         if layer_type not in windows:
-            raise NotNative(f"it has layers of type {layer_type!r}")
+            raise NeedsTransformers(f"it has layers of type {layer_type!r}")
     return [windows[layer_type] for layer_type in hf["layer_types"]]
 
 
-def _experts(hf: HfConfig, *, size_key: str, renormalize: bool) -> MoeConfig:
+def _moe_config(hf: HfConfig, *, size_key: str, renormalize: bool) -> MoeConfig:
     num_experts = hf["num_local_experts"]  # the config classes store `num_experts` under this name too
     if num_experts == 0:
         return MoeConfig()
     top_k = hf["num_experts_per_tok"]
     if not 1 <= top_k <= num_experts:
         raise ValueError(f"num_experts_per_tok must be from 1 to {num_experts}")
-    return MoeConfig(num_experts=num_experts, chosen=top_k, size=_positive_int(hf, size_key), renormalize=renormalize)
+    return MoeConfig(
+        num_experts=num_experts, top_k=top_k, intermediate_size=_positive_int(hf, size_key), renormalize=renormalize
+    )
 
 
 def _positive_int(hf: HfConfig, key: str) -> int:

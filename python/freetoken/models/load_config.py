@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from freetoken.errors import NotNative, StartupError
+from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.config import ModelConfig
 from freetoken.models.families import FAMILIES, HfConfig
 from freetoken.models.hf_config import NEEDS_REMOTE_CODE, read_hf_config
@@ -15,7 +15,7 @@ _MULTIMODAL_TYPES = ("gemma3", "mistral3")
 
 
 def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: int | None = None) -> ModelConfig:
-    """Raises NotNative for a model that only transformers can run.
+    """Raises NeedsTransformers for a model that only transformers can run.
 
     Given `hf_config`, the result of `read_hf_config(folder)`, this does not import transformers.
     `max_model_len` is the user's --max-model-len, if there is one.
@@ -25,7 +25,7 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
     if hf_config.get("quantization_config") or hf_config.get("quantization"):
         raise StartupError("pre-quantized checkpoints are not supported: use the 16-bit one, with --quantization")
     if hf_config.get(NEEDS_REMOTE_CODE):
-        raise NotNative("only its own code can read its config")
+        raise NeedsTransformers("only its own code can read its config")
     try:
         config = _build_config(_language_model_config(hf_config))
     except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
@@ -48,15 +48,15 @@ def _language_model_config(hf_config: HfConfig) -> HfConfig:
 def _build_config(hf_config: HfConfig) -> ModelConfig:
     family = FAMILIES.get(hf_config["model_type"])
     if family is None:
-        raise NotNative(f"its model_type is {hf_config['model_type']!r}")
+        raise NeedsTransformers(f"its model_type is {hf_config['model_type']!r}")
     architectures = hf_config["architectures"]
     if architectures and set(architectures).isdisjoint(family.architectures):
-        raise NotNative(f"its architecture is {architectures[0]!r}")
+        raise NeedsTransformers(f"its architecture is {architectures[0]!r}")
     # transformers applies these two keys to every family, outside the modelling code.
     if hf_config.get("per_layer_config"):
-        raise NotNative("it sets per_layer_config")
+        raise NeedsTransformers("it sets per_layer_config")
     if not hf_config.get("is_causal", True):
-        raise NotNative("it turns is_causal off")
+        raise NeedsTransformers("it turns is_causal off")
     return family.build_config(hf_config)
 
 
@@ -65,7 +65,7 @@ def _resolve_rope_scaling(config: ModelConfig, max_model_len: int | None) -> Mod
 
     The context that is served may be shorter, but it follows free memory, which must never change a token.
     """
-    max_len = min(max_model_len or config.context, config.context)
+    max_len = min(max_model_len or config.max_model_len, config.max_model_len)
     layers = [
         layer if layer.rope is None else replace(layer, rope=layer.rope.for_max_len(max_len)) for layer in config.layers
     ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from freetoken.errors import NotNative
+from freetoken.errors import NeedsTransformers
 from freetoken.kernels.check import ModelShape
 from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
 from freetoken.models.checkpoint import Checkpoint
@@ -21,7 +21,7 @@ _INT4_OVERHEAD = 1.2  # an allowance for the matrices that an int4 model keeps i
 class ModelSource:
     """A checkpoint and the precision to load it in. It gives the model's sizes before any weight is read.
 
-    The constructor raises NotNative for a model that only transformers can run.
+    The constructor raises NeedsTransformers for a model that only transformers can run.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class ModelSource:
         self.hf_config = read_hf_config(self.folder) if hf_config is None else hf_config
         self.config = load_config(self.folder, self.hf_config, max_model_len)
         if any(self.folder.glob("pytorch_model*.bin")) and not any(self.folder.glob("model*.safetensors")):
-            raise NotNative("its weights are not in safetensors files")
+            raise NeedsTransformers("its weights are not in safetensors files")
         if dtype == "auto":
             dtype = self.config.dtype if self.config.dtype in _DTYPES else "float32"
         self.dtype_name = dtype
@@ -53,11 +53,11 @@ class ModelSource:
     def shape(self) -> ModelShape:
         config = self.config
         has_sliding_window = any(layer.sliding_window != NO_WINDOW for layer in config.layers)
-        has_experts = config.experts.num_experts > 0
+        has_experts = config.moe.num_experts > 0
         return ModelShape(
             self._dtype,
-            config.heads,
-            config.kv_heads,
+            config.num_heads,
+            config.num_kv_heads,
             config.head_dim,
             config.vocab_size,
             has_sliding_window,
@@ -74,12 +74,12 @@ class ModelSource:
     def weight_bytes(self) -> int:
         """An estimate of the memory that the loaded weights take."""
         overhead = _INT4_OVERHEAD if self.bits == 4 else 1
-        return int(Checkpoint(self.folder).parameters * self.bytes_per_weight * overhead)
+        return int(Checkpoint(self.folder).num_parameters * self.bytes_per_weight * overhead)
 
     @property
-    def token_bytes(self) -> int:
+    def kv_bytes_per_token(self) -> int:
         """The size of one token's keys and values in the KV cache."""
-        return self.config.cached_values * self._dtype.itemsize
+        return self.config.kv_elements_per_token * self._dtype.itemsize
 
     def load(
         self, kernels: Kernels, max_seq_len: int, description: str = "Loading weights", target: Decoder | None = None

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from freetoken.errors import NotNative
+from freetoken.errors import NeedsTransformers
 
 _TABLE_BLOCK = 256  # positions that are computed at a time
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -73,7 +73,7 @@ def read_rope(parameters: dict[str, Any], max_position_embeddings: int, allow_pa
     parameters = {key: value for key, value in parameters.items() if value is not None}
     rope_type = parameters["rope_type"]
     if rope_type not in _SCALINGS:
-        raise NotNative(f"its RoPE scaling is {rope_type!r}")
+        raise NeedsTransformers(f"its RoPE scaling is {rope_type!r}")
     if not allow_partial:
         # In such a family transformers' unscaled RoPE ignores the key, and its scaled ones fail on it.
         partial_rotary_factor = parameters.pop("partial_rotary_factor", 1)

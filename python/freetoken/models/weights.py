@@ -122,10 +122,14 @@ class WeightLoader:
         if config.qk_norm:
             q_norm = self._load_norm(f"{module}.q_norm", config.head_dim)
             k_norm = self._load_norm(f"{module}.k_norm", config.head_dim)
-            qk_norm = torch.stack([q_norm] * config.heads + [k_norm] * config.kv_heads)
+            qk_norm = torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
 
         o_proj = self._load_linear(
-            module, {"o_proj": config.hidden_size}, config.heads * config.head_dim, bits, has_bias=config.o_proj_bias
+            module,
+            {"o_proj": config.hidden_size},
+            config.num_heads * config.head_dim,
+            bits,
+            has_bias=config.o_proj_bias,
         )
         return AttentionWeights(
             input_norm=self._load_norm(f"{layer}.input_layernorm"),
@@ -141,8 +145,8 @@ class WeightLoader:
         self, module: str, rope: RopeConfig | None, parameter: str, input_shape: tuple[int, ...]
     ) -> list[Tensor]:
         head_dim = self._config.head_dim
-        q_size = self._config.heads * head_dim
-        kv_size = self._config.kv_heads * head_dim
+        q_size = self._config.num_heads * head_dim
+        kv_size = self._config.num_kv_heads * head_dim
         output_sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         q, k, v = self._read_projections(module, output_sizes, parameter, input_shape, fused_name="qkv_proj")
         return [permute_for_partial_rope(q, rope, head_dim), permute_for_partial_rope(k, rope, head_dim), v]
@@ -178,7 +182,7 @@ class WeightLoader:
 
     def _load_moe(self, layer: str, bits: int | None) -> MoeWeights:
         hidden_size = self._config.hidden_size
-        expert_size = self._config.experts.size
+        expert_size = self._config.moe.intermediate_size
         if f"{layer}.block_sparse_moe.gate.weight" in self._checkpoint:  # Mixtral's original names
             module = f"{layer}.block_sparse_moe"
             gate_up_sizes = {"w1": expert_size, "w3": expert_size}
@@ -188,7 +192,7 @@ class WeightLoader:
             gate_up_sizes = {"gate_proj": expert_size, "up_proj": expert_size}
             down_sizes = {"down_proj": hidden_size}
 
-        router = self._checkpoint.read(f"{module}.gate.weight", self._config.experts.num_experts, hidden_size)
+        router = self._checkpoint.read(f"{module}.gate.weight", self._config.moe.num_experts, hidden_size)
         return MoeWeights(
             input_norm=self._load_mlp_input_norm(layer),
             # The router is never quantized: it is small, and a small error in it selects another expert.
@@ -201,7 +205,7 @@ class WeightLoader:
         self, module: str, output_sizes: dict[str, int], input_size: int, bits: int | None, stacked_name: str
     ) -> Matrix:
         """A checkpoint has either a module for each expert, or all experts in one 3-D tensor named `stacked_name`."""
-        num_experts = self._config.experts.num_experts
+        num_experts = self._config.moe.num_experts
         output_size = sum(output_sizes.values())
         if f"{module}.{stacked_name}" in self._checkpoint:
             stacked = self._checkpoint.read(f"{module}.{stacked_name}", num_experts, output_size, input_size)

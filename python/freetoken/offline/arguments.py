@@ -10,10 +10,10 @@ import msgspec
 
 from freetoken.errors import RequestError
 from freetoken.protocol.body import parse_body
-from freetoken.protocol.openai import ChoicesAdapter
+from freetoken.protocol.openai import OpenAICompletionBase
 from freetoken.settings import EngineSettings
 
-BodyT = TypeVar("BodyT", bound=ChoicesAdapter)
+BodyT = TypeVar("BodyT", bound=OpenAICompletionBase)
 
 _OFFLINE_SETTINGS = set(EngineSettings.__struct_fields__) - {"tokenizer_workers", "queue_timeout"}
 # Request fields that `LLM` fills in itself, or that only make sense over HTTP.
@@ -42,7 +42,7 @@ def request_body(body_type: type[BodyT], prompt: Mapping[str, Any], options: Map
     return parse_body(raw, body_type)
 
 
-def listed(items: Any, name: str) -> list[Any]:
+def as_list(items: Any, name: str) -> list[Any]:
     """Convert an iterable, an array or a tensor to a list. `name` is the argument's, for the error message."""
     if isinstance(items, str | bytes | Mapping):
         raise TypeError(f"{name}: expected a list, but got {items!r:.60}")

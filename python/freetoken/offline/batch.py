@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from freetoken.engine.build import Engine
 from freetoken.message import DetokenizeMsg, ErrorMsg, GenerateMsg, TextMsg
-from freetoken.tokenizer.detokenize import Reply
+from freetoken.tokenizer.detokenize import IncrementalDetokenizer
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Job:
     """One choice of one prompt, and its output so far."""
 
     request: GenerateMsg
-    reply: Reply
+    reply: IncrementalDetokenizer
     token_ids: list[int] = field(default_factory=list)
     pieces: list[TextMsg] = field(default_factory=list)
     error: str | None = None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from freetoken.message import TextMsg
-from freetoken.protocol.openai import ChoicesAdapter
+from freetoken.protocol.openai import OpenAICompletionBase
 from freetoken.protocol.usage import timings, total_usage
 
 
@@ -22,9 +22,9 @@ class Completion:
     error: str | None = None
 
 
-def completion_of(body: ChoicesAdapter, reply: TextMsg, token_ids: list[int], error: str | None) -> Completion:
+def build_completion(body: OpenAICompletionBase, reply: TextMsg, token_ids: list[int], error: str | None) -> Completion:
     assert reply.usage
-    choice = body.choice(reply)
+    choice = body.format_choice(reply)
     return Completion(
         text=reply.text,
         token_ids=token_ids[: reply.usage.completion_tokens],  # the last step may have run past a stop string

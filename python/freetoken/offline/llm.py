@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from freetoken.engine.build import build_engine
 from freetoken.errors import RequestError, StartupError
 from freetoken.message import TextMsg
-from freetoken.offline.arguments import engine_settings, listed, request_body
+from freetoken.offline.arguments import as_list, engine_settings, request_body
 from freetoken.offline.batch import Job, run_batch
-from freetoken.offline.completion import Completion, completion_of
+from freetoken.offline.completion import Completion, build_completion
 from freetoken.offline.progress import progress_bar
-from freetoken.protocol.chat import ChatBody
-from freetoken.protocol.completions import CompletionBody
-from freetoken.protocol.openai import ChoicesAdapter
-from freetoken.runtime.hub import with_folders
+from freetoken.protocol.chat import ChatCompletionRequest
+from freetoken.protocol.completions import CompletionRequest
+from freetoken.protocol.openai import OpenAICompletionBase
+from freetoken.runtime.hub import resolve_model_paths
 from freetoken.settings import DEFAULT_MODEL
-from freetoken.tokenizer.choices import prepare
-from freetoken.tokenizer.encode import Encoder
-from freetoken.tokenizer.load import load_for
+from freetoken.tokenizer.choices import create_choices
+from freetoken.tokenizer.encode import InputProcessor
+from freetoken.tokenizer.load import load_tokenizer_and_template
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 Options: TypeAlias = Mapping[str, Any]
@@ -42,15 +42,15 @@ class LLM:
         # The engine has a thread of its own, where Ctrl-C cannot cut a step short and torch's settings are its own.
         self._thread = ThreadPoolExecutor(1, "freetoken")
         try:
-            engine_config = with_folders(engine_config)
-            tokenizer, dialect = load_for(engine_config)
+            engine_config = resolve_model_paths(engine_config)
+            tokenizer, capabilities = load_tokenizer_and_template(engine_config)
             building = self._thread.submit(build_engine, engine_config, tokenizer_eos_id=tokenizer.eos_token_id)
             self._engine, self._ready = building.result()
         except StartupError as error:
             raise RuntimeError(str(error)) from None
         finally:
             torch.set_num_threads(torch_threads)
-        self._encoder = Encoder(tokenizer, dialect, self._ready)
+        self._input_processor = InputProcessor(tokenizer, capabilities, self._ready)
         self._vocabulary = Vocabulary(tokenizer)
         self._pid = os.getpid()
 
@@ -69,9 +69,9 @@ class LLM:
 
         `options` are the fields of /v1/completions. `each` gives every prompt some of its own, which win.
         """
-        given = [prompts] if isinstance(prompts, str) else listed(prompts, "prompts")
+        given = [prompts] if isinstance(prompts, str) else as_list(prompts, "prompts")
         batch = [given] if given and isinstance(given[0], Integral) else given
-        return self._complete(CompletionBody, [{"prompt": [prompt]} for prompt in batch], each, options, progress)
+        return self._complete(CompletionRequest, [{"prompt": [prompt]} for prompt in batch], each, options, progress)
 
     def chat(
         self,
@@ -82,13 +82,13 @@ class LLM:
         **options: Any,
     ) -> list[Completion]:
         """Answer one conversation or many, as `generate` does. `options` are the fields of /v1/chat/completions."""
-        given = listed(messages, "messages")
+        given = as_list(messages, "messages")
         batch = [given] if given and isinstance(given[0], Mapping) else given
-        return self._complete(ChatBody, [{"messages": turns} for turns in batch], each, options, progress)
+        return self._complete(ChatCompletionRequest, [{"messages": turns} for turns in batch], each, options, progress)
 
     def _complete(
         self,
-        body_class: type[ChoicesAdapter],
+        body_class: type[OpenAICompletionBase],
         prompts: Sequence[Options],
         each: Sequence[Options] | None,
         options: Options,
@@ -96,7 +96,7 @@ class LLM:
     ) -> list[Completion]:
         if os.getpid() != self._pid:
             raise RuntimeError("an LLM's threads do not survive a fork: make one in each process")
-        per_prompt = [{}] * len(prompts) if each is None else listed(each, "each")
+        per_prompt = [{}] * len(prompts) if each is None else as_list(each, "each")
         if len(per_prompt) != len(prompts) or not all(isinstance(entry, Mapping) for entry in per_prompt):
             raise ValueError(f"each: must have a dictionary for each of the {len(prompts)} prompts")
         requests = [(prompt, {**options, **entry}) for prompt, entry in zip(prompts, per_prompt, strict=True)]
@@ -108,7 +108,7 @@ class LLM:
 
     def _run(
         self,
-        body_class: type[ChoicesAdapter],
+        body_class: type[OpenAICompletionBase],
         requests: Sequence[tuple[Options, Options]],
         progress: bool,
         cancel: threading.Event,
@@ -122,7 +122,7 @@ class LLM:
             try:
                 body = request_body(body_class, prompt, options)
                 msg = replace(body.to_engine(self._ready.defaults), uid=len(jobs), request_id=str(index))
-                jobs += [Job(*choice) for choice in prepare(msg, self._encoder, self._vocabulary)]
+                jobs += [Job(*choice) for choice in create_choices(msg, self._input_processor, self._vocabulary)]
             except RequestError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
             bodies += [body] * msg.choices
@@ -132,6 +132,6 @@ class LLM:
         if cancel.is_set():
             return []
         return [
-            completion_of(body, TextMsg.joined(job.pieces), job.token_ids, job.error)
+            build_completion(body, TextMsg.joined(job.pieces), job.token_ids, job.error)
             for body, job in zip(bodies, jobs, strict=True)
         ]

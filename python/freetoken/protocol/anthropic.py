@@ -122,7 +122,7 @@ class MessagesPromptFields(ChatTemplateFields):
     output_config: OutputConfig = OutputConfig()
     mcp_servers: Annotated[Any, unsupported([])] = None
 
-    def chat(self) -> Chat:
+    def to_chat(self) -> Chat:
         messages = []
         if self.system:
             messages.append(make_message("system", self.system))
@@ -141,7 +141,7 @@ class MessagesPromptFields(ChatTemplateFields):
 
 class CountTokensRequest(MessagesPromptFields):
     def to_engine(self) -> ConvertMsg:
-        return ConvertMsg(uid=0, prompts=[self.chat()])
+        return ConvertMsg(uid=0, prompts=[self.to_chat()])
 
     def format_response(self, token_ids: list[int]) -> Json:
         return {"input_tokens": len(token_ids)}
@@ -165,12 +165,12 @@ class MessagesRequest(MessagesPromptFields, GenerationRequest):
         return constraints + super().constraints()
 
     def to_engine(self, defaults: SamplingDefaults) -> TokenizeMsg:
-        return self.build_engine_request([self.chat()], defaults, max_tokens=self.max_tokens)
+        return self.build_engine_request([self.to_chat()], defaults, max_tokens=self.max_tokens)
 
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
         (output,) = outputs
         message = _format_empty_message(generation)
-        message["content"] = [_format_block(block) for block in Blocks.of(output.parts)]
+        message["content"] = [_format_block(block) for block in Blocks.from_parts(output.parts)]
         message.update(_format_stop_reason(output))
         message.update(_format_usage_and_timings(output))
         return message

@@ -39,7 +39,7 @@ class Blocks:
         self._num_calls = 0
 
     @classmethod
-    def of(cls, parts: Iterable[Part]) -> list[Block]:
+    def from_parts(cls, parts: Iterable[Part]) -> list[Block]:
         """The blocks of a complete reply, without its retracted calls."""
         events = cls().add(parts, finished=True)
         return [block for event, block in events if event == "stop" and not block.retracted]

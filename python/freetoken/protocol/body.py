@@ -40,15 +40,15 @@ class RequestModel(BaseModel):
 ModelT = TypeVar("ModelT", bound=RequestModel)
 
 # fail_fast stops at the first bad item. Without it, pydantic would build an error object for every item.
-BoundedList: TypeAlias = Annotated[list[ModelT], Field(max_length=limits.MESSAGES, fail_fast=True)]
+BoundedList: TypeAlias = Annotated[list[ModelT], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)]
 
 
 def parse_body(raw: bytes, model: type[ModelT]) -> ModelT:
     """Raises a RequestError that names the first invalid field."""
     # Parsing holds the GIL, and so stalls every stream. Its cost follows the number of containers and keys.
     num_marks = raw.count(b"[") + raw.count(b"{") + raw.count(b":")
-    if num_marks > limits.BODY_MARKS:
-        raise RequestError(f"the body has more than {limits.BODY_MARKS} brackets and colons", status=413)
+    if num_marks > limits.MAX_JSON_DELIMITERS:
+        raise RequestError(f"the body has more than {limits.MAX_JSON_DELIMITERS} brackets and colons", status=413)
     try:
         fields = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

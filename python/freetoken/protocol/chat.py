@@ -10,7 +10,7 @@ from freetoken.protocol.blocks import Block, Blocks
 from freetoken.protocol.body import BoundedList, Json, RequestModel, TextContent, get_if_dict, unsupported
 from freetoken.protocol.conversation import ChatTemplateFields, make_message, make_tool_call
 from freetoken.protocol.fields import MAX_LOGPROBS, MaxTokens
-from freetoken.protocol.openai import ChoicesAdapter, token_text
+from freetoken.protocol.openai import OpenAICompletionBase, token_text
 from freetoken.protocol.tools import FunctionDefinition, OpenAIToolChoice, resolve_tool_choice
 
 
@@ -82,7 +82,7 @@ class ChatPromptFields(ChatTemplateFields):
     parallel_tool_calls: bool = True
     reasoning_effort: Any = None
 
-    def chat(self) -> Chat:
+    def to_chat(self) -> Chat:
         for index, message in enumerate(self.messages):
             if message.role == "user" and message.content is None:
                 param = f"messages[{index}].content"
@@ -96,7 +96,7 @@ class ChatPromptFields(ChatTemplateFields):
         )
 
 
-class ChatBody(ChatPromptFields, ChoicesAdapter):
+class ChatCompletionRequest(ChatPromptFields, OpenAICompletionBase):
     path = "/v1/chat/completions"
     summary = "OpenAI's chat completions"
     example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
@@ -119,7 +119,7 @@ class ChatBody(ChatPromptFields, ChoicesAdapter):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
         return self.build_engine_request(
-            [self.chat()],
+            [self.to_chat()],
             defaults,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             n=self.n,
@@ -127,8 +127,8 @@ class ChatBody(ChatPromptFields, ChoicesAdapter):
             speculation_trace=self.speculation_trace,
         )
 
-    def choice(self, output: TextMsg) -> Json:
-        blocks = Blocks.of(output.parts)
+    def format_choice(self, output: TextMsg) -> Json:
+        blocks = Blocks.from_parts(output.parts)
         content = "".join(block.text for block in blocks if block.kind == "text")
         reasoning = "".join(block.text for block in blocks if block.kind == "reasoning")
         tool_calls = [_format_tool_call(block) for block in blocks if block.kind == "call"]
@@ -175,4 +175,4 @@ def _format_tool_call(block: Block) -> Json:
 
 
 def _format_logprob(token: TokenLogprob) -> Json:
-    return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.raw)}
+    return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.token_bytes)}

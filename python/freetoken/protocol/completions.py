@@ -8,7 +8,7 @@ from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogpr
 from freetoken.protocol.blocks import Blocks
 from freetoken.protocol.body import Json, unsupported
 from freetoken.protocol.fields import INT32_MAX, MAX_LOGPROBS, MaxTokens
-from freetoken.protocol.openai import ChoicesAdapter, token_text
+from freetoken.protocol.openai import OpenAICompletionBase, token_text
 from freetoken.runtime import limits
 
 
@@ -33,7 +33,7 @@ PromptList = Annotated[
 ]
 
 
-class CompletionBody(ChoicesAdapter):
+class CompletionRequest(OpenAICompletionBase):
     path = "/v1/completions"
     summary = "OpenAI's text completions"
     example = {"prompt": "Three rivers:"}
@@ -43,7 +43,7 @@ class CompletionBody(ChoicesAdapter):
     response_object = "text_completion"
     chunk_object = "text_completion"
 
-    prompt: PromptList = Field(max_length=limits.PROMPTS)
+    prompt: PromptList = Field(max_length=limits.MAX_PROMPTS)
     max_tokens: MaxTokens = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
@@ -65,7 +65,7 @@ class CompletionBody(ChoicesAdapter):
     def format_render(self, prompt_token_ids: list[list[int]]) -> list[Json]:
         return [{"token_ids": token_ids} for token_ids in prompt_token_ids]
 
-    def choice(self, output: TextMsg) -> Json:
+    def format_choice(self, output: TextMsg) -> Json:
         if self.logprobs is None:
             return {"text": output.text, "logprobs": None}
         logprobs = {
@@ -77,7 +77,7 @@ class CompletionBody(ChoicesAdapter):
         return {"text": output.text, "logprobs": logprobs}
 
     def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
-        return self.choice(output)
+        return self.format_choice(output)
 
 
 def _format_top_logprobs(token: TokenLogprob) -> dict[str, float | None] | None:

@@ -87,11 +87,11 @@ class ChatTemplateFields(RequestModel):
             ending=ending,
             tools=tools,
             allowed=tool_choice.allowed_names,
-            must_call=tool_choice.mode == "required",
+            tool_call_required=tool_choice.mode == "required",
             parallel=tool_choice.parallel,
-            variables=json.dumps(self.chat_template_kwargs),
-            effort=effort,
-            thinks=enable_thinking,
+            template_kwargs=json.dumps(self.chat_template_kwargs),
+            reasoning_effort=effort,
+            enable_thinking=enable_thinking,
         )
 
     def _prompt_ending(self, last_message: Json) -> Literal["new turn", "prefill", "closed"]:

@@ -50,8 +50,8 @@ MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(_clamp_max_tokens)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(_parse_seed)]
 DraftLength = Annotated[int | None, BeforeValidator(_parse_speculation, json_schema_input_type=bool | int)]
 StopStrings = Annotated[
-    list[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
-    Field(max_length=limits.STOPS),
+    list[Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]],
+    Field(max_length=limits.MAX_STOP_STRINGS),
     BeforeValidator(_wrap_single_stop, json_schema_input_type=str | list[str]),
 ]
 LogitBias = Annotated[
@@ -139,8 +139,8 @@ class GenerationFields(RequestModel):
         speculation_trace: bool = False,
     ) -> TokenizeMsg:
         """The keyword arguments are the options that the APIs name differently, or that only some of them have."""
-        if len(prompts) * n > limits.ALL_CHOICES:
-            raise RequestError(f"n: with the prompts, it makes more than {limits.ALL_CHOICES} choices", "n")
+        if len(prompts) * n > limits.MAX_CHOICES_PER_REQUEST:
+            raise RequestError(f"n: with the prompts, it makes more than {limits.MAX_CHOICES_PER_REQUEST} choices", "n")
         if max_tokens == 0 and not echo:
             raise RequestError("max_tokens: must be greater than 0, except in a completion with echo", "max_tokens")
         if max_tokens is not None and self.min_tokens > max_tokens:

@@ -19,7 +19,7 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class ChoicesAdapter(GenerationRequest):
+class OpenAICompletionBase(GenerationRequest):
     """A subclass formats the content of one choice. This class adds the index, finish reason, usage and timings."""
 
     id_prefix: ClassVar[str]
@@ -28,11 +28,11 @@ class ChoicesAdapter(GenerationRequest):
     first_chunk_choice: ClassVar[Json | None] = None  # streamed once for each choice, before any token
 
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=limits.CHOICES)
+    n: int = Field(1, ge=1, le=limits.MAX_N)
     speculation_trace: bool = False
 
     @abstractmethod
-    def choice(self, output: TextMsg) -> Json:
+    def format_choice(self, output: TextMsg) -> Json:
         """Format a choice's complete output."""
 
     @abstractmethod
@@ -42,7 +42,7 @@ class ChoicesAdapter(GenerationRequest):
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
         usages = [output.usage for output in outputs if output.usage]
         response = self._common_fields(generation)
-        response["choices"] = [_complete_choice(self.choice(output), output) for output in outputs]
+        response["choices"] = [_complete_choice(self.format_choice(output), output) for output in outputs]
         response["usage"] = total_usage(usages, self.n)
         response["timings"] = timings(usages, self.n)
         return response
@@ -90,9 +90,9 @@ class ChoicesAdapter(GenerationRequest):
 def token_text(token: TokenLogprob) -> str:
     """A token that is not valid UTF-8 is escaped as OpenAI does it, which keeps such tokens distinct as dict keys."""
     try:
-        return token.raw.decode()
+        return token.token_bytes.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
 
 
 def _complete_choice(content: Json, output: TextMsg) -> Json:

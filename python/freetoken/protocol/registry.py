@@ -5,13 +5,13 @@ The server gives each entry its route, a /render route, an OpenAPI operation and
 
 from freetoken.protocol.anthropic import MessagesRequest
 from freetoken.protocol.base import GenerationRequest
-from freetoken.protocol.chat import ChatBody
-from freetoken.protocol.completions import CompletionBody
+from freetoken.protocol.chat import ChatCompletionRequest
+from freetoken.protocol.completions import CompletionRequest
 from freetoken.protocol.responses import ResponsesRequest
 
 GENERATION_APIS: list[type[GenerationRequest]] = [
-    ChatBody,
-    CompletionBody,
+    ChatCompletionRequest,
+    CompletionRequest,
     ResponsesRequest,
     MessagesRequest,
 ]

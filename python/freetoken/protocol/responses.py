@@ -143,7 +143,7 @@ class ResponsesRequest(ChatTemplateFields, GenerationRequest):
 
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
         (output,) = outputs
-        return self._format_initial_response(generation) | _format_result(output, Blocks.of(output.parts))
+        return self._format_initial_response(generation) | _format_result(output, Blocks.from_parts(output.parts))
 
     async def format_stream(self, generation: Generation) -> AsyncIterator[StreamEvent]:
         response = self._format_initial_response(generation)

@@ -78,8 +78,8 @@ class StructuredOutputs(RequestModel):
 
 
 def check_schema_size(param: str, num_characters: int) -> None:
-    if num_characters > limits.SCHEMA_CHARACTERS:
-        raise RequestError(f"{param}: longer than {limits.SCHEMA_CHARACTERS} characters", param)
+    if num_characters > limits.MAX_SCHEMA_CHARACTERS:
+        raise RequestError(f"{param}: longer than {limits.MAX_SCHEMA_CHARACTERS} characters", param)
 
 
 def single_constraint(constraints: list[Constraint]) -> Constraint | None:

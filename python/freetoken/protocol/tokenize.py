@@ -19,7 +19,7 @@ class TokenizeRequest(ChatPromptFields):
     def to_engine(self) -> ConvertMsg:
         prompts: list[Prompt] = [text for text in (self.prompt, self.content) if text is not None]
         if self.messages:
-            prompts.append(self.chat())
+            prompts.append(self.to_chat())
         if len(prompts) != 1:
             raise RequestError("prompt: give one of prompt, content and messages", "prompt")
         add_special_tokens = self.add_special_tokens

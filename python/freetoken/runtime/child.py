@@ -19,14 +19,14 @@ from freetoken.runtime.logs import configure_logging
 from freetoken.settings import EngineSettings
 
 
-class Post(NamedTuple):
+class ChildContext(NamedTuple):
     """A child's name, and the server's private folder, which holds every process's IPC socket and status files."""
 
     name: str
     folder: Path
 
     @property
-    def heartbeat(self) -> Path:
+    def heartbeat_file(self) -> Path:
         return self.folder / f"{self.name}.heartbeat"
 
     @property
@@ -35,22 +35,22 @@ class Post(NamedTuple):
         return self.folder / f"{self.name}.error"
 
 
-def run_child(serve: Callable[[EngineSettings, Post], None]) -> None:
+def run_child(serve: Callable[[EngineSettings, ChildContext], None]) -> None:
     """Call `serve` with the arguments that the supervisor put on the command line: settings, name and folder."""
     # systemd sends SIGTERM to every process of a service, but the launcher needs its children while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging(in_background=True)
     settings = msgspec.json.decode(sys.argv[1], type=EngineSettings)
-    post = Post(name=sys.argv[2], folder=Path(sys.argv[3]))
-    threading.Thread(target=_exit_with_parent, args=[post.folder], daemon=True).start()
+    context = ChildContext(name=sys.argv[2], folder=Path(sys.argv[3]))
+    threading.Thread(target=_exit_with_parent, args=[context.folder], daemon=True).start()
     try:
-        serve(settings, post)
+        serve(settings, context)
     except Exception as error:
         if _parent_has_exited():  # a sibling may have deleted the folder, so the error is not worth a traceback
-            _exit_with_parent(post.folder)
+            _exit_with_parent(context.folder)
         if not isinstance(error, StartupError):
             raise
-        post.error_file.write_text(str(error), errors="backslashreplace")
+        context.error_file.write_text(str(error), errors="backslashreplace")
         sys.exit(1)
 
 

@@ -4,7 +4,7 @@ import mmap
 import struct
 from pathlib import Path
 
-BEAT_S = 0.25  # the longest interval between an idle process's heartbeats
+HEARTBEAT_INTERVAL_S = 0.25  # the longest interval between an idle process's heartbeats
 
 _COUNTER = struct.Struct("Q")
 _MIN_BUSY_CPU_SHARE = 0.02  # a process that uses less of a core than this, over the timeout, counts as idle

@@ -10,7 +10,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def host_memory(cgroup: Path = _CGROUP) -> int:
+def available_host_memory(cgroup: Path = _CGROUP) -> int:
     """The bytes of RAM available. The page cache counts as available, since the kernel can drop it."""
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
@@ -22,7 +22,7 @@ def host_memory(cgroup: Path = _CGROUP) -> int:
     return available
 
 
-def default_threads(cgroup: Path = _CGROUP) -> int:
+def default_num_threads(cgroup: Path = _CGROUP) -> int:
     """One thread for each physical core that this process may use. Exceeding a CPU quota would throttle them all."""
     num_cpus = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):  # macOS lacks it

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from freetoken.errors import StartupError
-from freetoken.runtime.child import Post, run_child
+from freetoken.runtime.child import ChildContext, run_child
 from freetoken.settings import EngineSettings
 
 log = logging.getLogger("freetoken.runtime.hub")  # __name__ is "__main__" in the child process
@@ -63,7 +63,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartupError(f"{model} is not a folder, and downloading it failed: {one_line}") from error
 
 
-def with_folders(settings: EngineSettings) -> EngineSettings:
+def resolve_model_paths(settings: EngineSettings) -> EngineSettings:
     """Return the settings with `model` and `draft_model` as local folders, downloading them if necessary."""
     model_folder = find_model(settings.model, settings.revision, code=settings.trust_remote_code)
     settings = replace(settings, model=str(model_folder))
@@ -72,9 +72,9 @@ def with_folders(settings: EngineSettings) -> EngineSettings:
     return settings
 
 
-def _print_resolved_settings(settings: EngineSettings, post: Post) -> None:
+def _print_resolved_settings(settings: EngineSettings, context: ChildContext) -> None:
     """The supervisor reads the last line of standard output."""
-    print(json.dumps(asdict(with_folders(settings))))
+    print(json.dumps(asdict(resolve_model_paths(settings))))
 
 
 if __name__ == "__main__":

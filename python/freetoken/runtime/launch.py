@@ -17,11 +17,11 @@ import uvloop
 
 from freetoken.errors import StartupError
 from freetoken.runtime.supervisor import Supervisor
-from freetoken.runtime.transport import Inbox, ToTokenizers, check_socket_path_length
+from freetoken.runtime.transport import Inbox, TokenizerRouter, check_socket_path_length
 from freetoken.settings import EngineSettings, ServerSettings
 
 if TYPE_CHECKING:
-    from freetoken.server.engine_client import Engine
+    from freetoken.server.engine_client import EngineClient
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +69,14 @@ async def _serve(
 
 
 async def _wait_for_signal_and_drain(
-    signals: asyncio.Queue[int], engine: "Engine", http: "_HttpServer", drain_timeout_s: float
+    signals: asyncio.Queue[int], engine: "EngineClient", http: "_HttpServer", drain_timeout_s: float
 ) -> None:
     """SIGTERM gives open requests `drain_timeout_s` to finish. Ctrl-C, or a second signal, does not wait."""
     signum = await signals.get()
     if signum != signal.SIGTERM:
         return
-    engine.refuse("the server is shutting down")
-    log.info("Shutting down. %d open requests get up to %g s to finish.", engine.open_requests, drain_timeout_s)
+    engine.reject_new_requests("the server is shutting down")
+    log.info("Shutting down. %d open requests get up to %g s to finish.", engine.num_open_requests, drain_timeout_s)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(drain_timeout_s):
             while http.busy and signals.empty():
@@ -108,11 +108,11 @@ class _HttpServer(uvicorn.Server):
 
 def _build_front_end(
     settings: EngineSettings, server: ServerSettings, listener: socket.socket, folder: Path
-) -> tuple["Engine", _HttpServer]:
+) -> tuple["EngineClient", _HttpServer]:
     # These imports are slow, so they wait until the first child has started.
     from freetoken.server.app import create_app
-    from freetoken.server.connection import protocol_with
-    from freetoken.server.engine_client import Engine
+    from freetoken.server.connection import make_http_protocol
+    from freetoken.server.engine_client import EngineClient
     from freetoken.server.metrics import Metrics
 
     model_name = server.served_model_name or settings.model
@@ -124,9 +124,9 @@ def _build_front_end(
 
     inbox = Inbox(folder, "server")
     num_workers = settings.tokenizer_workers
-    tokenizers = ToTokenizers(folder, num_workers)
+    tokenizers = TokenizerRouter(folder, num_workers)
     max_open_requests = settings.max_num_seqs + server.max_queue
-    engine = Engine(tokenizers.send, Metrics(model_name), num_workers, max_open_requests, settings.queue_timeout)
+    engine = EngineClient(tokenizers.send, Metrics(model_name), num_workers, max_open_requests, settings.queue_timeout)
     engine.ready.add_done_callback(
         lambda ready: log.info("Serving %s at %s (%s)", model_name, url, ready.result().summary)
     )
@@ -139,7 +139,7 @@ def _build_front_end(
 
     config = uvicorn.Config(
         create_app(engine, model_name, server, is_loopback),
-        http=protocol_with(server.client_timeout),
+        http=make_http_protocol(server.client_timeout),
         ws="none",
         log_config=None,
         access_log=False,

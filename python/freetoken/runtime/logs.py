@@ -31,16 +31,16 @@ def configure_logging(in_background: bool = False) -> None:
     logging.getLogger("freetoken").setLevel(logging.INFO)
 
 
-def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
+def log_exception(logger: logging.Logger, what: str, error: BaseException) -> None:
     """Log an exception's type and traceback, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("%s: %s. Traceback:\n%s", what, type(error).__name__, frames)
 
 
-def failure(uid: int, request_id: str, error: BaseException) -> ErrorMsg:
+def error_msg_for(uid: int, request_id: str, error: BaseException) -> ErrorMsg:
     """Build the message that fails a request, and log the error unless the client caused it."""
     if not isinstance(error, RequestError):
-        log_failure(log, f"Request {request_id} failed", error)
+        log_exception(log, f"Request {request_id} failed", error)
         return ErrorMsg(uid, f"internal error ({type(error).__name__}); the server's log has the details")
     if error.status >= 500:
         log.error("Request %s failed: %s", request_id, error.message)

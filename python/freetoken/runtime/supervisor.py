@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from freetoken.runtime.child import Post
+from freetoken.runtime.child import ChildContext
 from freetoken.runtime.heartbeat import Heartbeat, StallDetector
 from freetoken.runtime.transport import tokenizer_name
 from freetoken.settings import EngineSettings
@@ -27,12 +27,12 @@ _MODULE_BY_ROLE = {
 
 
 class _Child:
-    def __init__(self, role: str, settings: EngineSettings, post: Post, stall_timeout_s: float) -> None:
+    def __init__(self, role: str, settings: EngineSettings, context: ChildContext, stall_timeout_s: float) -> None:
         self._role = role
-        self._error_file = post.error_file
-        self._heartbeat = Heartbeat(post.heartbeat)
+        self._error_file = context.error_file
+        self._heartbeat = Heartbeat(context.heartbeat_file)
         self._stall_detector = StallDetector(stall_timeout_s, _POLL_INTERVAL_S)
-        arguments = [msgspec.json.encode(settings).decode(), post.name, str(post.folder)]
+        arguments = [msgspec.json.encode(settings).decode(), context.name, str(context.folder)]
         self.process = psutil.Popen(
             [sys.executable, "-P", "-m", _MODULE_BY_ROLE[role], *arguments],
             stdin=subprocess.PIPE,  # the child exits when this pipe closes
@@ -102,6 +102,6 @@ class Supervisor:
         psutil.wait_procs([child.process for child in self._children], timeout=1)
 
     def _start(self, role: str, name: str) -> _Child:
-        child = _Child(role, self._settings, Post(name, self._folder), self._stall_timeout_s)
+        child = _Child(role, self._settings, ChildContext(name, self._folder), self._stall_timeout_s)
         self._children.append(child)
         return child

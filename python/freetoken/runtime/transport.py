@@ -8,7 +8,7 @@ import zmq
 
 from freetoken.errors import StartupError
 from freetoken.message import Message
-from freetoken.runtime.limits import ALL_CHOICES
+from freetoken.runtime.limits import MAX_CHOICES_PER_REQUEST
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[Message]).decode
@@ -44,7 +44,7 @@ class Outbox:
             self._socket.send(_encode(messages))
 
 
-class ToTokenizers:
+class TokenizerRouter:
     """Sends each message to its request's tokenizer worker. One worker has a whole request, which keeps it in order."""
 
     def __init__(self, folder: Path, num_workers: int) -> None:
@@ -53,8 +53,8 @@ class ToTokenizers:
     def send(self, messages: list[Message]) -> None:
         messages_by_worker = defaultdict(list)
         for msg in messages:
-            # Each request has a block of ALL_CHOICES consecutive uids, for its choices.
-            request_index = getattr(msg, "uid", 0) // ALL_CHOICES
+            # Each request has a block of MAX_CHOICES_PER_REQUEST consecutive uids, for its choices.
+            request_index = getattr(msg, "uid", 0) // MAX_CHOICES_PER_REQUEST
             messages_by_worker[request_index % len(self._outboxes)].append(msg)
         for worker, batch in messages_by_worker.items():
             self._outboxes[worker].send(batch)
@@ -75,11 +75,11 @@ class Inbox:
         """For an event loop to watch. Edge-triggered: it becomes readable when messages arrive after a `receive`."""
         return self._socket.fileno()
 
-    def receive(self, wait_s: float = 0) -> list[Message]:
-        """Return every message that has arrived, waiting up to `wait_s` for the first."""
+    def receive(self, timeout_s: float = 0) -> list[Message]:
+        """Return every message that has arrived, waiting up to `timeout_s` for the first."""
         messages: list[Message] = []
-        if wait_s:
-            self._socket.poll(int(wait_s * 1000))
+        if timeout_s:
+            self._socket.poll(int(timeout_s * 1000))
         while int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             messages += _decode(self._socket.recv())
         return messages

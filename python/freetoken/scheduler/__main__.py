@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from freetoken.message import AbortMsg, GenerateMsg, HfConfigsMsg, Message, ReadyMsg, TokenizerLoadedMsg
 from freetoken.models.hf_config import HfConfigs
-from freetoken.runtime.child import Post, loading, run_child
-from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
-from freetoken.runtime.transport import Inbox, Outbox, ToTokenizers
+from freetoken.runtime.child import ChildContext, loading, run_child
+from freetoken.runtime.heartbeat import HEARTBEAT_INTERVAL_S, Heartbeat
+from freetoken.runtime.transport import Inbox, Outbox, TokenizerRouter
 from freetoken.scheduler.stats import StatsReporter
 from freetoken.settings import EngineSettings
 
@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from freetoken.engine.build import Engine
 
 
-def serve(settings: EngineSettings, post: Post) -> None:
-    inbox = Inbox(post.folder, post.name)
+def serve(settings: EngineSettings, context: ChildContext) -> None:
+    inbox = Inbox(context.folder, context.name)
     with loading("the model"):
         engine, ready = _start_engine(settings, inbox)
-    tokenizers = ToTokenizers(post.folder, settings.tokenizer_workers)
-    stats = StatsReporter(engine.scheduler, Outbox(post.folder, "server").send)
-    heartbeat = Heartbeat(post.heartbeat)
+    tokenizers = TokenizerRouter(context.folder, settings.tokenizer_workers)
+    stats = StatsReporter(engine.scheduler, Outbox(context.folder, "server").send)
+    heartbeat = Heartbeat(context.heartbeat_file)
     tokenizers.broadcast(ready)
 
     while True:
         heartbeat.beat()
-        for msg in inbox.receive(wait_s=0 if engine.has_unfinished_requests else BEAT_S):
+        for msg in inbox.receive(timeout_s=0 if engine.has_unfinished_requests else HEARTBEAT_INTERVAL_S):
             match msg:
                 case GenerateMsg():
                     tokenizers.send(engine.add_request(msg))
@@ -63,7 +63,7 @@ def _start_engine(settings: EngineSettings, inbox: Inbox) -> tuple["Engine", Rea
 
 def _receive_forever(inbox: Inbox) -> Iterator[Message]:
     while True:
-        yield from inbox.receive(wait_s=BEAT_S)
+        yield from inbox.receive(timeout_s=HEARTBEAT_INTERVAL_S)
 
 
 if __name__ == "__main__":

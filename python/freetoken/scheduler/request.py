@@ -21,7 +21,7 @@ class Request:
             self.sequences.append(Sequence(list(msg.negative_ids), msg.params.cache_salt))
 
         self.arrival_time = time.monotonic()
-        self.can_time_out = msg.leads  # the others may only be waiting for their siblings
+        self.can_time_out = msg.is_first_choice  # the others may only be waiting for their siblings
         # These two describe the first admission, and a preemption does not change them.
         self.admission_time: float | None = None
         self.num_cached_tokens = 0

@@ -14,7 +14,7 @@ from freetoken.protocol.body import Json, RequestModel
 from freetoken.protocol.registry import GENERATION_APIS
 from freetoken.protocol.tokenize import DetokenizeRequest, TokenizeRequest
 from freetoken.server.access import AccessControlMiddleware
-from freetoken.server.engine_client import Engine
+from freetoken.server.engine_client import EngineClient
 from freetoken.server.errors import add_error_handlers
 from freetoken.server.handlers import Handlers
 from freetoken.server.lingering import LingeringCloseMiddleware
@@ -26,7 +26,7 @@ from freetoken.settings import ServerSettings
 _DESCRIPTION = "A null is the same as a field left out, and unknown fields are ignored. Routes also work without /v1."
 
 
-def create_app(engine: Engine, model_name: str, settings: ServerSettings, loopback: bool) -> FastAPI:
+def create_app(engine: EngineClient, model_name: str, settings: ServerSettings, loopback: bool) -> FastAPI:
     """`loopback` says whether the server listens on a loopback address."""
     app = FastAPI(title="freetoken", version=__version__, description=_DESCRIPTION, redoc_url=None)
     add_error_handlers(app)

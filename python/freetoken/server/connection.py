@@ -55,12 +55,12 @@ class _HttpProtocol(HttpToolsProtocol):
             self._start_request_timer()
         self._header_bytes += len(data)  # the parser's callbacks reset this when the headers end
         super().data_received(data)
-        if self._header_bytes > limits.HEADER_BYTES:
-            self.send_400_response(f"The headers are longer than {limits.HEADER_BYTES} bytes.")
+        if self._header_bytes > limits.MAX_HEADER_BYTES:
+            self.send_400_response(f"The headers are longer than {limits.MAX_HEADER_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         header_bytes = sum(len(name) + len(value) for name, value in self.headers)
-        if len(self.pipeline) == _MAX_PIPELINED_REQUESTS or header_bytes > limits.HEADER_BYTES:
+        if len(self.pipeline) == _MAX_PIPELINED_REQUESTS or header_bytes > limits.MAX_HEADER_BYTES:
             raise ValueError  # uvicorn answers an exception in a parser callback with a 400
         super().on_headers_complete()
         self._in_body = True
@@ -113,7 +113,7 @@ def _strip_upgrade_header(data: bytes) -> bytes:
     return _UPGRADE_HEADER.sub(b"", headers) + separator + body
 
 
-def protocol_with(client_timeout_s: float) -> type[asyncio.Protocol]:
+def make_http_protocol(client_timeout_s: float) -> type[asyncio.Protocol]:
     """Make uvicorn's protocol class. A client may take this long to send a request, or pause this long in reading."""
 
     class HttpProtocol(_HttpProtocol):

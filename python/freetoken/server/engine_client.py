@@ -31,11 +31,11 @@ EngineRequest: TypeAlias = TokenizeMsg | ConvertMsg
 EngineOutput: TypeAlias = AcceptedMsg | TextMsg | ConvertedMsg | ErrorMsg
 
 # Request uids are multiples of this, and choice i has the uid `request uid + i`. Rounding down finds the request.
-_UID_STRIDE = limits.ALL_CHOICES
+_UID_STRIDE = limits.MAX_CHOICES_PER_REQUEST
 
 
 @dataclass
-class RequestState:
+class OpenRequest:
     """One request in flight, with all of its choices."""
 
     uid: int
@@ -73,7 +73,7 @@ class RequestState:
             yield replace(output, uid=output.uid - self.uid)
 
 
-class Engine:
+class EngineClient:
     """All methods must be called on the event loop's thread."""
 
     def __init__(
@@ -92,11 +92,11 @@ class Engine:
         self._queue_timeout_s = queue_timeout_s
         self._reserved_bytes = 0  # for accepted requests, and for bodies that are being read
         self._uids = itertools.count(step=_UID_STRIDE)
-        self._requests: dict[int, RequestState] = {}
+        self._requests: dict[int, OpenRequest] = {}
         self._unavailable_reason: str | None = None
 
     @property
-    def open_requests(self) -> int:
+    def num_open_requests(self) -> int:
         return len(self._requests)
 
     def check_health(self) -> None:
@@ -112,7 +112,7 @@ class Engine:
 
     def check_memory(self) -> None:
         """Only large requests are checked, so that one greedy client cannot lock out the small ones."""
-        if self._reserved_bytes > limits.HELD_BYTES:
+        if self._reserved_bytes > limits.MAX_OPEN_REQUESTS_MEMORY_BYTES:
             message = "the server holds too many large requests; try again shortly"
             raise RequestError(message, code="queue_full", status=429)
 
@@ -122,30 +122,30 @@ class Engine:
     def release_memory(self, num_bytes: int) -> None:
         self._reserved_bytes -= num_bytes
 
-    def submit(self, request: EngineRequest) -> RequestState:
+    def submit(self, request: EngineRequest) -> OpenRequest:
         """Assign the request a uid and send it to a tokenizer worker."""
         self.check_capacity()
-        state = RequestState(next(self._uids), request)
+        state = OpenRequest(next(self._uids), request)
         if state.num_choices > 1:
             self.check_memory()
-        timeout_error: list[Message] = [ErrorMsg.waited(state.uid)]
+        timeout_error: list[Message] = [ErrorMsg.queue_timeout(state.uid)]
         loop = asyncio.get_running_loop()
         state.tokenizer_timeout = loop.call_later(self._queue_timeout_s, self.deliver, timeout_error)
         self._send([replace(request, uid=state.uid)])
         self._requests[state.uid] = state
         return state
 
-    def abort(self, state: RequestState) -> None:
+    def abort(self, state: OpenRequest) -> None:
         """Abort a request whose client has disconnected. Does nothing if it has already finished."""
         self.deliver([ErrorMsg(state.uid, CLIENT_DISCONNECTED.message, status=CLIENT_DISCONNECTED.status)])
 
-    def refuse(self, reason: str) -> None:
+    def reject_new_requests(self, reason: str) -> None:
         """Reject all new requests with a 503. Open ones keep running."""
         self._unavailable_reason = reason
 
     def close(self, reason: str) -> None:
         """Fail every open request with a 503, and reject new ones."""
-        self.refuse(reason)
+        self.reject_new_requests(reason)
         self.deliver([ErrorMsg(uid, reason, status=503) for uid in self._requests])
 
     def deliver(self, messages: list[Message]) -> None:
@@ -165,14 +165,14 @@ class Engine:
                     # The final output of a choice whose request has already been aborted.
                     self.metrics.record_aborted_choice(msg.usage)
 
-    def _process_output(self, state: RequestState, msg: EngineOutput) -> None:
+    def _process_output(self, state: OpenRequest, msg: EngineOutput) -> None:
         state.queue.put_nowait(msg)
         if state.tokenizer_timeout:
             state.tokenizer_timeout.cancel()
 
         if isinstance(msg, AcceptedMsg):
-            state.reserved_bytes = msg.held_bytes
-            self.reserve_memory(msg.held_bytes)
+            state.reserved_bytes = msg.memory_bytes
+            self.reserve_memory(msg.memory_bytes)
         elif isinstance(msg, TextMsg):
             if msg.usage:
                 state.finished_choices[msg.uid - state.uid] = msg.usage
@@ -187,7 +187,7 @@ class Engine:
         else:
             self._finish(state)  # a ConvertedMsg is the only reply to its request
 
-    def _finish(self, state: RequestState) -> None:
+    def _finish(self, state: OpenRequest) -> None:
         del self._requests[state.uid]
         self.release_memory(state.reserved_bytes)
         if not isinstance(state.request, TokenizeMsg):

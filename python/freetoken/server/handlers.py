@@ -15,7 +15,7 @@ from freetoken.protocol.base import Generation, GenerationRequest
 from freetoken.protocol.body import Json, ModelT, parse_body
 from freetoken.protocol.tokenize import DetokenizeRequest, TokenizeRequest
 from freetoken.runtime import limits
-from freetoken.server.engine_client import Engine, EngineRequest, RequestState
+from freetoken.server.engine_client import EngineClient, EngineRequest, OpenRequest
 from freetoken.server.replies import full_response, json_response, streaming_response
 
 # A body of this size or more is parsed on a thread, so that it does not stall streams, and is subject to the
@@ -24,7 +24,7 @@ _LARGE_BODY_BYTES = 64 << 10
 
 
 class Handlers:
-    def __init__(self, engine: Engine, model_name: str, accept_any_model_name: bool) -> None:
+    def __init__(self, engine: EngineClient, model_name: str, accept_any_model_name: bool) -> None:
         self._engine = engine
         self._model_name = model_name
         self._accept_any_model_name = accept_any_model_name
@@ -107,7 +107,7 @@ class Handlers:
 
     async def _submit(
         self, request: Request, request_type: type[ModelT], to_engine: Callable[[ModelT], EngineRequest]
-    ) -> tuple[ModelT, RequestState]:
+    ) -> tuple[ModelT, OpenRequest]:
         """Read and validate the body, and submit it to the engine. A client that disconnects aborts it."""
         reserved_bytes = 0
 
@@ -142,7 +142,7 @@ class Handlers:
         watcher.add_done_callback(self._disconnect_watchers.discard)
         return body, state
 
-    async def _abort_on_disconnect(self, request: Request, state: RequestState) -> None:
+    async def _abort_on_disconnect(self, request: Request, state: OpenRequest) -> None:
         """ASGI also reports a disconnect once the response is complete, so this task always ends."""
         while True:
             message = await request.receive()
@@ -165,6 +165,6 @@ async def _read_body(request: Request, on_chunk: Callable[[int], None]) -> bytes
 
 
 def _check_body_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        message = f"the body is larger than {limits.BODY_BYTES >> 20} MiB"
+    if size > limits.MAX_BODY_BYTES:
+        message = f"the body is larger than {limits.MAX_BODY_BYTES >> 20} MiB"
         raise RequestError(message, code="request_too_large", status=413)

@@ -29,16 +29,22 @@ class Metrics:
                 name, help_text, namespace="freetoken", unit="seconds", buckets=buckets, registry=self._registry
             )
 
-        self._http_responses = counter("http_responses", "By status.", "status")
-        self._requests = counter("requests", "For generation: completed, cut_off or failed.", "outcome")
-        self._prompt_tokens = counter("prompt_tokens", "As in the usage of completed requests.")
-        self._cached_tokens = counter("cached_tokens", "The part of those that came from the prefix cache.")
-        self._generated_tokens = counter("generated_tokens", "As in the usage of completed requests.")
-        self._cut_off_tokens = counter("cut_off_tokens", "Generated for requests that were then cut off.")
-        self._queue_time = histogram("queue_time", "From a request's arrival to its first step.", _LATENCY_BUCKETS_S)
-        self._time_to_first_token = histogram("time_to_first_token", "From a request's arrival.", _LATENCY_BUCKETS_S)
+        self._http_responses = counter("http_responses", "HTTP responses, by status.", "status")
+        self._requests = counter(
+            "requests", "Generation requests, by outcome: completed, cut_off or failed.", "outcome"
+        )
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of completed requests, as in their usage.")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens of completed requests that hit the prefix cache.")
+        self._generated_tokens = counter("generated_tokens", "Output tokens of completed requests, as in their usage.")
+        self._cut_off_tokens = counter("cut_off_tokens", "Tokens generated for requests that were then cut off.")
+        self._queue_time = histogram(
+            "queue_time", "Time from a request's arrival to its first step.", _LATENCY_BUCKETS_S
+        )
+        self._time_to_first_token = histogram(
+            "time_to_first_token", "Time from a request's arrival to its first token.", _LATENCY_BUCKETS_S
+        )
         self._time_per_token = histogram(
-            "time_per_token", "A reply's mean, after its first token.", _TIME_PER_TOKEN_BUCKETS_S
+            "time_per_token", "A reply's mean time per token after its first.", _TIME_PER_TOKEN_BUCKETS_S
         )
 
     def render(self) -> bytes:
@@ -70,17 +76,17 @@ class Metrics:
         """Export the scheduler's statistics."""
         stats = self.scheduler_stats
         # The gauges have vLLM's names, because Kubernetes inference gateways route by those.
-        yield self._gauge("vllm:num_requests_running", "Choices that hold a seat.", stats.running)
-        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", stats.waiting)
+        yield self._gauge("vllm:num_requests_running", "Running requests; each choice counts as one.", stats.running)
+        yield self._gauge("vllm:num_requests_waiting", "Waiting requests; each choice counts as one.", stats.waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", stats.kv_usage)
 
         totals = stats.totals
         for name, help_text, value in [
-            ("prefilled_tokens", "Of prompts, computed so far.", totals.prefilled),
-            ("committed_tokens", "Generated so far, whether or not a client will see them.", totals.committed),
-            ("drafted_tokens", "Verified.", totals.drafted),
-            ("accepted_tokens", "Of those.", totals.accepted),
-            ("preemptions", "Of a choice, for want of KV pages.", totals.preemptions),
+            ("prefilled_tokens", "Prompt tokens computed.", totals.prefilled),
+            ("committed_tokens", "Tokens generated, whether or not a client will see them.", totals.committed),
+            ("drafted_tokens", "Draft tokens verified.", totals.drafted),
+            ("accepted_tokens", "Draft tokens accepted.", totals.accepted),
+            ("preemptions", "Requests preempted for lack of KV pages.", totals.preemptions),
             ("drafter_failures", "Steps that went on without drafts after an exception.", totals.drafter_failures),
         ]:
             yield CounterMetricFamily(f"freetoken_{name}", help_text, value)

@@ -8,8 +8,8 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from freetoken.runtime.logs import log_failure
-from freetoken.server.engine_client import RequestState
+from freetoken.runtime.logs import log_exception
+from freetoken.server.engine_client import OpenRequest
 from freetoken.server.errors import INTERNAL_ERROR, error_response
 from freetoken.server.metrics import Metrics
 
@@ -49,7 +49,7 @@ class RequestLogMiddleware:
         try:
             await self._app(scope, receive, send_with_request_id)
         except Exception as error:
-            log_failure(log, f"Request {request_id} failed", error)
+            log_exception(log, f"Request {request_id} failed", error)
             if not status:
                 response = error_response(scope["path"], INTERNAL_ERROR)
                 await response(scope, receive, send_with_request_id)
@@ -62,7 +62,7 @@ class RequestLogMiddleware:
             log.info("Request %s: %s %d in %.2f s%s", request_id, route, status, elapsed_s, outcome)
 
 
-def _describe_outcome(state: RequestState | None) -> str:
+def _describe_outcome(state: OpenRequest | None) -> str:
     """The end of a request's log line. It leaves out the error message, which may quote the request."""
     if state is None:
         return ""

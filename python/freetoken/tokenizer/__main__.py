@@ -9,11 +9,11 @@ import uvloop
 
 from freetoken.message import HfConfigsMsg, TokenizerLoadedMsg
 from freetoken.models.hf_config import read_hf_configs
-from freetoken.runtime.child import Post, loading, run_child
-from freetoken.runtime.heartbeat import BEAT_S, Heartbeat
+from freetoken.runtime.child import ChildContext, loading, run_child
+from freetoken.runtime.heartbeat import HEARTBEAT_INTERVAL_S, Heartbeat
 from freetoken.runtime.transport import Inbox, Outbox, tokenizer_name
 from freetoken.settings import EngineSettings
-from freetoken.tokenizer.load import load_for
+from freetoken.tokenizer.load import load_tokenizer_and_template
 from freetoken.tokenizer.worker import TokenizerWorker
 
 
@@ -24,20 +24,20 @@ def _slim_down_transformers() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-async def serve(settings: EngineSettings, post: Post) -> None:
+async def serve(settings: EngineSettings, context: ChildContext) -> None:
     _slim_down_transformers()
-    inbox = Inbox(post.folder, post.name)
-    server = Outbox(post.folder, "server")
-    scheduler = Outbox(post.folder, "scheduler")
-    heartbeat = Heartbeat(post.heartbeat)
+    inbox = Inbox(context.folder, context.name)
+    server = Outbox(context.folder, "server")
+    scheduler = Outbox(context.folder, "scheduler")
+    heartbeat = Heartbeat(context.heartbeat_file)
 
-    is_first_worker = post.name == tokenizer_name(0)
+    is_first_worker = context.name == tokenizer_name(0)
     if is_first_worker:  # before the tokenizer, because the scheduler cannot start to load weights without it
         with loading("the model's config"):
             scheduler.send([HfConfigsMsg(json.dumps(read_hf_configs(settings)))])
     with loading("the tokenizer"):
-        tokenizer, dialect = load_for(settings)
-        worker = TokenizerWorker(tokenizer, dialect, server.send, scheduler.send)
+        tokenizer, capabilities = load_tokenizer_and_template(settings)
+        worker = TokenizerWorker(tokenizer, capabilities, server.send, scheduler.send)
     if is_first_worker:
         scheduler.send([TokenizerLoadedMsg(tokenizer.eos_token_id)])
 
@@ -47,11 +47,11 @@ async def serve(settings: EngineSettings, post: Post) -> None:
     while True:
         heartbeat.beat()
         worker.handle(inbox.receive())
-        timer = loop.call_later(BEAT_S, arrived.set)
+        timer = loop.call_later(HEARTBEAT_INTERVAL_S, arrived.set)
         await arrived.wait()
         timer.cancel()
         arrived.clear()
 
 
 if __name__ == "__main__":
-    run_child(lambda settings, post: uvloop.run(serve(settings, post)))
+    run_child(lambda settings, context: uvloop.run(serve(settings, context)))

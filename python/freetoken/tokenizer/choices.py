@@ -1,18 +1,20 @@
 """Expanding a request into its choices. The tokenizer process and `LLM` both start a request here."""
 
 from freetoken.message import Chat, GenerateMsg, TokenizeMsg
-from freetoken.tokenizer.detokenize import Reply
+from freetoken.tokenizer.detokenize import IncrementalDetokenizer
 from freetoken.tokenizer.echo import PromptEcho
-from freetoken.tokenizer.encode import Encoder
+from freetoken.tokenizer.encode import InputProcessor
 from freetoken.tokenizer.prediction import PredictionCounter
 from freetoken.tokenizer.vocabulary import Vocabulary
 
 
-def prepare(msg: TokenizeMsg, encoder: Encoder, vocabulary: Vocabulary) -> list[tuple[GenerateMsg, Reply]]:
+def create_choices(
+    msg: TokenizeMsg, input_processor: InputProcessor, vocabulary: Vocabulary
+) -> list[tuple[GenerateMsg, IncrementalDetokenizer]]:
     """For each choice of each prompt, return the scheduler's request and the detokenizer for its tokens."""
     choices = []
     echo = None
-    for index, (request, structure) in enumerate(encoder.encode_request(msg)):
+    for index, (request, structure) in enumerate(input_processor.encode_request(msg)):
         prompt_index, choice_index = divmod(index, msg.n)
         prompt = msg.prompts[prompt_index]
         if msg.echo and choice_index == 0:  # a prompt's choices share one echo
@@ -21,7 +23,7 @@ def prepare(msg: TokenizeMsg, encoder: Encoder, vocabulary: Vocabulary) -> list[
         prediction = None
         if request.prediction_ids:
             prediction = PredictionCounter(request.prediction_ids, request.prediction_length)
-        reply = Reply(
+        reply = IncrementalDetokenizer(
             vocabulary,
             request.prompt_ids,
             continues_prompt=not isinstance(prompt, Chat) or prompt.ending == "prefill",

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _PLAIN_TEXT = ReplyStructure()
 
 
-class Reply:
+class IncrementalDetokenizer:
     """The detokenizer of one choice: it turns each step's tokens into text, logprobs and usage.
 
     It keeps only text that it cannot yet send, such as part of a character, a marker or a stop string, so the work for
@@ -150,7 +150,7 @@ class Reply:
         usage.accepted += min(max(num_tokens - 1, 0), msg.drafted)
         if self._prediction:
             usage.predicted = self._prediction.num_predicted
-            usage.predicted_well = self._prediction.num_accepted
+            usage.accepted_prediction_tokens = self._prediction.num_accepted
 
 
 class DetokenizeManager:
@@ -158,7 +158,7 @@ class DetokenizeManager:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.vocabulary = Vocabulary(tokenizer)
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, IncrementalDetokenizer] = {}
 
     def detokenize(self, msgs: Sequence[DetokenizeMsg]) -> list[str]:
         """Return the new text for each message, in order. Special tokens give none."""
@@ -168,14 +168,14 @@ class DetokenizeManager:
             texts.append(output.text if output else "")
         return texts
 
-    def add_reply(self, uid: int, reply: Reply) -> None:
+    def add_reply(self, uid: int, reply: IncrementalDetokenizer) -> None:
         """Call this before a uid's first message, if it needs more than plain text."""
         self._replies[uid] = reply
 
     def process(self, msg: DetokenizeMsg) -> TextMsg | None:
         """Return None if the reply has already ended on its text, which the scheduler learns only later."""
         if msg.uid not in self._replies:
-            self.add_reply(msg.uid, Reply(self.vocabulary))
+            self.add_reply(msg.uid, IncrementalDetokenizer(self.vocabulary))
         reply = self._replies[msg.uid]
         if msg.finished:
             del self._replies[msg.uid]

@@ -40,7 +40,7 @@ class _EncodedPrompt(NamedTuple):
     reasoning: ReasoningMarkers | None = None  # None if the reply cannot have reasoning
 
 
-class Encoder:
+class InputProcessor:
     """Turns a client's request into the scheduler's, or raises a RequestError. Several threads may use it at once."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Encoder:
         prediction_in_context = tuple(prediction_ids[: self._ready.max_model_len])
 
         choices: list[tuple[GenerateMsg, ReplyStructure]] = []
-        held_bytes = 0
+        memory_bytes = 0
         for prompt in msg.prompts:
             field = prompt.field if isinstance(prompt, Chat) else "prompt"
             prompt_ids, reasoning = self._encode_and_validate(prompt, max_prompt_tokens, field)
@@ -94,18 +94,18 @@ class Encoder:
                 prediction_length=len(prediction_ids),
                 request_id=msg.request_id,
             )
-            held_bytes += msg.n * request.held_bytes
-            if held_bytes > limits.REQUEST_BYTES:
+            memory_bytes += msg.n * request.memory_bytes
+            if memory_bytes > limits.MAX_REQUEST_MEMORY_BYTES:
                 raise RequestError("n: the request is too large to copy for so many choices", "n", status=413)
             for choice_index in range(msg.n):
                 choice_params = _with_seed_offset(request.params, choice_index)
-                choice = replace(request, uid=msg.uid + len(choices), params=choice_params, leads=not choices)
+                choice = replace(request, uid=msg.uid + len(choices), params=choice_params, is_first_choice=not choices)
                 choices.append((choice, structure))
         return choices
 
     def convert(self, msg: ConvertMsg) -> ConvertedMsg:
         """Answer a request that only tokenizes, detokenizes or counts, and generates nothing."""
-        max_tokens = max(limits.CONVERTED_TOKENS, self._ready.max_model_len)
+        max_tokens = max(limits.MAX_TOKENIZE_TOKENS, self._ready.max_model_len)
         field = "tokens" if msg.to_text else "prompt"
         encoded = []
         num_tokens = 0
@@ -141,7 +141,9 @@ class Encoder:
         if not tools:
             return None
         enforced = prompt.needs_grammar or constraint is not None
-        return ToolCallConfig(self._tool_format, tools, prompt.parallel, required=prompt.must_call, enforced=enforced)
+        return ToolCallConfig(
+            self._tool_format, tools, prompt.parallel, required=prompt.tool_call_required, enforced=enforced
+        )
 
     def _grammar_for(self, structure: ReplyStructure) -> str | None:
         field = structure.constraint_field

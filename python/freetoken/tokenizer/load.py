@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jinja2 import TemplateSyntaxError
 
 from freetoken.chat.capabilities import TemplateCapabilities, detect_capabilities
-from freetoken.errors import StartupError, explain_loading
+from freetoken.errors import StartupError, loading_error
 from freetoken.runtime.files import read_text
 from freetoken.settings import EngineSettings
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def load_for(settings: EngineSettings) -> tuple["PreTrainedTokenizerBase", TemplateCapabilities]:
+def load_tokenizer_and_template(settings: EngineSettings) -> tuple["PreTrainedTokenizerBase", TemplateCapabilities]:
     """Load the served model's tokenizer, apply the settings that concern it, and probe its chat template."""
     tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
     if settings.chat_template:
@@ -30,7 +30,7 @@ def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedT
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # its type depends on which file is missing or damaged
-        raise explain_loading(f"the tokenizer in {folder}", error) from error
+        raise loading_error(f"the tokenizer in {folder}", error) from error
     if not tokenizer.encode("a", add_special_tokens=False):  # without its files, a tokenizer may load as an empty one
         raise StartupError(f"the tokenizer in {folder} has no vocabulary: is tokenizer.json missing?")
     return tokenizer

@@ -22,10 +22,10 @@ from freetoken.message import (
     ReadyMsg,
     TokenizeMsg,
 )
-from freetoken.runtime.logs import failure
-from freetoken.tokenizer.choices import prepare
-from freetoken.tokenizer.detokenize import DetokenizeManager, Reply
-from freetoken.tokenizer.encode import Encoder
+from freetoken.runtime.logs import error_msg_for
+from freetoken.tokenizer.choices import create_choices
+from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
+from freetoken.tokenizer.encode import InputProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,7 +38,7 @@ _NUM_SLOW_THREADS = 4
 class TokenizerWorker:
     """Detokenizes on an event loop, and encodes prompts on other threads so that a long one stalls no stream."""
 
-    _encoder: Encoder  # made from the scheduler's ReadyMsg, which comes before any request
+    _input_processor: InputProcessor  # made from the scheduler's ReadyMsg, which comes before any request
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class TokenizerWorker:
                 self._request_ids.pop(msg.uid, None)
                 return msg
             case ReadyMsg():
-                self._encoder = Encoder(self._tokenizer, self._capabilities, msg)
+                self._input_processor = InputProcessor(self._tokenizer, self._capabilities, msg)
                 if self._tokenizer.chat_template:
                     return replace(msg, summary=f"{msg.summary}, {self._capabilities}")
                 return msg
@@ -96,7 +96,7 @@ class TokenizerWorker:
         except Exception as error:
             self._detokenizer.discard(msg.uid)
             self._to_scheduler([AbortMsg(msg.uid)])
-            return failure(msg.uid, request_id, error)
+            return error_msg_for(msg.uid, request_id, error)
         if output and output.finish_reason and not msg.finished:  # a stop string or a tool call has ended the reply
             self._to_scheduler([AbortMsg(msg.uid)])
         return output
@@ -107,19 +107,19 @@ class TokenizerWorker:
             executor = self._slow_executor if _is_slow_to_encode(msg) else None
             if isinstance(msg, TokenizeMsg):
                 vocabulary = self._detokenizer.vocabulary
-                choices = await loop.run_in_executor(executor, prepare, msg, self._encoder, vocabulary)
+                choices = await loop.run_in_executor(executor, create_choices, msg, self._input_processor, vocabulary)
                 self._submit(choices)
             else:
-                converted = await loop.run_in_executor(executor, self._encoder.convert, msg)
+                converted = await loop.run_in_executor(executor, self._input_processor.convert, msg)
                 self._to_server([converted])
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # a panic in a Rust library is not an Exception
-            self._to_server([failure(msg.uid, msg.request_id, error)])
+            self._to_server([error_msg_for(msg.uid, msg.request_id, error)])
         finally:
             self._encode_tasks.pop(msg.uid, None)
 
-    def _submit(self, choices: list[tuple[GenerateMsg, Reply]]) -> None:
+    def _submit(self, choices: list[tuple[GenerateMsg, IncrementalDetokenizer]]) -> None:
         """Send a request's choices to the scheduler, and tell the server that the request is accepted."""
         for request, reply in choices:
             self._detokenizer.add_reply(request.uid, reply)
@@ -127,8 +127,8 @@ class TokenizerWorker:
         requests = [request for request, _ in choices]
         self._to_scheduler(list(requests))
         first = requests[0]
-        held_bytes = sum(request.held_bytes for request in requests)
-        self._to_server([AcceptedMsg(first.uid, len(first.prompt_ids), held_bytes)])
+        memory_bytes = sum(request.memory_bytes for request in requests)
+        self._to_server([AcceptedMsg(first.uid, len(first.prompt_ids), memory_bytes)])
 
 
 def _is_slow_to_encode(msg: TokenizeMsg | ConvertMsg) -> bool:

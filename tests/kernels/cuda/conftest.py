@@ -5,7 +5,7 @@ import torch
 
 from freetoken.kernels.reference import ReferenceKernels
 from tests.support.device import DEVICE, DTYPES
-from tests.support.models import save_tiny_byte_llama
+from tests.support.models import save_tiny_byte_model
 
 pytest.importorskip("triton")
 
@@ -23,14 +23,14 @@ def triton():
 
 
 @pytest.fixture(scope="session")
-def twin():
+def reference():
     return ReferenceKernels(DEVICE)
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
+def one_layer_llama(tmp_path_factory):
     """A checkpoint with one layer and one KV head. The interpreter is slow, and runs programs for each of those."""
-    return save_tiny_byte_llama(
+    return save_tiny_byte_model(
         tmp_path_factory.mktemp("small"),
         dtype=DTYPES[-1],
         hidden_size=48,

@@ -73,7 +73,9 @@ def prefill_rows(boundary):
 
 @each_dtype
 @pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (6, 2, 12), (7, 1, 100), (4, 1, 128)])
-def test_attention_matches_the_reference_from_an_empty_cache(triton, twin, dtype, num_heads, num_kv_heads, head_dim):
+def test_attention_matches_the_reference_from_an_empty_cache(
+    triton, reference, dtype, num_heads, num_kv_heads, head_dim
+):
     inputs = AttentionInputs(num_heads, num_kv_heads, head_dim, dtype, seq_len=20)
 
     def two_steps(kernels):
@@ -82,18 +84,18 @@ def test_attention_matches_the_reference_from_an_empty_cache(triton, twin, dtype
         second = inputs.attend(kernels, cache, rows_of(1, 1, 2) + rows_of(0, 14, 18))
         return torch.cat([first, second])
 
-    assert_close(two_steps(triton), two_steps(twin), atol=TOLERANCE[dtype], rtol=0)
+    assert_close(two_steps(triton), two_steps(reference), atol=TOLERANCE[dtype], rtol=0)
 
 
 # Inside the first chunk, at its end, where the splits wrap around, and where some splits hold two chunks.
 @pytest.mark.parametrize("boundary", [40, KV_CHUNK, NUM_SPLITS * KV_CHUNK, (NUM_SPLITS + 3) * KV_CHUNK])
 @each_dtype
-def test_a_row_gets_the_same_bits_in_prefill_decode_and_verification(triton, twin, dtype, boundary):
+def test_a_row_gets_the_same_bits_in_prefill_decode_and_verification(triton, reference, dtype, boundary):
     inputs = AttentionInputs(3, 1, 16, dtype, seq_len=boundary + MAX_ROWS_FOR_PARALLEL_SPLITS)
     cache = inputs.full_cache(triton)
     rows = prefill_rows(boundary)
     prefill = inputs.attend(triton, cache, rows)
-    expected = inputs.attend(twin, inputs.full_cache(twin), rows)
+    expected = inputs.attend(reference, inputs.full_cache(reference), rows)
     assert_close(prefill, expected, atol=TOLERANCE[dtype], rtol=0)
 
     for start, end in [(29, 30), (30, 31), (27, 33)]:
@@ -104,12 +106,12 @@ def test_a_row_gets_the_same_bits_in_prefill_decode_and_verification(triton, twi
 
 
 @pytest.mark.parametrize(("boundary", "window"), [(40, 1), (KV_CHUNK, 21), ((NUM_SPLITS + 1) * KV_CHUNK, KV_CHUNK + 5)])
-def test_sliding_window_attention_is_batch_invariant(triton, twin, boundary, window):
+def test_sliding_window_attention_is_batch_invariant(triton, reference, boundary, window):
     inputs = AttentionInputs(3, 1, 16, torch.float16, seq_len=boundary + MAX_ROWS_FOR_PARALLEL_SPLITS)
     cache = inputs.full_cache(triton)
     rows = prefill_rows(boundary)
     prefill = inputs.attend(triton, cache, rows, window)
-    expected = inputs.attend(twin, inputs.full_cache(twin), rows, window)
+    expected = inputs.attend(reference, inputs.full_cache(reference), rows, window)
     assert_close(prefill, expected, atol=TOLERANCE[torch.float16], rtol=0)
 
     for start, end in [(29, 30), (50, 51), (32, 38)]:

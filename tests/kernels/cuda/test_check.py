@@ -74,7 +74,7 @@ def missing_compiler():
 
 
 @pytest.fixture
-def start_engine(small, monkeypatch):
+def start_engine(one_layer_llama, monkeypatch):
     """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels()` as its back end."""
 
     def start(make_kernels, capability=(8, 0), synchronize=lambda device: None, **settings):
@@ -84,7 +84,7 @@ def start_engine(small, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
         monkeypatch.setattr(backend, "CudaKernels", lambda device: make_kernels())
-        return build_engine(EngineSettings(model=str(small), threads=1, kv_cache_tokens=256, **settings))
+        return build_engine(EngineSettings(model=str(one_layer_llama), threads=1, kv_cache_tokens=256, **settings))
 
     return start
 

@@ -13,7 +13,7 @@ from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
 from tests.support.device import DEVICE, DTYPES
 from tests.support.engine import drafting, fix_costs, real_engine, request, run
-from tests.support.models import FAMILIES, save_tiny_llama, save_watermark
+from tests.support.models import FAMILIES, save_tiny_model, save_watermark
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
@@ -21,8 +21,8 @@ PLAIN = [ask(0, [1, 2, 3] * 6), ask(1, [4, 5] * 6, temperature=0.9, top_k=4, log
 
 
 @pytest.fixture(scope="module")
-def engine(small, triton):
-    return partial(real_engine, small, triton, max_num_batched_tokens=12)
+def engine(one_layer_llama, triton):
+    return partial(real_engine, one_layer_llama, triton, max_num_batched_tokens=12)
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +45,19 @@ def right_then_wrong(requests, results):
     )
 
 
-def test_replies_are_those_of_the_reference(small, engine, twin):
-    ours, theirs = run(engine(dtype="float32"), *PLAIN), run(real_engine(small, twin, dtype="float32"), *PLAIN)
+def test_replies_are_those_of_the_reference(one_layer_llama, engine, reference):
+    ours, theirs = (
+        run(engine(dtype="float32"), *PLAIN),
+        run(real_engine(one_layer_llama, reference, dtype="float32"), *PLAIN),
+    )
     for our, their in zip(ours, theirs, strict=True):
         assert our.tokens == their.tokens
         assert [each.chosen for each in our.logprobs] == pytest.approx([e.chosen for e in their.logprobs], abs=1e-4)
 
 
 @pytest.mark.parametrize(("drafter", "length"), [("lookup", 3), ("self", 3), ("model", 3), ("auto", None)])
-def test_no_drafter_changes_a_bit(small, engine, expected, drafter, length):
-    draft_model = str(small) if drafter == "model" else None
+def test_no_drafter_changes_a_bit(one_layer_llama, engine, expected, drafter, length):
+    draft_model = str(one_layer_llama) if drafter == "model" else None
     drafted = fix_costs(engine(drafter=drafter, draft_model=draft_model, draft_tokens=length))
     assert run(drafted, *PLAIN) == expected
     assert drafted.scheduler.totals.accepted
@@ -89,7 +92,7 @@ def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
     """It has three layers, because under int4 the first and the last keep 8 bits."""
     shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 3}
     engine = partial(
-        real_engine, save_tiny_llama(tmp_path, dtype=DTYPES[-1], **shape), triton, max_num_batched_tokens=4
+        real_engine, save_tiny_model(tmp_path, dtype=DTYPES[-1], **shape), triton, max_num_batched_tokens=4
     )
     msg = ask(0, [4, 5, 6], temperature=0.9, max_tokens=6)
     expected = alone(engine(quantization="int4"), [msg])
@@ -108,11 +111,11 @@ def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
     ],
     ids=lambda variant: variant["family"],
 )
-def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, twin, variant):
+def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, reference, variant):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    folder, msg = save_tiny_llama(tmp_path, dtype=torch.float32, **variant | shape), ask(0, [1, 2, 3, 4], max_tokens=6)
+    folder, msg = save_tiny_model(tmp_path, dtype=torch.float32, **variant | shape), ask(0, [1, 2, 3, 4], max_tokens=6)
     engine = partial(real_engine, folder, max_num_batched_tokens=4)
-    (plain,), (theirs,) = run(engine(triton), msg), run(engine(twin), msg)
+    (plain,), (theirs,) = run(engine(triton), msg), run(engine(reference), msg)
     assert plain.tokens == theirs.tokens
     assert [each.chosen for each in plain.logprobs] == pytest.approx([e.chosen for e in theirs.logprobs], abs=1e-4)
     (drafted,) = run(engine(triton, right_then_wrong([msg], [plain])), msg)
@@ -128,7 +131,7 @@ class Unpadded(CudaKernels):
         return step
 
 
-def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(small, triton):
+def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(one_layer_llama, triton):
     steps = [
         [TokenSpan([1, 2, 3, 4, 5], 0, [3], 2), TokenSpan([6, 7], 0, [1], 2)],
         [TokenSpan([8], 2, [1], 1), TokenSpan([9, 10], 5, [3], 2)],
@@ -136,8 +139,8 @@ def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(small, triton
     ]
 
     def logits(kernels):
-        decoder = ModelSource(small).load(kernels, 32)
-        runner = ModelRunner(decoder, decoder.new_cache(4), 7)
+        decoder = ModelSource(one_layer_llama).load(kernels, 32)
+        runner = ModelRunner(decoder, decoder.new_kv_cache(4), 7)
         for buffer in vars(runner._activations).values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
         return torch.cat([torch.cat(runner.forward(spans)) for spans in steps]), runner

@@ -99,8 +99,8 @@ def test_refine_top_logits_makes_the_highest_logits_exact(triton):
 
 @pytest.mark.parametrize("width", [1, 72, 1500])
 @pytest.mark.parametrize("kernel", POINTWISE)
-def test_norms_and_activations_match_the_reference_and_are_batch_invariant(triton, twin, kernel, width):
-    assert_pointwise_is_right(triton, twin, kernel, 3, width)
+def test_norms_and_activations_match_the_reference_and_are_batch_invariant(triton, reference, kernel, width):
+    assert_pointwise_is_right(triton, reference, kernel, 3, width)
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,9 @@ def test_norms_and_activations_match_the_reference_and_are_batch_invariant(trito
     ids=str,
 )
 def test_moe_matches_the_reference_and_is_batch_invariant(
-    triton, twin, dtype, bits, num_rows, num_experts, top_k, renormalize
+    triton, reference, dtype, bits, num_rows, num_experts, top_k, renormalize
 ):
-    assert_experts_are_right(triton, twin, dtype, bits, num_rows, num_experts, top_k, renormalize)
+    assert_experts_are_right(triton, reference, dtype, bits, num_rows, num_experts, top_k, renormalize)
 
 
 def test_rows_with_ties_or_nan_are_routed_to_distinct_experts(triton):

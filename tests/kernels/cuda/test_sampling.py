@@ -64,9 +64,9 @@ def test_log_softmax_matches_float64_at_any_alignment(triton, vocab_size):
     ("top_k", "top_p", "min_p"),
     [(1, 1, 0), (50, 1, 0), (10**6, 1, 0), (0, 0.9, 0), (0, 0, 0), (0, 1, 0.05), (0, 1, 1), (40, 0.8, 0.1)],
 )
-def test_truncation_matches_the_reference(triton, twin, std, top_k, top_p, min_p):
+def test_truncation_matches_the_reference(triton, reference, std, top_k, top_p, min_p):
     logits = randn(VOCAB_SIZE) * std
-    assert torch.equal(triton.truncate(logits, top_k, top_p, min_p), twin.truncate(logits, top_k, top_p, min_p))
+    assert torch.equal(triton.truncate(logits, top_k, top_p, min_p), reference.truncate(logits, top_k, top_p, min_p))
 
 
 def test_truncation_keeps_ties_and_ignores_masked_tokens(triton):
@@ -77,7 +77,7 @@ def test_truncation_keeps_ties_and_ignores_masked_tokens(triton):
     assert torch.equal(triton.truncate(fewer_than_top_k, 3, 1, 0), fewer_than_top_k)
 
 
-def test_sampling_matches_the_reference_and_is_batch_invariant(triton, twin):
+def test_sampling_matches_the_reference_and_is_batch_invariant(triton, reference):
     all_params = [
         RowSamplingParams(),
         RowSamplingParams(temperature=0.7),
@@ -92,7 +92,7 @@ def test_sampling_matches_the_reference_and_is_batch_invariant(triton, twin):
     ]
     batched = triton.sample(rows)
     assert batched == [triton.sample([row])[0] for row in rows]
-    assert batched == [pytest.approx(sampled, abs=1e-4) for sampled in twin.sample(rows)]
+    assert batched == [pytest.approx(sampled, abs=1e-4) for sampled in reference.sample(rows)]
     greedy_tokens = [int(row.logits.argmax()) for row in rows]
     assert [sampled.token for sampled in batched] != greedy_tokens
 
@@ -105,10 +105,10 @@ def test_ties_go_to_the_lowest_id(triton):
     assert triton.top_tokens(logits, 0) == []
 
 
-def test_the_tournament_matches_the_reference(triton, twin):
+def test_the_tournament_matches_the_reference(triton, reference):
     logits = randn(VOCAB_SIZE) * 3
     g_values = random_g_values(9, VOCAB_SIZE)
-    expected = twin.tournament(logits, g_values).exp()
+    expected = reference.tournament(logits, g_values).exp()
     assert_close(triton.tournament(logits, g_values).exp(), expected, atol=1e-5, rtol=1e-3)
 
 

@@ -35,7 +35,11 @@ if "freetoken.scheduler" in sys.orig_argv:
     )
 
 if "freetoken.tokenizer" in sys.orig_argv:
-    from freetoken.tokenizer.detokenize import Reply
+    from freetoken.tokenizer.detokenize import IncrementalDetokenizer
 
     quoting = ValueError("".join(["SEC", "RET"]))
-    before(Reply, "extend", lambda reply, _: fail(reply.usage.prompt_tokens == len(UNLUCKY_PROMPT), quoting))
+    before(
+        IncrementalDetokenizer,
+        "extend",
+        lambda reply, _: fail(reply.usage.prompt_tokens == len(UNLUCKY_PROMPT), quoting),
+    )
