@@ -1,10 +1,11 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
 
-.PHONY: serve test test-gpu lint sanitize installs container install
+.PHONY: serve test test-newest test-gpu lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -12,7 +13,10 @@ serve: install  ## make serve ARGS="MODEL --port 9000"
 test: install
 	$(PYTEST) --ignore tests/kernels/cuda $(ARGS)
 
-test-gpu: install  ## the Triton back end's tests, which need no card
+test-newest:  ## the same tests on the newest supported Python, in an environment of its own
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=$(VENV)/newest
+
+test-gpu: install  ## the Triton back end's tests, which need no GPU
 	$(PYTEST) tests/kernels/cuda $(ARGS)
 
 lint: install
