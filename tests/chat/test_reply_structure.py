@@ -42,7 +42,7 @@ class GrammarSampler:
         self.tokenizer = with_template(GPT2Tokenizer(vocab=vocab, merges=[]), None, markers)
         self.tokenizer.save_pretrained(folder)
         tokenizer_file = folder / "tokenizer.json"
-        self.matchers = GrammarTokenizer(tokenizer_file, len(self.tokenizer), [EOS])
+        self.grammar_tokenizer = GrammarTokenizer(tokenizer_file, len(self.tokenizer), [EOS])
         compiler = TrialCompiler(tokenizer_file, len(self.tokenizer), [EOS], self.tokenizer.get_added_vocab())
         self.compile = cache(compiler.compile)
         self.random = random.Random(0)
