@@ -102,7 +102,7 @@ def seconds_per_token(engine: "Engine", request: GenerateMsg) -> float:
     engine.add_request(request)
     times = []
     while engine.has_unfinished_requests:
-        times += [msg.at for msg in engine.step() if isinstance(msg, DetokenizeMsg)]
+        times += [msg.step_ended_at for msg in engine.step() if isinstance(msg, DetokenizeMsg)]
     return (times[-1] - times[0]) / (len(times) - 1)
 
 

@@ -3,8 +3,9 @@
     front end ─ TokenizeMsg ─────────────────────→ tokenizer ─ GenerateMsg ───→ scheduler
     front end ← AcceptedMsg, TextMsg ───────────── tokenizer ← DetokenizeMsg ── scheduler
 
-The tokenizer answers a ConvertMsg by itself. AbortMsg takes the way of a request, and ReadyMsg and ErrorMsg that of
-an output.
+An AbortMsg travels from left to right too, and a ReadyMsg or an ErrorMsg from right to left. The /tokenize and
+/detokenize routes send a ConvertMsg, which the tokenizer answers by itself.
+
 The scheduler ends every request that it is sent with exactly one message: a finished DetokenizeMsg or an ErrorMsg.
 """
 
@@ -72,7 +73,7 @@ class Usage(msgspec.Struct):
     started_at: float = 0.0  # these three are in seconds on the scheduler's clock
     first_token_at: float = 0.0
     last_token_at: float = 0.0
-    predicted: int = 0  # tokens in the client's prediction
+    num_prediction_tokens: int = 0  # tokens in the client's prediction
     accepted_prediction_tokens: int = 0  # those that the reply has too, in order
     reasoning_tokens: int = 0
 
@@ -92,7 +93,7 @@ class Chat(msgspec.Struct):
 
     messages: list[dict[str, Any]]
     field: str = "messages"  # the request field that an error names
-    ending: Literal["new turn", "prefill", "closed"] = "new turn"
+    ending: Literal["new turn", "continued", "closed"] = "new turn"
     tools: list[Tool] = []
     allowed: list[str] | None = None  # names of the tools that may be called; None: all of them
     tool_call_required: bool = False
@@ -122,7 +123,7 @@ class Constraint(msgspec.Struct, frozen=True):
 
 
 class TokenizeMsg(msgspec.Struct, tag=True):
-    """A client's request, accepted or refused as a whole. Choice c of prompt p then has the uid `uid + p * n + c`."""
+    """A request to generate, accepted or refused as a whole. Choice c of prompt p has the uid `uid + p * n + c`."""
 
     uid: int
     prompts: list[Prompt]
@@ -177,8 +178,8 @@ class DetokenizeMsg(msgspec.Struct, tag=True):
     drafted: int = 0  # draft tokens that this step verified
     cached_tokens: int = 0  # prompt tokens that hit the prefix cache
     started_at: float = 0.0  # when the request left the queue, in seconds on the scheduler's clock
-    at: float = 0.0  # when this step ended
-    drafters: list[str] = []  # the source of each accepted draft token
+    step_ended_at: float = 0.0
+    accepted_sources: list[str] = []  # the drafter of each accepted draft token
 
 
 class AcceptedMsg(msgspec.Struct, tag=True):
@@ -283,7 +284,7 @@ class ReadyMsg(msgspec.Struct, tag=True):
     max_model_len: int
     vocab_size: int
     summary: str  # the settings chosen, for the log
-    max_guided_len: int = 0  # both prompts and twice the reply; 0 if guidance cannot run at all
+    max_cfg_tokens: int = 0  # for a request with classifier-free guidance, over its two sequences; 0 if none can run
     tokenizer_file: str | None = None  # for grammars; None if the model cannot have them
     eos_token_ids: list[int] = []
     defaults: SamplingDefaults = SamplingDefaults()

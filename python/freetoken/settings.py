@@ -9,9 +9,10 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "torch"]
 DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
-# qwen3, deepseek_r1 and qwen3_coder are vLLM's names for think and qwen3_xml.
+# qwen3 and deepseek_r1 are vLLM's names for think.
 ReasoningName = Literal["auto", "none", "think", "mistral", "qwen3", "deepseek_r1"]
 # A tool-call format's name is that of its module in chat/tool_formats/. `auto` tries them in this order.
+# qwen3_coder is vLLM's name for qwen3_xml.
 ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "qwen3_coder"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -13,7 +13,7 @@ from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.chat.tool_formats import formats_for
 from freetoken.message import DetokenizeMsg, Tool
-from freetoken.protocol.blocks import Blocks
+from freetoken.protocol.blocks import ContentBlocks
 from freetoken.settings import ReasoningName
 from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from freetoken.tokenizer.output_parser import OutputParser, merge_parts
@@ -62,7 +62,7 @@ def blocks(parts):
     """Each call as (name, arguments), and anything else as (kind, text)."""
     return [
         (block.name, json.loads(block.text)) if block.kind == "call" else (block.kind, block.text)
-        for block in Blocks.from_parts(parts)
+        for block in ContentBlocks.from_parts(parts)
     ]
 
 

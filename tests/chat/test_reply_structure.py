@@ -16,7 +16,7 @@ from freetoken.chat.tool_formats import formats_for
 from freetoken.grammar.matcher import GrammarTokenizer, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
-from freetoken.protocol.blocks import Blocks
+from freetoken.protocol.blocks import ContentBlocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from tests.support.templates import TEMPLATES, with_template
 
@@ -65,7 +65,7 @@ class GrammarSampler:
             assert matcher.consume_token(ids[-1])
         manager = DetokenizeManager(self.tokenizer)
         manager.add_reply(0, IncrementalDetokenizer(manager.vocabulary, structure=structure))
-        return Blocks.from_parts(manager.process(DetokenizeMsg(0, ids, True, "stop")).parts)
+        return ContentBlocks.from_parts(manager.process(DetokenizeMsg(0, ids, True, "stop")).parts)
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])

@@ -13,8 +13,9 @@ from transformers import AutoTokenizer
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.grammar.state import GrammarState
 from freetoken.message import Constraint, ErrorMsg
-from tests.support.engine import drafting, each_alone, oracle, real_engine, request, run
+from tests.support.engine import drafting, each_alone, oracle, real_engine
 from tests.support.models import save_watermark
+from tests.support.requests import request, run
 
 EOS, VOCAB = 256, 260
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from freetoken.kernels.cpu import CpuKernels
-from tests.support.engine import drafting, fix_costs, oracle, real_engine, request, run
+from tests.support.engine import drafting, fix_costs, oracle, real_engine
 from tests.support.models import TINY_VOCAB
+from tests.support.requests import request, run
 
 CONTROLS = [
     {},

@@ -5,8 +5,9 @@ import torch
 
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint, ErrorMsg
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import drafting, real_engine
 from tests.support.models import save_watermark
+from tests.support.requests import request, run
 
 EOS = 256
 GRAMMAR = constraint_to_grammar(Constraint("regex", "[a-z]+", "regex"))
@@ -51,6 +52,14 @@ def test_one_logit_that_is_not_finite_fails_its_request_alone(
 def test_a_grammar_does_not_hide_a_nan_in_a_token_that_it_bans(tiny_bytes, kernels, monkeypatch):
     monkeypatch.setattr("freetoken.grammar.state._MAX_WAIT_S", 60)
     assert_fails_alone(real_engine(tiny_bytes, kernels), {"grammar": GRAMMAR}, torch.nan)
+
+
+@pytest.mark.parametrize("token", [-1, 260])
+def test_a_draft_token_outside_the_vocabulary_only_costs_its_step_the_drafts(tiny_bytes, token):
+    msg = request(0, [1, 2, 3], max_tokens=5)
+    engine = real_engine(tiny_bytes, None, drafting(lambda draft_request: [4, token, 4]))
+    assert run(engine, msg) == run(real_engine(tiny_bytes), msg)
+    assert engine.scheduler.totals.drafter_failures
 
 
 def assert_fails_alone(engine, params, value):

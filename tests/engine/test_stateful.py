@@ -11,8 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from freetoken.kv_cache.sequence import pages_for
 from freetoken.message import ErrorMsg
-from tests.support.engine import drafting, real_engine, request, run
+from tests.support.engine import drafting, real_engine
 from tests.support.models import TINY_VOCAB
+from tests.support.requests import request, run
 
 
 def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(tiny):

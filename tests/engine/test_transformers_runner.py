@@ -11,8 +11,8 @@ from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.runtime.hub import find_model
 from freetoken.settings import EngineSettings
-from tests.support.engine import request, run
 from tests.support.models import assert_generates_as_transformers, edit_json, save_tiny_model
+from tests.support.requests import request, run
 
 PROMPTS = [list(range(3, 40)), [*range(3, 40), 7], [9]]
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}

@@ -85,7 +85,7 @@ def test_the_watermark_tournament_of_an_invalid_row_is_all_nan(backend, bad_valu
     g_values = torch.randint(0, 2, (3, VOCAB_SIZE), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     for logits in invalid_rows(bad_value):
         truncated = backend.truncate(logits, 5, 0.9, 0.01)
-        assert backend.tournament(truncated, g_values).isnan().all()
+        assert backend.synthid_tournament(truncated, g_values).isnan().all()
 
 
 @each_bad_value

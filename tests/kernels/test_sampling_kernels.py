@@ -78,8 +78,8 @@ def test_truncation_keeps_ties_and_handles_masked_tokens(kernels):
 def test_the_tournament_matches_the_reference(native, reference, vocab_size):
     logits = random_logits(vocab_size=vocab_size, std=1.0)
     g_values = torch.randint(0, 2, (4, vocab_size), dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
-    expected = reference.tournament(logits.double(), g_values).exp().float()
-    assert_close(native.tournament(logits, g_values).exp(), expected, atol=1e-7, rtol=1e-3)
+    expected = reference.synthid_tournament(logits.double(), g_values).exp().float()
+    assert_close(native.synthid_tournament(logits, g_values).exp(), expected, atol=1e-7, rtol=1e-3)
 
 
 @pytest.mark.parametrize("std", [0.0, 3.0])

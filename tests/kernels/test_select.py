@@ -11,7 +11,7 @@ from freetoken.kernels import _native
 from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.settings import EngineSettings
-from tests.support.engine import request, run
+from tests.support.requests import request, run
 
 SHAPE = ModelShape(torch.float16, heads=6, kv_heads=2, head_dim=12, vocab_size=131)
 

@@ -9,7 +9,7 @@ def compute(pool, tokens):
     sequence = Sequence(tokens)
     assert pool.admit(sequence)
     cached = sequence.num_computed_tokens
-    pool.commit(sequence, sequence.num_pending_tokens)
+    pool.mark_computed(sequence, sequence.num_pending_tokens)
     return sequence, cached
 
 
@@ -44,7 +44,7 @@ def test_a_page_matches_only_after_the_same_prefix():
 def test_a_page_whose_last_token_is_known_but_not_computed_is_not_shared():
     pool, sequence = PagePool(4), Sequence([1] * 16)
     pool.admit(sequence)
-    pool.commit(sequence, 15)
+    pool.mark_computed(sequence, 15)
     assert cached_tokens(pool, [1] * 17) == 0
 
 
@@ -69,7 +69,7 @@ def test_pages_of_rejected_drafts_come_back():
     pool = PagePool(4)
     sequence, _ = compute(pool, [1] * 10)
     pool.grow(sequence, 40)
-    pool.commit(sequence, 0)
+    pool.mark_computed(sequence, 0)
     assert pool.num_used_pages == 1
     with pytest.raises(AssertionError, match="leaked"):
         pool.assert_no_leaks()

@@ -10,8 +10,9 @@ from transformers import AutoTokenizer
 
 from freetoken.client.bench import DEFAULT_PROMPTS_FILE
 from freetoken.client.prompts import read_prompts
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import real_engine
 from tests.support.models import FAMILIES, assert_generates_as_transformers, load_reference_model, save_tiny_model
+from tests.support.requests import request, run
 
 
 def prompt_logprobs(folder, prompt, kernels=None, **settings):

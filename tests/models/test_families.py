@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoM
 
 from freetoken.models import families
 from freetoken.models.load_config import load_config
-from tests.support.engine import fix_costs, oracle, real_engine, request, run
+from tests.support.engine import fix_costs, oracle, real_engine
 from tests.support.models import (
     FAMILIES,
     TINY_VOCAB,
@@ -19,6 +19,7 @@ from tests.support.models import (
     edit_json,
     save_tiny_model,
 )
+from tests.support.requests import request, run
 
 PROMPT = list(range(3, 60))
 ALTERNATING_LAYERS = ["sliding_attention", "full_attention", "sliding_attention"]

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from freetoken.models.rope import build_cos_sin_cache, read_rope
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import real_engine
 from tests.support.models import FAMILIES, assert_matches_transformers, edit_json, save_tiny_model
+from tests.support.requests import request, run
 
 ORIGINAL_LEN = 64  # the tiny models' max_position_embeddings is 256
 ORIGINAL = {"original_max_position_embeddings": ORIGINAL_LEN}

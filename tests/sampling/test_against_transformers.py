@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer, SynthIDTextWatermarkingConfig
 
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import real_engine
 from tests.support.models import TINY_VOCAB, WATERMARK, load_reference_model, save_watermark
+from tests.support.requests import request, run
 
 PAD = 7  # after a reply that has ended
 CASES = {

@@ -62,7 +62,7 @@ def test_the_tournament_matches_torch_at_a_real_vocabulary_and_keeps_masks(nativ
     logits = torch.randn(49153, generator=generator) * 3
     bits = torch.randint(0, 2, (9, 49153), generator=generator).to(torch.uint8)
     logits[::3] = -torch.inf
-    assert_close(native.tournament(logits, bits), reference.tournament(logits, bits), atol=1e-3, rtol=0)
+    assert_close(native.synthid_tournament(logits, bits), reference.synthid_tournament(logits, bits), atol=1e-3, rtol=0)
 
 
 def test_over_contexts_the_mark_leaves_the_distribution_alone(cpu):

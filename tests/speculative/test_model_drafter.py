@@ -12,8 +12,9 @@ from freetoken.engine.build import build_engine
 from freetoken.settings import EngineSettings
 from freetoken.speculative.cost_model import CostModel, MachineSpeed
 from tests.engine.test_controls import controls, prompts
-from tests.support.engine import each_alone, fix_costs, real_engine, request, run
+from tests.support.engine import each_alone, fix_costs, real_engine
 from tests.support.models import save_tiny_model, save_watermark
+from tests.support.requests import request, run
 
 
 def recorded(engine):

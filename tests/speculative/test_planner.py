@@ -133,3 +133,10 @@ def test_acceptance_probabilities_move_to_what_is_observed_for_each_kind_of_evid
         for token, truth in truths.items():
             calibration.update(step // 50, token, rng.random() < truth)
     assert [calibration.acceptance_prob(-1, token) for token in truths] == pytest.approx([0.9, 0.2], abs=0.06)
+
+
+def test_a_drafter_that_claims_to_be_certain_is_corrected_too():
+    calibration, token = Calibration(), DraftToken(0, 1.0, "a")
+    for _ in range(200):
+        calibration.update(0, token, was_right=False)
+    assert calibration.acceptance_prob(0, token) < 0.2

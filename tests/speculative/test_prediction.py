@@ -2,7 +2,8 @@ import pytest
 
 from freetoken.speculative.prediction import PredictionDrafter
 from tests.support.drafts import draft_request, proposed
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import real_engine
+from tests.support.requests import request, run
 
 TEXT = tuple(range(100, 140))
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.engine import drafting, request, run, scripted_engine
+from tests.support.engine import drafting, scripted_engine
+from tests.support.requests import request, run
 
 PROMPT, FIRST, EOS = [10, 11], 12, 6
 

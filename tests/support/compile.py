@@ -69,7 +69,7 @@ def launch_sampling_kernels(kernels):
     for logits in (aligned, unaligned):
         kernels.truncate(logits, 5, 0.9, 0.1)
         kernels.log_softmax(logits)
-        kernels.tournament(logits, torch.zeros(2, vocab_size, dtype=torch.uint8))
+        kernels.synthid_tournament(logits, torch.zeros(2, vocab_size, dtype=torch.uint8))
         kernels.sample([RowToSample(logits)])
 
 

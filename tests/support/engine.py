@@ -17,9 +17,7 @@ from freetoken.settings import MAX_DRAFT_TOKENS, EngineSettings
 from freetoken.speculative.cost_model import CostModel
 from freetoken.speculative.drafter import DraftToken
 from freetoken.speculative.speculator import Speculator
-from tests.support.requests import request, run
-
-__all__ = ["request", "run"]
+from tests.support.requests import run
 
 
 def real_engine(folder, kernels=None, speculator=None, tokenizer_eos_id=None, **settings):
@@ -45,6 +43,8 @@ def each_alone(folder, watermark, requests):
 
 class ScriptedRunner:
     """After position p it is sure of `script[p + 1]`, whatever it was fed."""
+
+    vocab_size = 16
 
     def __init__(self, script):
         self.script = script

@@ -6,7 +6,7 @@ from freetoken.engine.core import EngineCore
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ErrorMsg, Logprobs
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.scheduler.plan import RequestOutput, StepOutput
+from freetoken.scheduler.plan import RequestStepOutput, StepOutput
 from freetoken.scheduler.scheduler import Scheduler
 
 VOCAB_SIZE = 50
@@ -49,7 +49,7 @@ class FakeExecutor:
     def remove_request(self, uid):
         del self.requests[uid], self._outputs[uid]
 
-    def can_sample(self, uid):
+    def wait_for_grammar_mask(self, uid):
         return uid not in self.blocked_uids
 
     def execute(self, plan):
@@ -85,12 +85,12 @@ class FakeExecutor:
         msg = self.requests[scheduled.uid]
         if msg.uid in self.failing_uids:
             return ErrorMsg(msg.uid, "it failed", code="model_failed")
-        output = RequestOutput(draft_sources=["fake"] * len(draft))
+        output = RequestStepOutput(draft_sources=["fake"] * len(draft))
         span = scheduled.spans[0]
         first_with_logits = span.start + len(span.token_ids) - span.num_logits
         for position in range(first_with_logits, first_with_logits + scheduled.num_scored_tokens):
             output.prompt_logprobs.append(Logprobs(next_token(self._context(msg, span, position + 1)), []))
-        if not scheduled.samples or msg.params.max_tokens == 0:
+        if not scheduled.should_sample or msg.params.max_tokens == 0:
             return output
 
         assert msg.uid not in self.blocked_uids

@@ -8,7 +8,8 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
-from tests.support.engine import real_engine, request, run
+from tests.support.engine import real_engine
+from tests.support.requests import request, run
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 131

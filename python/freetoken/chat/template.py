@@ -44,7 +44,7 @@ class ChatTemplate:
             markers = markers._replace(opened=True)
         else:
             prompt = self._render(chat)
-            if markers is None or chat.ending == "prefill" or prompt.rstrip().endswith(markers.end):
+            if markers is None or chat.ending == "continued" or prompt.rstrip().endswith(markers.end):
                 markers = None  # the reply starts within its answer
             else:
                 markers = markers._replace(opened=prompt.rstrip().endswith(markers.start))
@@ -82,7 +82,7 @@ class ChatTemplate:
             self._tokenizer.apply_chat_template,
             tools=tools or None,
             add_generation_prompt=chat.ending == "new turn",
-            continue_final_message=chat.ending == "prefill",
+            continue_final_message=chat.ending == "continued",
             tokenize=False,
         )
         errors = []
@@ -128,7 +128,7 @@ class ChatTemplate:
 
 def _prefills_reasoning(chat: Chat, markers: ReasoningMarkers) -> bool:
     """Whether the reply is to continue a reasoning block that the client has left open."""
-    if chat.ending != "prefill":
+    if chat.ending != "continued":
         return False
     content: str = chat.messages[-1]["content"]
     return content.startswith(markers.start) and markers.end not in content

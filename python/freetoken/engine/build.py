@@ -105,7 +105,7 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
         config.max_model_len,
         model.vocab_size,
         summary,
-        max_guided_len=config.max_guided_len,
+        max_cfg_tokens=config.max_cfg_tokens,
         tokenizer_file=str(tokenizer_file) if supports_grammars else None,
         eos_token_ids=eos_token_ids,
         defaults=generation.sampling_defaults,
@@ -116,13 +116,13 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
 def _load_native(
     settings: EngineSettings, hf_configs: HfConfigs, num_threads: int, target: ModelSource, kernels: Kernels
 ) -> LoadedModel:
-    config, drafters = plan_memory(settings, hf_configs, target, kernels)
+    config, drafter_config = plan_memory(settings, hf_configs, target, kernels)
     decoder = target.load(kernels, config.max_model_len)
     runner = ModelRunner(decoder, decoder.new_kv_cache(config.num_pages), config.max_num_batched_tokens)
-    speculator = build_speculator(drafters, target, runner, config) if drafters else None
+    speculator = build_speculator(drafter_config, target, runner, config) if drafter_config else None
     description = (
         f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, "
-        f"{num_threads} threads, drafter {drafters or 'none'}"
+        f"{num_threads} threads, drafter {drafter_config or 'none'}"
     )
     return LoadedModel(target.folder, runner, kernels, target.config.vocab_size, config, description, speculator)
 

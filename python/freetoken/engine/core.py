@@ -18,7 +18,7 @@ class PlanExecutor(Protocol):
 
     def remove_request(self, uid: int) -> None: ...
 
-    def can_sample(self, uid: int) -> bool: ...
+    def wait_for_grammar_mask(self, uid: int) -> bool: ...
 
     def execute(self, plan: StepPlan) -> StepOutput: ...
 
@@ -38,7 +38,7 @@ class EngineCore(Generic[ExecutorT]):
         return bool(self.scheduler.requests)
 
     def step(self) -> list[Message]:
-        plan = self.scheduler.schedule(self.executor.can_sample)
+        plan = self.scheduler.schedule(self.executor.wait_for_grammar_mask)
         output = self.executor.execute(plan)
         messages = self.scheduler.update(plan, output)
 

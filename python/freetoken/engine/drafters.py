@@ -19,7 +19,7 @@ from freetoken.scheduler.config import SchedulerConfig
 from freetoken.settings import EngineSettings
 from freetoken.speculative.cost_model import CostModel, MachineSpeed
 from freetoken.speculative.draft_cache import SeparateDraftCache, SharedDraftCache
-from freetoken.speculative.drafter import Drafter
+from freetoken.speculative.drafter import CheapDrafter
 from freetoken.speculative.lookup import ReplyLookup, RequestLookup
 from freetoken.speculative.model_drafter import ModelDrafter
 from freetoken.speculative.prediction import PredictionDrafter
@@ -92,34 +92,34 @@ def choose_drafters(
 
 
 def build_speculator(
-    drafters: DrafterConfig, target: ModelSource, target_runner: ModelRunner, config: SchedulerConfig
+    drafter_config: DrafterConfig, target: ModelSource, target_runner: ModelRunner, config: SchedulerConfig
 ) -> Speculator:
-    cheap_drafters: list[Drafter] = [PredictionDrafter()]  # a new `Drafter` goes in this list
-    if drafters.use_lookup:
+    cheap_drafters: list[CheapDrafter] = [PredictionDrafter()]  # a new `CheapDrafter` goes in this list
+    if drafter_config.use_lookup:
         cheap_drafters += [RequestLookup(), ReplyLookup()]
 
     runners = [target_runner]
-    if drafters.model:
-        runners.append(_load_draft_model(drafters.model, drafters.is_self_draft, target_runner, config))
+    if drafter_config.model:
+        runners.append(_load_draft_model(drafter_config.model, drafter_config.is_self_draft, target_runner, config))
     timings = _profile(runners, config)
     initial_cost = partial(
         _initial_cost, target=target, target_timings=timings[0], machine=MachineSpeed(time.perf_counter)
     )
 
     model_drafter = None
-    if drafters.model:
+    if drafter_config.model:
         draft_runner = runners[1]
-        is_self_draft = drafters.is_self_draft
+        is_self_draft = drafter_config.is_self_draft
         model_drafter = ModelDrafter(
             forward=partial(_forward_with_vocab_size, draft_runner, target.config.vocab_size),
             kernels=target_runner.decoder.kernels,
             cache=SharedDraftCache() if is_self_draft else SeparateDraftCache(config.num_pages),
-            cost=initial_cost(drafters.model, timings[1]),
+            cost=initial_cost(drafter_config.model, timings[1]),
             max_rows=config.max_num_batched_tokens,
             max_model_len=draft_runner.decoder.max_seq_len,
             log_odds_per_margin=_SELF_DRAFT_LOG_ODDS_PER_MARGIN if is_self_draft else _DRAFT_MODEL_LOG_ODDS_PER_MARGIN,
         )
-    return Speculator(cheap_drafters, initial_cost(target, timings[0]), model_drafter, drafters.fixed_length)
+    return Speculator(cheap_drafters, initial_cost(target, timings[0]), model_drafter, drafter_config.fixed_length)
 
 
 def _load_draft_model(

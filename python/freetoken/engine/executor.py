@@ -15,7 +15,7 @@ from freetoken.message import ErrorMsg, GenerateMsg
 from freetoken.runtime.logs import error_msg_for, log_exception
 from freetoken.sampling.batch import RequestRows, sample_batch
 from freetoken.sampling.sampler import SamplingContext
-from freetoken.scheduler.plan import RequestOutput, ScheduledRequest, StepOutput, StepPlan
+from freetoken.scheduler.plan import RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
 from freetoken.speculative.cost_model import Workload
 from freetoken.speculative.speculator import Proposal, Speculator
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 class TargetRunner(Protocol):
     """A `ModelRunner`, or a `TransformersRunner` for a model that our decoder cannot run."""
+
+    vocab_size: int
 
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         """Returns `[span.num_logits, vocab_size]` for each span."""
@@ -40,7 +42,7 @@ class _BatchEntry:
 
     scheduled: ScheduledRequest
     state: RequestState
-    draft: Proposal
+    proposal: Proposal
     prompt_logits: Tensor | None = None  # [num_scored_tokens, vocab_size]
     sampling_logits: list[Tensor] = field(default_factory=list)  # [1 + draft tokens, vocab_size] for each sequence
 
@@ -63,8 +65,8 @@ class Executor:
             with self._tolerate_drafter_failure():
                 self.speculator.free(uid)
 
-    def can_sample(self, uid: int) -> bool:
-        return self._requests[uid].can_sample()
+    def wait_for_grammar_mask(self, uid: int) -> bool:
+        return self._requests[uid].wait_for_grammar_mask()
 
     def execute(self, plan: StepPlan) -> StepOutput:
         for uid in plan.preempted_uids:
@@ -100,11 +102,15 @@ class Executor:
                 if scheduled.is_decode
             ]
             workload = Workload.of_spans(span for scheduled in plan.requests for span in scheduled.spans)
-            return self.speculator.propose(requests, workload, plan.num_spare_rows)
+            proposals = self.speculator.propose(requests, workload, plan.num_spare_rows)
+            for proposal in proposals.values():
+                proposal.check_token_ids(self.runner.vocab_size)
+            return proposals
         return {}
 
     def _forward_and_sample(self, batch: list[_BatchEntry]) -> list[Iterator[SampledToken]]:
-        spans = [_append_draft(span, entry.draft.token_ids) for entry in batch for span in entry.scheduled.spans]
+        """On a CPU the iterators are lazy, so a row is sampled only when `_verify` reads it."""
+        spans = [_append_draft(span, entry.proposal.token_ids) for entry in batch for span in entry.scheduled.spans]
         with self._time_step(batch, spans):
             logits = iter(self.runner.forward(spans))
             rows = []
@@ -114,8 +120,8 @@ class Executor:
                 if num_scored:
                     entry.prompt_logits = entry.sampling_logits[0][:num_scored]
                     entry.sampling_logits[0] = entry.sampling_logits[0][num_scored:]
-                if entry.scheduled.samples:
-                    rows.append(entry.state.rows_to_sample(entry.draft.token_ids, entry.sampling_logits))
+                if entry.scheduled.should_sample:
+                    rows.append(entry.state.rows_to_sample(entry.proposal.token_ids, entry.sampling_logits))
                 else:
                     rows.append(RequestRows())
             return sample_batch(self.sampling.kernels, rows)
@@ -144,15 +150,15 @@ def _append_draft(span: TokenSpan, draft_ids: list[int]) -> TokenSpan:
     return span._replace(token_ids=span.token_ids + draft_ids, num_logits=span.num_logits + len(draft_ids))
 
 
-def _verify(entry: _BatchEntry, sampled: Iterator[SampledToken]) -> RequestOutput | ErrorMsg:
+def _verify(entry: _BatchEntry, sampled: Iterator[SampledToken]) -> RequestStepOutput | ErrorMsg:
     """Turn one request's logits into its output. Whatever goes wrong here fails that request alone."""
     state = entry.state
-    output = RequestOutput(draft_sources=entry.draft.sources)
+    output = RequestStepOutput(draft_sources=entry.proposal.sources)
     try:
         if entry.prompt_logits is not None:
             output.prompt_logprobs = state.score_prompt(entry.prompt_logits)
-        if entry.scheduled.samples:
-            output.token_ids = state.verify(entry.draft.token_ids, sampled)
+        if entry.scheduled.should_sample:
+            output.token_ids = state.verify(entry.proposal.token_ids, sampled)
             output.hit_stop_token = state.hit_stop_token
             output.logprobs = state.logprobs(entry.sampling_logits[0], output.token_ids)
     except Exception as error:

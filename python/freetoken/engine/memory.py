@@ -8,6 +8,7 @@ import torch
 from freetoken.engine.drafters import DrafterConfig, choose_drafters
 from freetoken.errors import StartupError
 from freetoken.kernels.interface import Kernels
+from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import pages_for
 from freetoken.models.config import ModelConfig
@@ -34,7 +35,7 @@ def plan_memory(
     """
     on_gpu = kernels.device.type == "cuda"
     # The torch back end allocates temporaries whose size is not known ahead, so it cannot fill the GPU.
-    fills_device = on_gpu and kernels.batch_invariant
+    fills_device = on_gpu and not isinstance(kernels, ReferenceKernels)
     sizer = _CacheSizer(settings, target.config.max_model_len, on_gpu, fills_device)
     free_bytes = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     if on_gpu:
@@ -42,17 +43,17 @@ def plan_memory(
     bytes_per_token = target.kv_bytes_per_token
 
     base_cache_bytes = sizer.fit(free_bytes, bytes_per_token).num_pages * PAGE_SIZE * bytes_per_token
-    drafters = choose_drafters(settings, hf_configs, target, kernels, free_bytes - base_cache_bytes)
+    drafter_config = choose_drafters(settings, hf_configs, target, kernels, free_bytes - base_cache_bytes)
     was_asked_for = bool(settings.draft_model) or settings.drafter == "self"
     # On a CPU the cache takes at most half the free memory, and a copy that `auto` chose fits in the other half.
-    if drafters and drafters.model and (on_gpu or was_asked_for):
-        free_bytes -= drafters.model.weight_bytes
-        if not drafters.is_self_draft:
-            bytes_per_token += drafters.model.kv_bytes_per_token
+    if drafter_config and drafter_config.model and (on_gpu or was_asked_for):
+        free_bytes -= drafter_config.model.weight_bytes
+        if not drafter_config.is_self_draft:
+            bytes_per_token += drafter_config.model.kv_bytes_per_token
 
     config = sizer.fit(free_bytes, bytes_per_token, take_all=fills_device)
     sizer.warn_if_context_was_cut(config)
-    return replace(config, num_lookahead_tokens=MAX_DRAFT_TOKENS if drafters else 0), drafters
+    return replace(config, num_lookahead_tokens=MAX_DRAFT_TOKENS if drafter_config else 0), drafter_config
 
 
 def plan_memory_for_transformers(

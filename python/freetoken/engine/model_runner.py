@@ -43,8 +43,9 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int) -> None:
         self.decoder = decoder
         self.kv_cache = kv_cache
+        self.vocab_size = decoder.config.vocab_size
         kernels = decoder.kernels
-        max_rows = kernels.bucket(max_rows)
+        max_rows = kernels.padded_num_rows(max_rows)
         self._activations = decoder.new_activations(max_rows)
         self._inputs = _InputBuffer(kernels, 4, max_rows)
         self._page_table = _InputBuffer(kernels, max_rows, pages_for(decoder.max_seq_len))  # a row for each span
@@ -55,7 +56,7 @@ class ModelRunner:
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         """One forward pass. Returns `[span.num_logits, vocab_size]` for each span."""
         num_rows, num_logits = self._write_inputs(spans)
-        num_padded_rows = self.decoder.kernels.bucket(num_rows)
+        num_padded_rows = self.decoder.kernels.padded_num_rows(num_rows)
         self._pad_and_upload_inputs(num_rows, num_padded_rows)
         self._page_table.upload(len(spans), max(len(span.pages) for span in spans))
 
@@ -82,13 +83,13 @@ class ModelRunner:
         token_ids, positions, sequence_indices, logits_indices = self._inputs.array
         num_rows = 0
         num_logits = 0
-        for sequence_index, span in enumerate(spans):
+        for span_index, span in enumerate(spans):
             end = num_rows + len(span.token_ids)
             token_ids[num_rows:end] = span.token_ids
             positions[num_rows:end] = range(span.start, span.start + len(span.token_ids))
-            sequence_indices[num_rows:end] = sequence_index
+            sequence_indices[num_rows:end] = span_index
             logits_indices[num_logits : num_logits + span.num_logits] = range(end - span.num_logits, end)
-            self._page_table.array[sequence_index, : len(span.pages)] = span.pages
+            self._page_table.array[span_index, : len(span.pages)] = span.pages
             num_rows = end
             num_logits += span.num_logits
         return num_rows, num_logits
@@ -104,7 +105,7 @@ class ModelRunner:
     def _warm_up(self, max_rows: int) -> None:
         """Compile and capture every size now, on nothing but padding, so that no request waits for that."""
         self._pad_and_upload_inputs(0, max_rows)
-        sizes = {self.decoder.kernels.bucket(num_rows) for num_rows in range(1, max_rows + 1)}
+        sizes = {self.decoder.kernels.padded_num_rows(num_rows) for num_rows in range(1, max_rows + 1)}
         for size in sorted(sizes, reverse=True):  # the smaller ones fit in the scratch memory that the largest leaves
             self.decoder.compute_logits(self._captured_forward(size).hidden_states)
 

@@ -29,7 +29,7 @@ class RequestState:
         self._kernels = sampling.kernels
         self._sampler = Sampler(msg.params, sampling, msg.prompt_ids)
 
-    def can_sample(self) -> bool:
+    def wait_for_grammar_mask(self) -> bool:
         grammar = self._sampler.grammar
         return grammar is None or grammar.wait_for_mask()
 
@@ -68,13 +68,13 @@ class RequestState:
         return RequestRows(map(prepare, range(len(draft_ids) + 1)), sequential=self._sampler.grammar is not None)
 
     def verify(self, draft_ids: list[int], sampled: Iterator[SampledToken]) -> list[int]:
-        """Commit the tokens sampled from `rows_to_sample`, for as long as they agree with the draft."""
+        """Append the tokens sampled from `rows_to_sample`, for as long as they agree with the draft."""
         if self._params.max_tokens == 0:
             return []
         return verify_draft(
             draft_ids,
-            commit_next=lambda: self._commit(next(sampled).token),
-            must_stop=lambda: self.hit_stop_token or not self.can_sample(),
+            sample_next=lambda: self._append_token(next(sampled).token),
+            must_stop=lambda: self.hit_stop_token or not self.wait_for_grammar_mask(),
         )
 
     def score_prompt(self, logits: Tensor) -> list[Logprobs]:
@@ -92,7 +92,7 @@ class RequestState:
             return []
         return [compute_logprobs(logits[row], token, num_top, self._kernels) for row, token in enumerate(token_ids)]
 
-    def _commit(self, token: int) -> int:
+    def _append_token(self, token: int) -> int:
         if token < 0:
             raise _logits_not_finite()
         self._token_ids.append(token)

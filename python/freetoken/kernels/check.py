@@ -197,7 +197,7 @@ class _AttentionCase(_Case):
             self._cache = kernels.new_kv_layer(self._NUM_PAGES, shape.kv_heads, shape.head_dim, shape.dtype)
 
         num_rows = end - start
-        num_padding_rows = kernels.bucket(num_rows) - num_rows
+        num_padding_rows = kernels.padded_num_rows(num_rows) - num_rows
         positions = F.pad(self._positions[start:end], (0, num_padding_rows), value=-1)
         sequences = F.pad(self._sequences[start:end], (0, num_padding_rows), value=-1)
         batch = ForwardBatch(torch.zeros_like(positions), positions, sequences, self._page_table)
@@ -227,7 +227,7 @@ def _check_logprobs(kernels: Kernels, reference: Kernels, logits: Tensor) -> Non
     def run(backend: Kernels) -> Tensor:
         logprobs = backend.log_softmax(logits[0])
         truncated = backend.truncate(logits[0], 50, 1, 0)
-        watermarked_probs = backend.tournament(truncated, g_values).exp()
+        watermarked_probs = backend.synthid_tournament(truncated, g_values).exp()
         return torch.stack([logprobs, watermarked_probs])
 
     if not torch.allclose(run(kernels), run(reference), atol=1e-4):

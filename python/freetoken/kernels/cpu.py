@@ -156,9 +156,9 @@ class CpuKernels(SynchronousKernels):
         self._backend.truncate(logits.numpy(), top_k, top_p, min_p, out.numpy())
         return out
 
-    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
+    def synthid_tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
         out = torch.empty_like(logits)
-        self._backend.tournament(logits.numpy(), g_values.contiguous().numpy(), out.numpy())
+        self._backend.synthid_tournament(logits.numpy(), g_values.contiguous().numpy(), out.numpy())
         return out
 
     def _sample_row(self, logits: Tensor, noise_key: int | None, max_margin: float) -> SampledToken:

@@ -24,7 +24,7 @@ class ForwardBatch:
     """The input of one forward pass: one row per token, with all sequences flattened together. All tensors are int32.
 
     A sequence's rows are adjacent and in order of position. Padding rows, which fill the batch up to
-    `Kernels.bucket`, have position and sequence -1 and write nothing to the KV cache.
+    `Kernels.padded_num_rows`, have position and sequence -1 and write nothing to the KV cache.
     """
 
     tokens: Tensor  # [num_rows]
@@ -56,7 +56,7 @@ class RowToSample(NamedTuple):
     logits: Tensor  # [vocab_size]
     noise_key: int | None = None  # the 64-bit seed of the Gumbel noise, or None for greedy sampling
     params: RowSamplingParams = RowSamplingParams()
-    max_margin: float = 0.0  # the cap on `SampledToken.margin`; a lower cap lets a kernel skip more tokens
+    max_margin: float = 0.0  # caps `SampledToken.margin`, so that a kernel can skip tokens; 0 if it is not needed
 
 
 class SampledToken(NamedTuple):
@@ -93,7 +93,7 @@ class Kernels(Protocol):
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         """The dtype in which to store activations that only a matmul will read."""
 
-    def bucket(self, num_rows: int) -> int:
+    def padded_num_rows(self, num_rows: int) -> int:
         """The batch size to which `num_rows` is padded, so that only a few sizes need to be captured."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -115,6 +115,8 @@ class Kernels(Protocol):
 
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         """Given an approximation of `x @ matrix.T` in `out`, recompute at least each row's `count` highest values.
+
+        A self-draft uses this: `out` comes from its 4-bit LM head, and `matrix` is the target's.
 
         A row that holds a NaN still holds one afterwards, and may be left unrefined.
         """
@@ -185,7 +187,7 @@ class Kernels(Protocol):
         Tokens that tie with the last one kept are kept too.
         """
 
-    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
+    def synthid_tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
         """The log-probabilities of SynthID's tournament sampling, which are all NaN if the row is invalid.
 
         `g_values` is uint8 `[num_rounds, vocab_size]`: each token's score, 0 or 1, in each round.
@@ -195,5 +197,5 @@ class Kernels(Protocol):
         """For each row: apply its parameters, add its Gumbel noise, and take the argmax.
 
         By the Gumbel-max trick, that is a sample from the softmax. Ties go to the lowest id, and an invalid row gives
-        token -1. This synchronizes with the device, even when `rows` is empty.
+        token -1. This synchronizes with the device, even when `rows` is empty, so that a pass can be timed.
         """

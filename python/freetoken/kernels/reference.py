@@ -236,7 +236,7 @@ class ReferenceKernels(SynchronousKernels):
             threshold = torch.maximum(threshold, row_max + math.log(min_p))
         return logits.masked_fill(logits < threshold, -math.inf)
 
-    def tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
+    def synthid_tournament(self, logits: Tensor, g_values: Tensor) -> Tensor:
         probs = logits.softmax(-1)
         for g in g_values:
             expected_g = (g * probs).sum()

@@ -17,7 +17,7 @@ class SynchronousKernels(ABC):
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def bucket(self, num_rows: int) -> int:
+    def padded_num_rows(self, num_rows: int) -> int:
         return num_rows
 
     def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:

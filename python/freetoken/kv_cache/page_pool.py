@@ -69,7 +69,7 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def commit(self, sequence: Sequence, num_tokens: int) -> None:
+    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
         """Count `num_tokens` more tokens as computed, cache the pages that they fill, and free any lookahead pages.
 
         Rejected draft tokens are never counted. Their keys and values lie in the slots after the computed tokens,

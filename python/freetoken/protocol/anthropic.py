@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Constraint, ConvertMsg, SamplingDefaults, TextMsg, TokenizeMsg, Usage
 from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
-from freetoken.protocol.blocks import Block, Blocks
+from freetoken.protocol.blocks import ContentBlock, ContentBlocks
 from freetoken.protocol.body import (
     OTHERS_UNSUPPORTED,
     BoundedList,
@@ -170,14 +170,14 @@ class MessagesRequest(MessagesPromptFields, GenerationRequest):
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
         (output,) = outputs
         message = _format_empty_message(generation)
-        message["content"] = [_format_block(block) for block in Blocks.from_parts(output.parts)]
+        message["content"] = [_format_block(block) for block in ContentBlocks.from_parts(output.parts)]
         message.update(_format_stop_reason(output))
         message.update(_format_usage_and_timings(output))
         return message
 
     async def format_stream(self, generation: Generation) -> AsyncIterator[StreamEvent]:
         yield _make_event("message_start", message=_format_empty_message(generation))
-        blocks = Blocks()
+        blocks = ContentBlocks()
         async for output in generation.outputs:
             finished = output.finish_reason is not None
             for event, block in blocks.add(output.parts, finished):
@@ -221,7 +221,7 @@ def _format_empty_message(generation: Generation) -> Json:
     }
 
 
-def _format_block(block: Block) -> Json:
+def _format_block(block: ContentBlock) -> Json:
     if block.kind == "call":
         arguments = msgspec.Raw(block.text or "{}")  # already JSON, so the encoder copies it unchanged
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
@@ -230,7 +230,7 @@ def _format_block(block: Block) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _format_delta(block: Block) -> Json:
+def _format_delta(block: ContentBlock) -> Json:
     if block.kind == "call":
         return {"type": "input_json_delta", "partial_json": block.last_delta}
     if block.kind == "reasoning":

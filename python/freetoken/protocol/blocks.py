@@ -9,7 +9,7 @@ from freetoken.message import Part
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: str  # "reasoning", "text" or "call"
     index: int  # position among all of the reply's blocks
     call_index: int  # position among the reply's tool calls
@@ -31,20 +31,20 @@ class Block:
 BlockEvent: TypeAlias = Literal["start", "delta", "stop"]
 
 
-class Blocks:
+class ContentBlocks:
     """The content blocks of one choice, built incrementally."""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self._num_calls = 0
 
     @classmethod
-    def from_parts(cls, parts: Iterable[Part]) -> list[Block]:
+    def from_parts(cls, parts: Iterable[Part]) -> list[ContentBlock]:
         """The blocks of a complete reply, without its retracted calls."""
         events = cls().add(parts, finished=True)
         return [block for event, block in events if event == "stop" and not block.retracted]
 
-    def add(self, parts: Iterable[Part], finished: bool) -> Iterator[tuple[BlockEvent, Block]]:
+    def add(self, parts: Iterable[Part], finished: bool) -> Iterator[tuple[BlockEvent, ContentBlock]]:
         """Add parts lazily, so that each event sees its block as it was at that moment.
 
         A block is empty at "start", has the new text in `last_delta` at "delta", and is complete at "stop".
@@ -64,9 +64,9 @@ class Blocks:
         if finished and self.blocks:
             yield "stop", self.blocks[-1]
 
-    def _start_block(self, kind: str, name: str = "") -> Iterator[tuple[BlockEvent, Block]]:
+    def _start_block(self, kind: str, name: str = "") -> Iterator[tuple[BlockEvent, ContentBlock]]:
         if self.blocks:
             yield "stop", self.blocks[-1]
-        block = Block(kind, index=len(self.blocks), call_index=self._num_calls, name=name)
+        block = ContentBlock(kind, index=len(self.blocks), call_index=self._num_calls, name=name)
         self.blocks.append(block)
         yield "start", block

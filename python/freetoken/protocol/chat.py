@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from freetoken.errors import RequestError
 from freetoken.message import Chat, SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
-from freetoken.protocol.blocks import Block, Blocks
+from freetoken.protocol.blocks import ContentBlock, ContentBlocks
 from freetoken.protocol.body import BoundedList, Json, RequestModel, TextContent, get_if_dict, unsupported
 from freetoken.protocol.conversation import ChatTemplateFields, make_message, make_tool_call
 from freetoken.protocol.fields import MAX_LOGPROBS, MaxTokens
@@ -128,7 +128,7 @@ class ChatCompletionRequest(ChatPromptFields, OpenAICompletionBase):
         )
 
     def format_choice(self, output: TextMsg) -> Json:
-        blocks = Blocks.from_parts(output.parts)
+        blocks = ContentBlocks.from_parts(output.parts)
         content = "".join(block.text for block in blocks if block.kind == "text")
         reasoning = "".join(block.text for block in blocks if block.kind == "reasoning")
         tool_calls = [_format_tool_call(block) for block in blocks if block.kind == "call"]
@@ -141,7 +141,7 @@ class ChatCompletionRequest(ChatPromptFields, OpenAICompletionBase):
             message["tool_calls"] = tool_calls
         return {"message": message, "logprobs": self._format_logprobs(output)}
 
-    def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
+    def format_chunk_choice(self, output: TextMsg, blocks: ContentBlocks) -> Json:
         delta: Json = {}
         tool_calls: dict[int, Json] = {}  # by call index
         for event, block in blocks.add(output.parts, finished=False):
@@ -170,7 +170,7 @@ class ChatCompletionRequest(ChatPromptFields, OpenAICompletionBase):
         return {"content": content, "refusal": None}
 
 
-def _format_tool_call(block: Block) -> Json:
+def _format_tool_call(block: ContentBlock) -> Json:
     return make_tool_call(f"call_{block.id}", block.name, block.text)
 
 

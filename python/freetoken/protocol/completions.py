@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from freetoken.message import SamplingDefaults, TextMsg, TokenizeMsg, TokenLogprob
-from freetoken.protocol.blocks import Blocks
+from freetoken.protocol.blocks import ContentBlocks
 from freetoken.protocol.body import Json, unsupported
 from freetoken.protocol.fields import INT32_MAX, MAX_LOGPROBS, MaxTokens
 from freetoken.protocol.openai import OpenAICompletionBase, token_text
@@ -76,7 +76,7 @@ class CompletionRequest(OpenAICompletionBase):
         }
         return {"text": output.text, "logprobs": logprobs}
 
-    def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
+    def format_chunk_choice(self, output: TextMsg, blocks: ContentBlocks) -> Json:
         return self.format_choice(output)
 
 

@@ -76,7 +76,7 @@ class ChatTemplateFields(RequestModel):
             enable_thinking = effort != "none"
 
         ending = self._prompt_ending(messages[-1])
-        if ending == "prefill" and not messages[-1]["content"] and len(messages) > 1:
+        if ending == "continued" and not messages[-1]["content"] and len(messages) > 1:
             # An empty assistant message has nothing to continue, so it just asks for a new turn.
             messages = messages[:-1]
             ending = "new turn"
@@ -94,14 +94,14 @@ class ChatTemplateFields(RequestModel):
             enable_thinking=enable_thinking,
         )
 
-    def _prompt_ending(self, last_message: Json) -> Literal["new turn", "prefill", "closed"]:
+    def _prompt_ending(self, last_message: Json) -> Literal["new turn", "continued", "closed"]:
         """Whether the prompt ends in a generation prompt, inside the last message, or just after that message."""
         can_continue = last_message["role"] == "assistant" and "tool_calls" not in last_message
         if self.continue_final_message and (self.add_generation_prompt or not can_continue):
             message = "continue_final_message: needs a last message of the assistant's, and no add_generation_prompt"
             raise RequestError(message, "continue_final_message")
         if can_continue and not self.add_generation_prompt and self.continue_final_message is not False:
-            return "prefill"
+            return "continued"
         if self.add_generation_prompt is False:
             return "closed"
         return "new turn"

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from freetoken.message import TextMsg, TokenLogprob, Usage
 from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
-from freetoken.protocol.blocks import Blocks
+from freetoken.protocol.blocks import ContentBlocks
 from freetoken.protocol.body import Json, RequestModel
 from freetoken.protocol.usage import timings, total_usage
 from freetoken.runtime import limits
@@ -36,7 +36,7 @@ class OpenAICompletionBase(GenerationRequest):
         """Format a choice's complete output."""
 
     @abstractmethod
-    def format_chunk_choice(self, output: TextMsg, blocks: Blocks) -> Json:
+    def format_chunk_choice(self, output: TextMsg, blocks: ContentBlocks) -> Json:
         """Format a choice's incremental output. `blocks` holds what the choice has streamed so far."""
 
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
@@ -59,7 +59,7 @@ class OpenAICompletionBase(GenerationRequest):
                 yield StreamEvent(common | {"choices": [choice]})
 
         finished: dict[int, Usage] = {}  # by choice index
-        blocks: defaultdict[int, Blocks] = defaultdict(Blocks)  # by choice index
+        blocks: defaultdict[int, ContentBlocks] = defaultdict(ContentBlocks)  # by choice index
         async for output in generation.outputs:
             choice = _complete_choice(self.format_chunk_choice(output, blocks[output.uid]), output)
             chunk = common | {"choices": [choice]}

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from freetoken.errors import RequestError
 from freetoken.message import Constraint, SamplingDefaults, TextMsg, TokenizeMsg
 from freetoken.protocol.base import Generation, GenerationRequest, StreamEvent
-from freetoken.protocol.blocks import Block, BlockEvent, Blocks
+from freetoken.protocol.blocks import BlockEvent, ContentBlock, ContentBlocks
 from freetoken.protocol.body import (
     OTHERS_UNSUPPORTED,
     BoundedList,
@@ -25,7 +25,7 @@ from freetoken.protocol.structured import ResponseFormat
 from freetoken.protocol.tools import FunctionDefinition, OpenAIToolChoice, ToolChoice, resolve_tool_choice
 from freetoken.protocol.usage import timings
 
-# Both tables are keyed by Block.kind.
+# Both tables are keyed by ContentBlock.kind.
 _ITEM_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 _CONTENT_PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
 
@@ -143,11 +143,13 @@ class ResponsesRequest(ChatTemplateFields, GenerationRequest):
 
     def format_response(self, generation: Generation, outputs: list[TextMsg]) -> Json:
         (output,) = outputs
-        return self._format_initial_response(generation) | _format_result(output, Blocks.from_parts(output.parts))
+        return self._format_initial_response(generation) | _format_result(
+            output, ContentBlocks.from_parts(output.parts)
+        )
 
     async def format_stream(self, generation: Generation) -> AsyncIterator[StreamEvent]:
         response = self._format_initial_response(generation)
-        blocks = Blocks()
+        blocks = ContentBlocks()
         sequence_numbers = itertools.count()
 
         def make_event(event_type: str, fields: Json) -> StreamEvent:
@@ -197,7 +199,7 @@ def _format_tool_choice(choice: ToolChoice) -> Json | str:
     return {"type": "allowed_tools", "mode": choice.mode, "tools": tools}
 
 
-def _function_call_events(event: BlockEvent, block: Block) -> Iterator[tuple[str, Json]]:
+def _function_call_events(event: BlockEvent, block: ContentBlock) -> Iterator[tuple[str, Json]]:
     """Yield the (type, fields) of each stream event for one event of a tool call block."""
     location = {"item_id": _item_id(block)}
     if event == "start":
@@ -209,7 +211,7 @@ def _function_call_events(event: BlockEvent, block: Block) -> Iterator[tuple[str
         yield "response.output_item.done", {"item": _format_item(block)}
 
 
-def _text_events(event: BlockEvent, block: Block) -> Iterator[tuple[str, Json]]:
+def _text_events(event: BlockEvent, block: ContentBlock) -> Iterator[tuple[str, Json]]:
     """Yield the (type, fields) of each stream event for one event of a text or reasoning block."""
     part_type = _CONTENT_PART_TYPES[block.kind]
     location = {"item_id": _item_id(block), "content_index": 0}
@@ -225,18 +227,18 @@ def _text_events(event: BlockEvent, block: Block) -> Iterator[tuple[str, Json]]:
         yield "response.output_item.done", {"item": _format_item(block)}
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: ContentBlock) -> str:
     return _ITEM_ID_PREFIXES[block.kind] + block.id
 
 
-def _format_content_part(block: Block) -> Json:
+def _format_content_part(block: ContentBlock) -> Json:
     part: Json = {"type": _CONTENT_PART_TYPES[block.kind], "text": block.text}
     if block.kind == "text":
         part["annotations"] = []
     return part
 
 
-def _format_item(block: Block) -> Json:
+def _format_item(block: ContentBlock) -> Json:
     item: Json = {"id": _item_id(block), "status": "incomplete" if block.retracted else "completed"}
     if block.kind == "call":
         item.update(type="function_call", call_id=f"call_{block.id}", name=block.name, arguments=block.text)
@@ -247,7 +249,7 @@ def _format_item(block: Block) -> Json:
     return item
 
 
-def _format_result(output: TextMsg, blocks: list[Block]) -> Json:
+def _format_result(output: TextMsg, blocks: list[ContentBlock]) -> Json:
     """The fields of the response object that change when the generation finishes."""
     usage = output.usage
     assert usage

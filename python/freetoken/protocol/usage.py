@@ -13,7 +13,7 @@ def total_usage(choices: list[Usage], n: int) -> dict[str, Any]:
     prompts = choices[::n]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in choices)
-    prediction_tokens = sum(usage.predicted for usage in choices)
+    prediction_tokens = sum(usage.num_prediction_tokens for usage in choices)
     accepted_prediction_tokens = sum(usage.accepted_prediction_tokens for usage in choices)
     return {
         "prompt_tokens": prompt_tokens,

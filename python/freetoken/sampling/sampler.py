@@ -28,7 +28,7 @@ class SamplingContext:
 
 
 class Sampler:
-    """Prepares rows for `Kernels.sample`, which draws a token by the Gumbel-max trick."""
+    """Prepares one request's rows for `Kernels.sample`, which draws a token by the Gumbel-max trick."""
 
     def __init__(self, params: SamplingParams, context: SamplingContext, prompt_ids: Sequence[int] = ()) -> None:
         self._kernels = context.kernels

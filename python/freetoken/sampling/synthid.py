@@ -75,7 +75,7 @@ class Watermark:
                 g_values = slices[self._table_indices(context, vocabulary[:1])[:, 0] * inverse % table_size]
             else:
                 g_values = self.g_values(context, vocabulary)
-            return kernels.tournament(logits, torch.from_numpy(g_values).to(kernels.device, non_blocking=True))
+            return kernels.synthid_tournament(logits, torch.from_numpy(g_values).to(kernels.device, non_blocking=True))
 
         return process
 

@@ -16,7 +16,7 @@ class SchedulerConfig:
     enable_prefix_caching: bool = True
 
     @property
-    def max_guided_len(self) -> int:
+    def max_cfg_tokens(self) -> int:
         """Tokens that are sure to fit in the two sequences of a request with classifier-free guidance.
 
         Each may end part way into a page, and a step needs a row for each.
@@ -29,7 +29,7 @@ class SchedulerConfig:
         """The request's `max_tokens`, cut to what the context and the KV cache can hold."""
         limit = self.max_model_len - max(len(msg.prompt_ids), len(msg.negative_ids))
         if msg.negative_ids:  # both sequences hold a copy of the output
-            limit = min(limit, (self.max_guided_len - len(msg.prompt_ids) - len(msg.negative_ids)) // 2)
+            limit = min(limit, (self.max_cfg_tokens - len(msg.prompt_ids) - len(msg.negative_ids)) // 2)
         if msg.params.max_tokens is not None:
             limit = min(limit, msg.params.max_tokens)
         return limit

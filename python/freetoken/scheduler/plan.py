@@ -12,11 +12,11 @@ class ScheduledRequest:
     """One request's part in a step."""
 
     uid: int
-    # The known tokens to compute: a span for each of its sequences that has any. The first span's logits are for
-    # `num_scored_tokens` rows of the prompt, and then, like the second's, for the row to sample from.
+    # The known tokens to compute: the main sequence's, and under classifier-free guidance the unconditional one's.
+    # A sequence with none has no span. With `should_sample`, each span's last row has logits.
     spans: list[TokenSpan]
-    num_scored_tokens: int  # rows whose logits give prompt logprobs
-    samples: bool  # whether the spans reach the last known token; if not, this is a chunk of a prefill
+    num_scored_tokens: int  # rows of the main span, before that one, whose logits give prompt logprobs
+    should_sample: bool  # whether the spans reach the last known token; if not, this is a chunk of a prefill
     is_decode: bool  # whether all that it computes is the last token of an output already begun
     num_remaining_tokens: int  # before the output reaches its limit
     max_draft_tokens: int = 0  # the executor may append so many drafts to each span: the pages have room for them
@@ -38,7 +38,7 @@ class StepPlan:
 
 
 @dataclass(slots=True)
-class RequestOutput:
+class RequestStepOutput:
     """What a step gave one request."""
 
     token_ids: list[int] = field(default_factory=list)  # the accepted drafts, then one token of the target's own
@@ -50,5 +50,5 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class StepOutput:
-    requests: list[RequestOutput | ErrorMsg]  # in the order of the plan's; an error ends that request alone
+    requests: list[RequestStepOutput | ErrorMsg]  # in the order of the plan's; an error ends that request alone
     num_drafter_failures: int = 0  # since the engine started

@@ -13,7 +13,7 @@ from freetoken.kv_cache.page_pool import PagePool
 from freetoken.kv_cache.sequence import Sequence, TokenSpan
 from freetoken.message import DetokenizeMsg, ErrorMsg, FinishReason, GenerateMsg, Totals
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.scheduler.plan import PageCopy, RequestOutput, ScheduledRequest, StepOutput, StepPlan
+from freetoken.scheduler.plan import PageCopy, RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.stats import count_tokens
 
@@ -52,8 +52,12 @@ class Scheduler:
             uids.append(request.uid)
         return uids
 
-    def schedule(self, can_sample: Callable[[int], bool]) -> StepPlan:
-        """Plan one step. `can_sample(uid)` is false while a request's grammar mask is still being computed."""
+    def schedule(self, wait_for_grammar_mask: Callable[[int], bool]) -> StepPlan:
+        """Plan one step.
+
+        `wait_for_grammar_mask(uid)` may block for a few milliseconds. If it returns False, the mask is still being
+        computed, and the request does not sample in this step.
+        """
         plan = StepPlan()
         token_budget = self.config.max_num_batched_tokens
         index = 0
@@ -64,7 +68,7 @@ class Scheduler:
             if not all(self.pool.grow(sequence, len(sequence.token_ids)) for sequence in request.sequences):
                 self._preempt_youngest(plan)
                 continue
-            scheduled = _schedule_request(request, token_budget, can_sample)
+            scheduled = _schedule_request(request, token_budget, wait_for_grammar_mask)
             if scheduled.spans:
                 plan.requests.append(scheduled)
                 token_budget -= sum(len(span.token_ids) for span in scheduled.spans)
@@ -89,8 +93,8 @@ class Scheduler:
                 self.remove_request(request.uid)
                 messages.append(request_output)
                 continue
-            self._commit(request, scheduled, request_output)
-            if scheduled.samples:
+            self._advance(request, scheduled, request_output)
+            if scheduled.should_sample:
                 msg = _output_message(request, request_output, now)
                 messages.append(msg)
                 if msg.finished:
@@ -136,7 +140,7 @@ class Scheduler:
             if donor.num_computed_tokens >= last_position and donor.starts_with(sequence):
                 page_index = last_position // PAGE_SIZE
                 plan.page_copies.append(PageCopy(donor.pages[page_index], sequence.pages[page_index]))
-                self.pool.commit(sequence, num_missing)
+                self.pool.mark_computed(sequence, num_missing)
                 return
 
     def _preempt_youngest(self, plan: StepPlan) -> None:
@@ -161,7 +165,7 @@ class Scheduler:
             self.pool.grow(sequence, num_tokens + max_draft_tokens)
         return max_draft_tokens
 
-    def _commit(self, request: Request, scheduled: ScheduledRequest, output: RequestOutput) -> None:
+    def _advance(self, request: Request, scheduled: ScheduledRequest, output: RequestStepOutput) -> None:
         request.prompt_logprobs += output.prompt_logprobs
         # The accepted drafts have been computed. The last new token has not: it is the next step's input.
         num_accepted = max(len(output.token_ids) - 1, 0)
@@ -169,7 +173,7 @@ class Scheduler:
             _, sequence_index = span.owner
             sequence = request.sequences[sequence_index]
             sequence.token_ids += output.token_ids
-            self.pool.commit(sequence, len(span.token_ids) + num_accepted)
+            self.pool.mark_computed(sequence, len(span.token_ids) + num_accepted)
         if output.token_ids:
             count_tokens(self.totals, output.draft_sources, num_accepted)
 
@@ -178,33 +182,37 @@ class Scheduler:
             self.pool.free(sequence)
 
 
-def _schedule_request(request: Request, token_budget: int, can_sample: Callable[[int], bool]) -> ScheduledRequest:
+def _schedule_request(
+    request: Request, token_budget: int, wait_for_grammar_mask: Callable[[int], bool]
+) -> ScheduledRequest:
     """As many of a running request's pending tokens as the budget allows."""
     num_pending = sum(sequence.num_pending_tokens for sequence in request.sequences)
     # Sampling needs the last row of each sequence in the same step. Until that is possible, those rows are held back.
-    samples = num_pending <= token_budget and can_sample(request.uid)
+    should_sample = num_pending <= token_budget and wait_for_grammar_mask(request.uid)
     spans = []
     num_scored_tokens = 0
     for sequence_index, sequence in enumerate(request.sequences):
         start = sequence.num_computed_tokens
-        end = len(sequence.token_ids) if samples else len(sequence.token_ids) - 1
+        end = len(sequence.token_ids) if should_sample else len(sequence.token_ids) - 1
         end = min(end, start + token_budget)
         if end == start:
             continue
         token_budget -= end - start
-        num_logits = 1 if samples else 0
+        num_logits = 1 if should_sample else 0
         if sequence is request.sequence:
             unscored = request.unscored_positions
             num_scored_tokens = max(min(end, unscored.stop) - max(start, unscored.start), 0)
             num_logits += num_scored_tokens
         owner = (request.uid, sequence_index)
         spans.append(TokenSpan(sequence.token_ids[start:end], start, sequence.pages, num_logits, owner))
-    is_decode = samples and request.num_output_tokens > 0 and num_pending == len(request.sequences)
-    return ScheduledRequest(request.uid, spans, num_scored_tokens, samples, is_decode, request.num_remaining_tokens)
+    is_decode = should_sample and request.num_output_tokens > 0 and num_pending == len(request.sequences)
+    return ScheduledRequest(
+        request.uid, spans, num_scored_tokens, should_sample, is_decode, request.num_remaining_tokens
+    )
 
 
-def _output_message(request: Request, output: RequestOutput, now: float) -> DetokenizeMsg:
-    """For a request whose new tokens have been committed."""
+def _output_message(request: Request, output: RequestStepOutput, now: float) -> DetokenizeMsg:
+    """For a request whose new tokens have been appended."""
     assert request.admission_time is not None
     finish_reason: FinishReason | None = None
     if output.hit_stop_token:
@@ -222,6 +230,6 @@ def _output_message(request: Request, output: RequestOutput, now: float) -> Deto
         drafted=len(output.draft_sources),
         cached_tokens=request.num_cached_tokens,
         started_at=request.admission_time,
-        at=now,
-        drafters=output.draft_sources[: max(len(output.token_ids) - 1, 0)],
+        step_ended_at=now,
+        accepted_sources=output.draft_sources[: max(len(output.token_ids) - 1, 0)],
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from freetoken.speculative.drafter import DraftToken
 
+_MIN_PRIOR = 0.001  # a drafter's estimate is kept this far from 0 and 1, which no bias could move
 _MIN_LEARNING_RATE = 0.04  # so that the correction keeps following traffic that changes
 
 
@@ -15,7 +16,7 @@ class _Bias:
     num_outcomes: int = 0
 
     def update(self, error: float) -> None:
-        learning_rate = max(_MIN_LEARNING_RATE, 4 / (self.num_outcomes + 16))
+        learning_rate = max(_MIN_LEARNING_RATE, 4 / (self.num_outcomes + 16))  # 0.25 at first, then as 1 / n
         self.log_odds += error * learning_rate
         self.num_outcomes += 1
 
@@ -29,12 +30,11 @@ class Calibration:
 
     def acceptance_prob(self, uid: int, token: DraftToken) -> float:
         evidence_bias, request_bias = self._biases(uid, token)
-        weight = token.acceptance_prob * math.exp(evidence_bias.log_odds + request_bias.log_odds)
-        return weight / (weight + (1 - token.acceptance_prob))
+        prior = min(max(token.acceptance_prob, _MIN_PRIOR), 1 - _MIN_PRIOR)
+        weight = prior * math.exp(evidence_bias.log_odds + request_bias.log_odds)
+        return weight / (weight + (1 - prior))
 
     def update(self, uid: int, token: DraftToken, was_right: bool) -> None:
-        if not 0 < token.acceptance_prob < 1:  # no bias moves a certainty
-            return
         error = float(was_right) - self.acceptance_prob(uid, token)
         for bias in self._biases(uid, token):
             bias.update(error)

@@ -19,7 +19,7 @@ _KNOT_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)  # the cost is linear 
 # How much of a measured error is put down to the machine's speed, and how much to this model's cost curve.
 _SLOWDOWN_UPDATE_RATE = 0.2
 _CURVE_UPDATE_RATE = 0.06
-_STALE_AFTER_PASSES = 200  # of other models
+_STALE_AFTER_PASSES = 200  # a cost model is stale once the other one has measured so many passes and it has not
 _MAX_ERROR_RATIO = 1.3  # a pass that is off by more was probably interrupted, and counts as off by this much
 
 
@@ -70,9 +70,10 @@ class CostModel:
         machine: MachineSpeed | None = None,
         is_anchor: bool = False,
     ) -> None:
-        """Only cost times slowdown is ever observed, so the two could drift apart without changing their product.
+        """A pass is expected to take `seconds(workload) * machine.slowdown`, and both factors are learnt.
 
-        The target's model `is_anchor`: its cost for one row stays fixed, and the slowdown takes up any change.
+        Only their product is observed, so they could drift apart. To prevent that, the target's cost model is the
+        anchor: its cost for one row stays fixed, and the slowdown takes up any change.
         """
         row_counts = sorted(seconds_by_rows)
         # Noise only ever adds time, and fewer rows cost no more, so cap each timing by those of larger passes.

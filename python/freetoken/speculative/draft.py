@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 from freetoken.speculative.calibration import Calibration
 from freetoken.speculative.cost_model import Workload
-from freetoken.speculative.drafter import Drafter, DraftRequest, DraftToken
+from freetoken.speculative.drafter import CheapDrafter, DraftRequest, DraftToken
 
-_MIN_PREFIX_ACCEPTANCE_PROB = 0.03  # a cheap drafter is not read past this: no row is cheap enough for such a token
+_MIN_CUMULATIVE_PROB = 0.03  # a cheap drafter is not read past this: no row is cheap enough for such a token
 
 
 class _Candidate(NamedTuple):
     """What one drafter proposed, kept so that calibration can learn from it whether or not it was verified."""
 
-    after_ids: list[int]  # the draft's prefix at the time
+    after_ids: list[int]  # the draft's stem at the time
     tokens: list[DraftToken]  # not calibrated
 
 
 class Draft:
-    """A prefix, from the grammar and the draft model, and then a tail: the best proposal of the cheap drafters.
+    """A stem, from the grammar and the draft model, and then a tail: the best proposal of the cheap drafters.
 
-    The prefix only grows. Each time it does, the cheap drafters propose a new tail from there.
+    The stem only grows. Each time it does, the cheap drafters propose a new tail from there.
     """
 
     def __init__(
@@ -30,43 +30,43 @@ class Draft:
         request: DraftRequest,
         max_length: int,
         has_fixed_length: bool,
-        drafters: Sequence[Drafter],
+        drafters: Sequence[CheapDrafter],
         calibration: Calibration,
     ) -> None:
         self.request = request
         self.max_length = max_length
         self.has_fixed_length = has_fixed_length  # if so, the planner has no say in it
         # The tokens of both parts have calibrated probabilities.
-        self.prefix: list[DraftToken] = []
+        self.stem: list[DraftToken] = []
         self.tail: list[DraftToken] = []
-        self.prefix_ids: list[int] = []
-        self.prefix_acceptance_prob = 1.0  # that the whole prefix is accepted
+        self.stem_ids: list[int] = []
+        self.stem_acceptance_prob = 1.0  # that the whole stem is accepted
         self._start = len(request.token_ids)
         self._drafters = drafters
         self._calibration = calibration
         self._candidates: list[_Candidate] = []
-        self.extend_prefix(DraftToken(token, 1.0, "grammar") for token in request.forced_ids)
+        self.extend_stem(DraftToken(token, 1.0, "grammar") for token in request.forced_ids)
 
     @property
     def can_grow(self) -> bool:
-        return len(self.prefix) < self.max_length
+        return len(self.stem) < self.max_length
 
     @property
     def tokens(self) -> list[DraftToken]:
-        return self.prefix + self.tail
+        return self.stem + self.tail
 
     def verification_workload(self, num_tokens: int) -> Workload:
         """What verifying so many of its tokens adds to the target's pass."""
         return Workload.of_rows(self._start, num_tokens * self.request.rows_per_token, keys_shared=True)
 
-    def extend_prefix(self, proposed: Iterable[DraftToken]) -> list[DraftToken]:
-        """Add tokens to the prefix and propose a new tail. Returns the added tokens, calibrated."""
+    def extend_stem(self, proposed: Iterable[DraftToken]) -> list[DraftToken]:
+        """Add tokens to the stem and propose a new tail. Returns the added tokens, calibrated."""
         added, was_cut = self._calibrate(proposed, min_prob=0)
-        self.prefix += added
-        self.prefix_ids = [token.token for token in self.prefix]  # a new list, as candidates keep the old one
-        self.prefix_acceptance_prob = math.prod(token.acceptance_prob for token in self.prefix)
+        self.stem += added
+        self.stem_ids = [token.token for token in self.stem]  # a new list, as candidates keep the old one
+        self.stem_acceptance_prob = math.prod(token.acceptance_prob for token in self.stem)
         if was_cut:  # by a stop token
-            self.max_length = len(self.prefix)
+            self.max_length = len(self.stem)
         self.tail = self._best_tail() if self.can_grow else []
         return added
 
@@ -87,26 +87,26 @@ class Draft:
                     break
 
     def _best_tail(self) -> list[DraftToken]:
-        min_prob = 0 if self.has_fixed_length else _MIN_PREFIX_ACCEPTANCE_PROB
+        min_prob = 0 if self.has_fixed_length else _MIN_CUMULATIVE_PROB
         tails = []
         for drafter in self._drafters:
-            tail, _ = self._calibrate(drafter.propose(self.request, self.prefix_ids), min_prob)
+            tail, _ = self._calibrate(drafter.propose(self.request, self.stem_ids), min_prob)
             tails.append(tail)
         return max(tails, key=_expected_accepted_tokens, default=[])
 
     def _calibrate(self, proposed: Iterable[DraftToken], min_prob: float) -> tuple[list[DraftToken], bool]:
-        """Read tokens to follow the prefix. Also returns whether `min_prob` or a stop token cut them short."""
-        candidate = _Candidate(self.prefix_ids, [])
+        """Read tokens to follow the stem. Also returns whether `min_prob` or a stop token cut them short."""
+        candidate = _Candidate(self.stem_ids, [])
         self._candidates.append(candidate)
         calibrated: list[DraftToken] = []
-        prefix_acceptance_prob = self.prefix_acceptance_prob
-        for token in islice(proposed, self.max_length - len(self.prefix)):
+        cumulative_prob = self.stem_acceptance_prob
+        for token in islice(proposed, self.max_length - len(self.stem)):
             candidate.tokens.append(token)
             acceptance_prob = self._calibration.acceptance_prob(self.request.uid, token)
-            prefix_acceptance_prob *= acceptance_prob
+            cumulative_prob *= acceptance_prob
             # A stop token needs no row of its own, since nothing is sampled after it.
             is_stop_token = token.token in self.request.stop_ids and not self.has_fixed_length
-            if prefix_acceptance_prob < min_prob or is_stop_token:
+            if cumulative_prob < min_prob or is_stop_token:
                 return calibrated, True
             calibrated.append(DraftToken(token.token, acceptance_prob, token.source))
         return calibrated, False

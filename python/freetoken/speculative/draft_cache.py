@@ -59,7 +59,7 @@ class SeparateDraftCache:
         if sequence is not None:
             # The last token is always computed again, for its logits.
             pending_ids = sequence.token_ids[sequence.num_computed_tokens : -1]
-            self.pool.commit(sequence, common_prefix_length(written_ids, pending_ids))
+            self.pool.mark_computed(sequence, common_prefix_length(written_ids, pending_ids))
             return sequence
         sequence = Sequence(request.token_ids, request.cache_salt)
         if not self.pool.admit(sequence):

@@ -1,4 +1,4 @@
-"""The drafter interface. A drafter may be as wrong as it likes: that costs time, and never changes an output."""
+"""The drafter interface. A wrong token of the vocabulary costs time, and never changes an output."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class DraftRequest:
     token_ids: list[int]
     num_prompt_tokens: int
     num_remaining_tokens: int  # before the output reaches its limit
-    max_draft_tokens: int  # what the scheduler has rows and pages for
+    max_draft_tokens: int  # what it has pages for; the step's spare rows are shared among all requests
     # (a draft model's logits, the draft so far) -> a row with the request's processors and noise
     prepare_row: Callable[[Tensor, list[int]], RowToSample]
     temperature: float = 1.0  # by which `prepare_row` divides the logits
@@ -41,7 +41,7 @@ class DraftToken(NamedTuple):
     evidence: tuple[int, ...] = ()  # a coarse class of what the drafter knew, such as the length of a match
 
 
-class Drafter(Protocol):
+class CheapDrafter(Protocol):
     """A drafter that costs next to nothing, such as n-gram lookup. `engine/drafters.py` lists them.
 
     A drafter that runs a model costs enough for each pass to need planning: see `ModelDrafter`.

@@ -1,7 +1,7 @@
 """Drafting with a model, one batched forward pass at a time: a smaller model, or a 4-bit copy of the target.
 
 The draft model itself decodes speculatively. Each pass also runs the first few tokens of the cheap drafters' tail, in
-rows that cost almost nothing, so one pass often adds several tokens to a draft's prefix.
+rows that cost almost nothing, so one pass often adds several tokens to a draft's stem.
 """
 
 import math
@@ -22,7 +22,7 @@ from freetoken.speculative.drafter import DraftRequest, DraftToken
 from freetoken.speculative.planner import PassEstimate
 
 _MAX_TAIL_ROWS = 3  # tokens of the tail that a pass runs
-_MIN_TAIL_ROW_PROB = 0.15  # the prefix acceptance probability below which a token of the tail gets no row
+_MIN_TAIL_ROW_PROB = 0.15  # the cumulative acceptance probability below which a token of the tail gets no row
 
 # A request's accuracy is a moving average of the acceptance probabilities of the model's tokens.
 _PRIOR_ACCURACY = 0.85
@@ -31,7 +31,7 @@ _ACCURACY_RECOVERY_RATE = 0.008  # towards the prior, for each step without a pa
 
 _MARGIN_CLASS_BOUNDS = (0.15, 0.4, 0.8, 1.5, 3.0)  # tokens are calibrated by their top-2 margin, in these classes
 _MIN_INFORMATIVE_TAIL_PROB = 0.3  # a less likely token of the tail says nothing for or against the model's
-_BASE_LOG_ODDS = -0.3
+_BASE_LOG_ODDS = -0.3  # at a margin of zero, a little under even odds; calibration refines it
 _MAX_LOG_ODDS = 5
 
 
@@ -63,7 +63,7 @@ class ModelDrafter:
 
     def can_extend(self, draft: Draft) -> bool:
         has_sequence = self._states[draft.request.uid].sequence is not None
-        num_tokens = len(draft.request.token_ids) + len(draft.prefix) + _MAX_TAIL_ROWS
+        num_tokens = len(draft.request.token_ids) + len(draft.stem) + _MAX_TAIL_ROWS
         return draft.can_grow and has_sequence and num_tokens <= self.max_model_len
 
     def estimate_pass(self, draft: Draft, speedup: float) -> PassEstimate:
@@ -77,20 +77,22 @@ class ModelDrafter:
         tail_is_right_prob = 0.0
         if len(draft.tail) >= num_rows:
             tail_is_right_prob = math.prod(token.acceptance_prob for token in draft.tail[:num_rows])
-        expected_tokens = draft.prefix_acceptance_prob * state.accuracy * (1 - tail_is_right_prob)
+        expected_tokens = draft.stem_acceptance_prob * state.accuracy * (1 - tail_is_right_prob)
 
         # A separate draft model must first compute the tokens that it has missed. That cost is spread over the steps
         # that the request is expected still to take.
         num_missed = 0 if state.written_ids else state.sequence.num_pending_tokens - 1
-        with_missed = self.cost.seconds(Workload.of_rows(position // 2, num_missed + 1))
-        without_missed = self.cost.seconds(Workload.of_rows(position // 2, 1))
-        catch_up_seconds = (with_missed - without_missed) * speedup / _expected_remaining_tokens(draft.request)
+        mean_position = position // 2
+        with_missed = self.cost.seconds(Workload.of_rows(mean_position, num_missed + 1))
+        without_missed = self.cost.seconds(Workload.of_rows(mean_position, 1))
+        remaining_steps = _expected_remaining_tokens(draft.request) / speedup  # a step yields at least `speedup` tokens
+        catch_up_seconds = (with_missed - without_missed) / remaining_steps
 
         draft_workload = Workload.of_rows(position, num_rows)
         return PassEstimate(expected_tokens, draft_workload, draft.verification_workload(1), catch_up_seconds)
 
     def run_pass(self, drafts: list[Draft], max_rows: int | None = None) -> None:
-        """Extend the drafts' prefixes. A draft that has missed more tokens than there are rows only catches up."""
+        """Extend the drafts' stems. A draft that has missed more tokens than there are rows only catches up."""
         num_free_rows = max_rows or self.max_rows
         batch: list[Draft] = []
         spans: list[TokenSpan] = []
@@ -107,7 +109,7 @@ class ModelDrafter:
         with self.cost.measure(Workload.of_spans(spans)):
             rows = [_rows_to_sample(draft, logits) for draft, logits in zip(batch, self.forward(spans), strict=True)]
             for draft, sampled in zip(batch, sample_batch(self.kernels, rows), strict=True):
-                self._extend_prefix(draft, sampled)
+                self._extend_stem(draft, sampled)
 
     def preempt(self, uid: int) -> None:
         self.cache.free(uid)
@@ -119,13 +121,13 @@ class ModelDrafter:
         self._states.pop(uid, None)
 
     def _next_span(self, draft: Draft, num_free_rows: int) -> TokenSpan | None:
-        """The tokens that the model has not run yet: missed ones, the draft's prefix, and the start of its tail."""
+        """The tokens that the model has not run yet: missed ones, the draft's stem, and the start of its tail."""
         state = self._states[draft.request.uid]
         sequence = state.sequence
         assert sequence is not None
         if num_free_rows == 0:
             return None
-        known_ids = sequence.token_ids[sequence.num_computed_tokens :] + draft.prefix_ids
+        known_ids = sequence.token_ids[sequence.num_computed_tokens :] + draft.stem_ids
         # Keys from this step's earlier passes are reused, but the last known token must run, for its logits.
         num_reused = common_prefix_length(state.written_ids, known_ids[:-1])
         written_ids = (known_ids + _tail_ids_to_run(draft))[: num_reused + num_free_rows]
@@ -137,9 +139,9 @@ class ModelDrafter:
             written_ids[num_reused:], sequence.num_computed_tokens + num_reused, sequence.pages, num_logits
         )
 
-    def _extend_prefix(self, draft: Draft, sampled: Iterator[SampledToken]) -> None:
+    def _extend_stem(self, draft: Draft, sampled: Iterator[SampledToken]) -> None:
         state = self._states[draft.request.uid]
-        added = draft.extend_prefix(self._draft_tokens(draft, sampled))
+        added = draft.extend_stem(self._draft_tokens(draft, sampled))
         for token in added:
             state.accuracy += _ACCURACY_UPDATE_RATE * (token.acceptance_prob - state.accuracy)
         if not added:
@@ -163,26 +165,26 @@ class ModelDrafter:
 
 
 def _rows_to_sample(draft: Draft, logits: Tensor) -> RequestRows:
-    """`logits` is `[rows, vocab_size]`: row 0 follows the prefix, and each later row one more token of the tail."""
+    """`logits` is `[rows, vocab_size]`: row 0 follows the stem, and each later row one more token of the tail."""
     draft_ids = [token.token for token in draft.tokens]
-    prefix_length = len(draft.prefix)
+    stem_length = len(draft.stem)
     prepare_row = draft.request.prepare_row
-    return RequestRows(prepare_row(logits[row], draft_ids[: prefix_length + row]) for row in range(logits.shape[0]))
+    return RequestRows(prepare_row(logits[row], draft_ids[: stem_length + row]) for row in range(logits.shape[0]))
 
 
 def _expected_remaining_tokens(request: DraftRequest) -> int:
-    """An output that has gone on for long is likely to go on further."""
+    """An output that has gone on for long is likely to go on further. This is a rule of thumb, and not fitted."""
     num_output_tokens = len(request.token_ids) - request.num_prompt_tokens
     return min(request.num_remaining_tokens - 1, 32 + 2 * num_output_tokens)
 
 
 def _tail_ids_to_run(draft: Draft) -> list[int]:
-    max_rows = min(_MAX_TAIL_ROWS, draft.max_length - len(draft.prefix) - 1)  # the pass adds a token after them
+    max_rows = min(_MAX_TAIL_ROWS, draft.max_length - len(draft.stem) - 1)  # the pass adds a token after them
     token_ids = []
-    prefix_acceptance_prob = 1.0
+    cumulative_prob = 1.0
     for token in draft.tail[:max_rows]:
-        prefix_acceptance_prob *= token.acceptance_prob
-        if prefix_acceptance_prob < _MIN_TAIL_ROW_PROB:
+        cumulative_prob *= token.acceptance_prob
+        if cumulative_prob < _MIN_TAIL_ROW_PROB:
             break
         token_ids.append(token.token)
     return token_ids

@@ -41,20 +41,20 @@ class Planner:
         """Of recent steps over plain decoding."""
         return max(1.0, self._relative_tokens / self._relative_time)
 
-    def begin_step(self, num_requests: int, decode_workload: Workload, step_workload: Workload) -> "DraftPlan":
+    def begin_step(self, num_requests: int, decode_workload: Workload, step_workload: Workload) -> "StepPlanner":
         """`step_workload` is the step without drafts. Its part `decode_workload` yields a token for each request."""
         decode_seconds = self.target_cost.seconds(decode_workload)
         token_rate = self.speedup * num_requests / decode_seconds
-        return DraftPlan(self.target_cost, token_rate, num_requests, decode_seconds, step_workload)
+        return StepPlanner(self.target_cost, token_rate, num_requests, decode_seconds, step_workload)
 
-    def end_step(self, plan: "DraftPlan") -> None:
-        relative_tokens = 1 + plan.expected_tokens / plan.num_requests
-        relative_time = 1 + plan.extra_seconds / plan.decode_seconds
+    def end_step(self, step: "StepPlanner") -> None:
+        relative_tokens = 1 + step.expected_tokens / step.num_requests
+        relative_time = 1 + step.extra_seconds / step.decode_seconds
         self._relative_tokens += (relative_tokens - self._relative_tokens) / _AVERAGING_STEPS
         self._relative_time += (relative_time - self._relative_time) / _AVERAGING_STEPS
 
 
-class DraftPlan:
+class StepPlanner:
     """The planner's choices within one step."""
 
     def __init__(
@@ -75,7 +75,7 @@ class DraftPlan:
         self._step_workload = step_workload
 
     def is_saturated(self) -> bool:
-        """Whether the step is so compute-bound that asking the drafters would cost more than any draft could gain."""
+        """Whether the step is so compute-bound that even a certain draft token would barely pay for its row."""
         base_seconds = self._target_cost.seconds(self._step_workload)
         for extra_rows in _PROBED_EXTRA_ROWS:
             extra_seconds = self._target_cost.seconds(self._step_workload.plus(Workload(extra_rows))) - base_seconds
@@ -117,25 +117,25 @@ class DraftPlan:
 
         Each draft has an acceptance probability for every token, and the workload of verifying one of its tokens.
         """
-        # A token is worth its prefix acceptance probability. That falls along a draft, so the best form prefixes.
+        # A token is worth its cumulative acceptance probability. That falls along a draft, so the best form prefixes.
         candidates: list[tuple[float, int]] = []
         for draft_index, probs in enumerate(acceptance_probs):
-            prefix_acceptance_prob = 1.0
+            cumulative_prob = 1.0
             for prob in probs:
-                prefix_acceptance_prob *= prob
-                candidates.append((prefix_acceptance_prob, draft_index))
+                cumulative_prob *= prob
+                candidates.append((cumulative_prob, draft_index))
         candidates.sort(key=lambda candidate: -candidate[0] / token_workloads[candidate[1]].num_rows)
 
         workload = self._step_workload.plus(fixed_workload)
         base_seconds = self._target_cost.seconds(workload)
         expected_tokens = 0.0
         options = [_Option()]  # option n takes the n best tokens
-        for prefix_acceptance_prob, draft_index in candidates:
+        for cumulative_prob, draft_index in candidates:
             num_spare_rows -= token_workloads[draft_index].num_rows
             if num_spare_rows < 0:
                 break
             workload = workload.plus(token_workloads[draft_index])
-            expected_tokens += prefix_acceptance_prob
+            expected_tokens += cumulative_prob
             options.append(_Option(expected_tokens, self._target_cost.seconds(workload) - base_seconds))
 
         num_tokens = self._most_profitable(options)

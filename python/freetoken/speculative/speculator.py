@@ -6,9 +6,9 @@ from typing import NamedTuple
 from freetoken.speculative.calibration import Calibration
 from freetoken.speculative.cost_model import CostModel, Workload
 from freetoken.speculative.draft import Draft
-from freetoken.speculative.drafter import Drafter, DraftRequest, DraftToken
+from freetoken.speculative.drafter import CheapDrafter, DraftRequest, DraftToken
 from freetoken.speculative.model_drafter import ModelDrafter
-from freetoken.speculative.planner import DraftPlan, Planner
+from freetoken.speculative.planner import Planner, StepPlanner
 
 
 class Proposal(NamedTuple):
@@ -21,11 +21,16 @@ class Proposal(NamedTuple):
     def of(cls, tokens: list[DraftToken]) -> "Proposal":
         return cls([token.token for token in tokens], [token.source for token in tokens])
 
+    def check_token_ids(self, vocab_size: int) -> None:
+        """A kernel would read outside the embedding for any other id."""
+        if self.token_ids and not 0 <= min(self.token_ids) <= max(self.token_ids) < vocab_size:
+            raise ValueError("a draft token is not in the vocabulary")
+
 
 class Speculator:
     def __init__(
         self,
-        drafters: Sequence[Drafter],
+        drafters: Sequence[CheapDrafter],
         target_cost: CostModel,
         model_drafter: ModelDrafter | None = None,
         fixed_length: int | None = None,
@@ -48,17 +53,17 @@ class Speculator:
         decode_workload = Workload.total(
             Workload.of_rows(len(request.token_ids), request.rows_per_token) for request in requests
         )
-        plan = self.planner.begin_step(len(requests), decode_workload, workload)
+        step = self.planner.begin_step(len(requests), decode_workload, workload)
         fixed_length_requests = [request for request in requests if self._fixed_length_of(request)]
-        if plan.is_saturated():
+        if step.is_saturated():
             requests = fixed_length_requests
 
         drafts = self._begin_drafts(requests)
         if self.model_drafter:
-            self._run_draft_model(self.model_drafter, drafts, plan, num_spare_rows)
-        proposals = self._cut_drafts(drafts, plan, num_spare_rows)
-        if not fixed_length_requests:  # their tokens and time are not in the plan, so it would give a wrong rate
-            self.planner.end_step(plan)
+            self._run_draft_model(self.model_drafter, drafts, step, num_spare_rows)
+        proposals = self._cut_drafts(drafts, step, num_spare_rows)
+        if not fixed_length_requests:  # their tokens and time are not in its figures, so it would give a wrong rate
+            self.planner.end_step(step)
         return proposals
 
     def preempt(self, uid: int) -> None:
@@ -94,19 +99,21 @@ class Speculator:
                 self._last_drafts[request.uid] = draft
         return list(self._last_drafts.values())
 
-    def _run_draft_model(self, model: ModelDrafter, drafts: list[Draft], plan: DraftPlan, num_spare_rows: int) -> None:
+    def _run_draft_model(
+        self, model: ModelDrafter, drafts: list[Draft], step: StepPlanner, num_spare_rows: int
+    ) -> None:
         """Run batched passes. A draft that the planner leaves out of one pass takes no part in the later ones."""
         for draft in drafts:
             model.begin_step(draft)
         active = drafts
         while True:
-            drafted = Workload.total(draft.verification_workload(len(draft.prefix)) for draft in drafts)
+            drafted = Workload.total(draft.verification_workload(len(draft.stem)) for draft in drafts)
             if drafted.num_rows >= num_spare_rows:
                 return
             active = [draft for draft in active if model.can_extend(draft)]
             planned = [draft for draft in active if not draft.has_fixed_length]
             estimates = [model.estimate_pass(draft, self.planner.speedup) for draft in planned]
-            selected = [planned[index] for index in plan.select_for_pass(estimates, drafted, model.cost)]
+            selected = [planned[index] for index in step.select_for_pass(estimates, drafted, model.cost)]
             active = [draft for draft in active if draft.has_fixed_length] + selected
             if not active:
                 if model.cost.is_stale:  # time a one-row pass, in case the model is cheaper than it looks
@@ -114,7 +121,7 @@ class Speculator:
                 return
             model.run_pass(active)
 
-    def _cut_drafts(self, drafts: list[Draft], plan: DraftPlan, num_spare_rows: int) -> dict[int, Proposal]:
+    def _cut_drafts(self, drafts: list[Draft], step: StepPlanner, num_spare_rows: int) -> dict[int, Proposal]:
         """Drafts of fixed length get their rows first. The planner shares out the rest."""
         proposals = {}
         fixed_workload = Workload()
@@ -126,7 +133,7 @@ class Speculator:
                 fixed_workload = fixed_workload.plus(draft.verification_workload(len(tokens)))
 
         planned = [draft for draft in drafts if not draft.has_fixed_length]
-        lengths = plan.choose_lengths(
+        lengths = step.choose_lengths(
             [[token.acceptance_prob for token in draft.tokens] for draft in planned],
             [draft.verification_workload(1) for draft in planned],
             fixed_workload,

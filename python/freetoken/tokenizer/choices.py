@@ -23,10 +23,10 @@ def create_choices(
         prediction = None
         if request.prediction_ids:
             prediction = PredictionCounter(request.prediction_ids, request.prediction_length)
-        reply = IncrementalDetokenizer(
+        detokenizer = IncrementalDetokenizer(
             vocabulary,
             request.prompt_ids,
-            continues_prompt=not isinstance(prompt, Chat) or prompt.ending == "prefill",
+            continues_prompt=not isinstance(prompt, Chat) or prompt.ending == "continued",
             stop=msg.stop,
             min_tokens=msg.params.min_tokens,
             echo=echo,
@@ -34,5 +34,5 @@ def create_choices(
             structure=structure,
             traced=msg.traced,
         )
-        choices.append((request, reply))
+        choices.append((request, detokenizer))
     return choices

@@ -91,7 +91,7 @@ class IncrementalDetokenizer:
             output.usage = self.usage
             output.stop_string = self._parser.stop_string
         if self._traced:
-            output.trace = self._trace(tokens, msg.drafters)
+            output.trace = self._trace(tokens, msg.accepted_sources)
         output.parts = merge_parts(output.parts)
         return output
 
@@ -142,14 +142,14 @@ class IncrementalDetokenizer:
         is_first_step = usage.completion_tokens == num_tokens
         if is_first_step:
             usage.started_at = msg.started_at
-            usage.first_token_at = msg.at
+            usage.first_token_at = msg.step_ended_at
             usage.cached_tokens = msg.cached_tokens
-        usage.last_token_at = max(usage.last_token_at, msg.at)
+        usage.last_token_at = max(usage.last_token_at, msg.step_ended_at)
         usage.drafted += msg.drafted
         # The last token that is kept counts as the target model's own, and not as an accepted draft.
         usage.accepted += min(max(num_tokens - 1, 0), msg.drafted)
         if self._prediction:
-            usage.predicted = self._prediction.num_predicted
+            usage.num_prediction_tokens = self._prediction.num_predicted
             usage.accepted_prediction_tokens = self._prediction.num_accepted
 
 

@@ -80,7 +80,7 @@ class InputProcessor:
             if has_guidance:
                 # Without a negative prompt, the unconditional sequence starts from the prompt's last token.
                 negative_ids = negative_prompt_ids or prompt_ids[-1:]
-                if len(prompt_ids) + len(negative_ids) + 2 * min_reply_tokens > self._ready.max_guided_len:
+                if len(prompt_ids) + len(negative_ids) + 2 * min_reply_tokens > self._ready.max_cfg_tokens:
                     message = "guidance_scale: both prompts must fit in --kv-cache-tokens, and two rows in a step"
                     raise RequestError(message, "guidance_scale")
 

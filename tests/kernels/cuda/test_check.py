@@ -14,7 +14,7 @@ from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.settings import EngineSettings
 from tests.support.device import DTYPES
-from tests.support.engine import request, run
+from tests.support.requests import request, run
 
 CPU = torch.device("cpu")
 SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)

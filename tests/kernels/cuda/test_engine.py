@@ -12,8 +12,9 @@ from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
 from tests.support.device import DEVICE, DTYPES
-from tests.support.engine import drafting, fix_costs, real_engine, request, run
+from tests.support.engine import drafting, fix_costs, real_engine
 from tests.support.models import FAMILIES, save_tiny_model, save_watermark
+from tests.support.requests import request, run
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
@@ -124,7 +125,7 @@ def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path,
 
 
 class Unpadded(CudaKernels):
-    def bucket(self, rows):
+    def padded_num_rows(self, rows):
         return rows
 
     def capture(self, step):

@@ -96,6 +96,10 @@ def test_refine_top_logits_makes_the_highest_logits_exact(triton):
     triton.refine_top_logits(x, triton.pack(weights), 5, out)
     assert_close(out, expected, atol=1e-4, rtol=0)
 
+    out[0, 7] = torch.nan
+    triton.refine_top_logits(x, triton.pack(weights), 5, out)
+    assert out.isnan().nonzero().tolist() == [[0, 7]]
+
 
 @pytest.mark.parametrize("width", [1, 72, 1500])
 @pytest.mark.parametrize("kernel", POINTWISE)

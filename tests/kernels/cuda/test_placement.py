@@ -11,9 +11,10 @@ from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
 from freetoken.sampling.synthid import Watermark
-from tests.support.engine import drafting, fix_costs, real_engine, request, run
+from tests.support.engine import drafting, fix_costs, real_engine
 from tests.support.fake_gpu import FAKE_DEVICE, FAKE_TOKEN, fake_gpu
 from tests.support.models import save_watermark
+from tests.support.requests import request, run
 
 CONTROLS = {
     "temperature": 0.8,

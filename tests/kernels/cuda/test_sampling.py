@@ -108,8 +108,8 @@ def test_ties_go_to_the_lowest_id(triton):
 def test_the_tournament_matches_the_reference(triton, reference):
     logits = randn(VOCAB_SIZE) * 3
     g_values = random_g_values(9, VOCAB_SIZE)
-    expected = reference.tournament(logits, g_values).exp()
-    assert_close(triton.tournament(logits, g_values).exp(), expected, atol=1e-5, rtol=1e-3)
+    expected = reference.synthid_tournament(logits, g_values).exp()
+    assert_close(triton.synthid_tournament(logits, g_values).exp(), expected, atol=1e-5, rtol=1e-3)
 
 
 def test_max_and_min_skip_nan_in_the_interpreter_as_on_a_gpu(triton):
@@ -154,7 +154,7 @@ def test_an_invalid_row_gives_no_token_and_affects_no_other_row(triton, invalid_
 
 def test_no_kernel_makes_an_invalid_row_valid(triton, invalid_logits):
     assert triton.log_softmax(invalid_logits).isnan().all()
-    assert triton.tournament(invalid_logits, random_g_values(2, len(invalid_logits))).isnan().all()
+    assert triton.synthid_tournament(invalid_logits, random_g_values(2, len(invalid_logits))).isnan().all()
     for filters in FILTERS:
         assert pick(triton, triton.truncate(invalid_logits, *filters)).token == -1
 

@@ -8,38 +8,38 @@ namespace freetoken {
 namespace {
 
 // Rows [begin, end) of a batch, which are consecutive positions of one sequence.
-struct Segment {
+struct Span {
   int64_t begin;
   int64_t end;
 };
 
 // Checks every index that the kernels will follow for these rows.
-bool is_in_bounds(const Segment& segment, const AttentionMetadata& metadata, const KvLayer& cache) {
-  const int32_t sequence = metadata.sequences[segment.begin];
+bool is_in_bounds(const Span& span, const AttentionMetadata& metadata, const KvLayer& cache) {
+  const int32_t sequence = metadata.sequences[span.begin];
   if (sequence < 0 || sequence >= metadata.max_sequences) return false;
-  if (metadata.positions[segment.begin] < 0) return false;
+  if (metadata.positions[span.begin] < 0) return false;
 
-  const int64_t num_pages = metadata.positions[segment.end - 1] / kPageSize + 1;
+  const int64_t num_pages = metadata.positions[span.end - 1] / kPageSize + 1;
   if (num_pages > metadata.max_pages) return false;
-  const int32_t* pages = metadata.pages_of_row(segment.begin);
+  const int32_t* pages = metadata.pages_of_row(span.begin);
   return std::all_of(pages, pages + num_pages, [&](int32_t page) { return page >= 0 && page < cache.num_pages; });
 }
 
 // Throws if any row is out of bounds.
-std::vector<Segment> find_segments(const AttentionMetadata& metadata, int64_t num_rows, const KvLayer& cache) {
-  std::vector<Segment> segments;
+std::vector<Span> find_spans(const AttentionMetadata& metadata, int64_t num_rows, const KvLayer& cache) {
+  std::vector<Span> spans;
   for (int64_t row = 0; row < num_rows; ++row) {
-    const bool continues_segment = row > 0 && metadata.sequences[row] == metadata.sequences[row - 1] &&
+    const bool continues_span = row > 0 && metadata.sequences[row] == metadata.sequences[row - 1] &&
                                    metadata.positions[row] - 1 == metadata.positions[row - 1];
-    if (!continues_segment) segments.push_back({row, row});
-    ++segments.back().end;
+    if (!continues_span) spans.push_back({row, row});
+    ++spans.back().end;
   }
-  for (const Segment& segment : segments) {
-    if (!is_in_bounds(segment, metadata, cache)) {
+  for (const Span& span : spans) {
+    if (!is_in_bounds(span, metadata, cache)) {
       throw std::out_of_range("a row lies outside the page table or the KV cache");
     }
   }
-  return segments;
+  return spans;
 }
 
 // NeoX-style RoPE, in place: element i is paired with element i + half_dim.
@@ -59,8 +59,8 @@ void apply_rope(float* __restrict head, const float* __restrict cos_sin, int64_t
 // A row of `qkv` is its query heads, its key heads and its value heads. `cos_sin` is [max_positions, head_dim].
 void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
                     const KvLayer& cache) {
-  for (const Segment& segment : find_segments(metadata, qkv.num_rows, cache)) {
-    if (metadata.positions[segment.end - 1] >= cos_sin.num_rows) {
+  for (const Span& span : find_spans(metadata, qkv.num_rows, cache)) {
+    if (metadata.positions[span.end - 1] >= cos_sin.num_rows) {
       throw std::out_of_range("a position is past the context");
     }
   }
@@ -98,7 +98,7 @@ void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata
   const int64_t queries_per_kv = out.width / head_dim / cache.num_kv_heads;
 
   // A query is one head of one row. The queries of one KV head are numbered row * queries_per_kv + head in the group,
-  // and a task is one tile of consecutive queries from one segment.
+  // and a task is one tile of consecutive queries from one span.
   struct Task {
     int64_t kv_head;
     int64_t query_begin;
@@ -106,10 +106,10 @@ void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata
   };
   std::vector<Task> tasks;
   int64_t max_seq_len = 0;
-  for (const Segment& segment : find_segments(metadata, out.num_rows, cache)) {
-    max_seq_len = std::max<int64_t>(max_seq_len, metadata.positions[segment.end - 1] + 1);
-    const int64_t queries_begin = segment.begin * queries_per_kv;
-    const int64_t queries_end = segment.end * queries_per_kv;
+  for (const Span& span : find_spans(metadata, out.num_rows, cache)) {
+    max_seq_len = std::max<int64_t>(max_seq_len, metadata.positions[span.end - 1] + 1);
+    const int64_t queries_begin = span.begin * queries_per_kv;
+    const int64_t queries_end = span.end * queries_per_kv;
     for (int64_t kv_head = 0; kv_head < cache.num_kv_heads; ++kv_head) {
       for (int64_t begin = queries_begin; begin < queries_end; begin += kMaxTileQueries) {
         tasks.push_back({kv_head, begin, std::min(begin + kMaxTileQueries, queries_end)});

@@ -224,9 +224,9 @@ class Backend {
     freetoken::truncate(context_, view(logits), top_k, top_p, min_p, out.data());
   }
 
-  void tournament(Floats1D logits, Bytes2D g_values, Floats1D out) {
+  void synthid_tournament(Floats1D logits, Bytes2D g_values, Floats1D out) {
     require(logits.size() == out.size() && logits.size() == g_values.shape(1), "tournament: shapes differ");
-    freetoken::tournament(context_, view(logits), g_values.data(), g_values.shape(0), out.data());
+    freetoken::synthid_tournament(context_, view(logits), g_values.data(), g_values.shape(0), out.data());
   }
 
   std::pair<int64_t, double> sample_row(Floats1D logits, std::optional<uint64_t> noise_key, double max_margin) {
@@ -323,7 +323,7 @@ void bind_backend(nb::module_& m) {
       .def("log_softmax", &Backend::log_softmax, no_copy("logits"), no_copy("out"))
       .def("top_tokens", &Backend::top_tokens, "logits"_a, "count"_a)
       .def("truncate", &Backend::truncate, no_copy("logits"), "top_k"_a, "top_p"_a, "min_p"_a, no_copy("out"))
-      .def("tournament", &Backend::tournament, no_copy("logits"), no_copy("g_values"), no_copy("out"))
+      .def("synthid_tournament", &Backend::synthid_tournament, no_copy("logits"), no_copy("g_values"), no_copy("out"))
       .def("sample_row", &Backend::sample_row, "logits"_a, "noise_key"_a.none(), "max_margin"_a);
 }
 

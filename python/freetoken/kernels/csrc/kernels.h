@@ -134,7 +134,7 @@ using Logits = std::span<const float>;  // one row, [vocab_size]
 void log_softmax(Context& context, Logits logits, float* out);
 std::vector<int64_t> top_tokens(Logits logits, int64_t count);
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out);
-void tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out);
+void synthid_tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out);
 // One row of the interface's `sample`, after temperature and truncation. Returns the token and its top-2 margin.
 std::pair<int64_t, double> sample_row(Context& context, Logits logits, std::optional<uint64_t> noise_key,
                                       double max_margin);

@@ -37,7 +37,7 @@ MatmulTile make_tile(const Matrix& matrix, int64_t panel, const float* packed_x,
   const int64_t prefetch_bytes = matrix.half_panel_bytes() / tiles_on_panel;
   int64_t prefetch_distance;
   if (tiles_on_panel == 1) {
-    // A single tile streams the panel from memory. It prefetches a short way ahead, and less with less work per byte.
+    // A single tile streams the panel from memory. The more work it does on each byte, the further ahead it prefetches.
     prefetch_distance = 512 * std::min<int64_t>(out.num_rows + (matrix.is_quantized() ? 1 : 0), 4);
   } else {
     // Each tile prefetches its part of the next panel, so that memory stays busy while they work from the cache.
@@ -70,7 +70,8 @@ void run_tile(const Isa& isa, const Matrix& matrix, const MatmulTile& tile) {
 
 }  // namespace
 
-// Computes `out.width` outputs, starting at the first column of `first_panel`.
+// Computes `out.width` outputs, starting at the first column of `first_panel`. That is how an expert's outputs are
+// selected from a matrix that stacks them.
 void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t first_panel) {
   const Isa& isa = context.isa;
   const int64_t padded_k = matrix.padded_k();

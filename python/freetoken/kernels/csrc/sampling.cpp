@@ -93,7 +93,8 @@ double gumbel_noise(uint32_t bits) {
   return -std::log(-std::log1p(-uniform));
 }
 
-// An upper bound on `gumbel_noise(bits)`, for bits with this many leading zeros.
+// An upper bound on `gumbel_noise(bits)`, for bits with this many leading zeros, z. Then u >= 2^-(z + 1), and
+// -log1p(-u) >= u, so the noise is at most -log(u) <= (z + 1) ln 2.
 constexpr double max_gumbel_noise(int leading_zeros) { return (leading_zeros + 1) * std::numbers::ln2; }
 
 }  // namespace
@@ -148,7 +149,7 @@ void truncate(Context& context, Logits logits, int64_t top_k, double top_p, doub
 }
 
 // `g_values` is [num_rounds, vocab_size]. Each round multiplies a token's probability by 1 + g - E[g].
-void tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out) {
+void synthid_tournament(Context& context, Logits logits, const uint8_t* g_values, int64_t num_rounds, float* out) {
   const int64_t vocab_size = logits.size();
   const float row_max = context.isa.row_max_or_nan(logits.data(), vocab_size);
   if (!std::isfinite(row_max)) {

@@ -9,6 +9,9 @@ Each split is an online softmax of its own, and the splits are merged in order. 
 own program, to fill the GPU. A large batch loops over the splits in one program. A key's split depends only on its
 absolute position, and merging with an empty state is exact, so both ways give a row the same bits.
 
+A partial is the state that one program leaves for the merge kernel: one split's, or all of them merged. A block is the
+keys of one loop iteration, and a tile is the queries of one program.
+
 An online softmax's state is `(row_max, row_sum, acc)`: the highest score so far, the sum of `exp2(score - row_max)`,
 and the sum of the values weighted by those terms. Scores are scaled by log2(e), so that exp2 can be used.
 """
@@ -89,8 +92,10 @@ def _attend_to_split(
 ) -> tuple[tl.tensor, ...]:
     """The online softmax state over one split's keys, from position `first_key` to `last_key` inclusive.
 
-    That range covers every row of the tile. Masked keys add exactly zero, so a tile may read past a row's position
-    without changing its result. Blocks start at multiples of BLOCK_N, so a key has the same place in any batch.
+    That range covers every row of the tile. Masked keys add exactly zero, since `rope_and_cache` keeps every value
+    finite, so a tile may read past a row's position without changing its result.
+
+    Blocks start at multiples of BLOCK_N, so a key has the same place in any batch.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     row_max, row_sum, acc = _empty_state(q.shape[0], q.shape[1])
@@ -179,7 +184,8 @@ def _attention_kernel(
 
     dims = tl.arange(0, BLOCK_D)[None, :]
     q_mask = row_mask[:, None] & (dims < HEAD_DIM)
-    q_indices = rows * (QUERIES_PER_KV + 2) * NUM_KV_HEADS + heads
+    heads_per_row = (QUERIES_PER_KV + 2) * NUM_KV_HEADS  # each KV head has its queries, one key and one value
+    q_indices = rows * heads_per_row + heads
     q = tl.load(qkv_ptr + q_indices[:, None] * HEAD_DIM + dims, mask=q_mask, other=0.0)
     q = q.to(k_cache_ptr.dtype.element_ty)
     pages_ptr = page_table_ptr + seq * page_table_stride

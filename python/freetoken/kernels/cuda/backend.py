@@ -49,7 +49,7 @@ class CudaKernels:
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return weight_dtype
 
-    def bucket(self, num_rows: int) -> int:
+    def padded_num_rows(self, num_rows: int) -> int:
         """The CUDA graph size: a power of two up to the largest matmul tile, and a multiple of that tile above it.
 
         The matmul computes whole tiles, so this padding adds next to no work to it.
@@ -81,7 +81,7 @@ class CudaKernels:
     moe_sum = staticmethod(moe.moe_sum)
     log_softmax = staticmethod(sampling.log_softmax)
     truncate = staticmethod(sampling.truncate)
-    tournament = staticmethod(sampling.tournament)
+    synthid_tournament = staticmethod(sampling.synthid_tournament)
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         matmul.matmul(x, matrix, out, accumulate)
@@ -93,7 +93,8 @@ class CudaKernels:
         weights = torch.empty(*top_ids.shape, matrix.num_inputs, dtype=torch.float32, device=self.device)
         self.embed(top_ids.flatten(), matrix, weights)
         exact_logits = (weights * x[:, None]).sum(-1)
-        out.scatter_(1, top_ids, exact_logits)
+        approximate_logits = out.gather(1, top_ids)
+        out.scatter_(1, top_ids, torch.where(approximate_logits.isnan(), approximate_logits, exact_logits))
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
         pointwise.rope_and_cache(qkv, cos_sin, batch, cache.keys, cache.values)

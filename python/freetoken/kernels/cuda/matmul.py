@@ -1,6 +1,6 @@
 """A batch-invariant split-K matmul: `out[M, N] = x[M, K] @ weights[N, K].T`, for any number of rows M.
 
-The kernel computes the transposed tile, with the weights as the left operand. That side is then at least 64 high
+The kernel computes the transposed tile, with the weights as the left operand. That side is then BLOCK_N >= 64
 however small the batch, so every batch gets the same tensor-core instruction.
 
 A matrix with few outputs is split along K, and the number of splits depends only on its shape. A small batch runs each
@@ -80,8 +80,8 @@ def _matmul_kernel(
             offs_k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
             x_ptrs = x_ptr + offs_m * K + offs_k
             x = tl.load(x_ptrs, mask=(offs_m < M) & (offs_k < K), other=0.0)  # [BLOCK_K, BLOCK_M]
-            block_rows = (k_block * padded_n + offs_n).to(tl.int64)
-            w = load_weight_tile(weights_ptr, scales_ptr, block_rows, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
+            tile_offsets = (k_block * padded_n + offs_n).to(tl.int64)
+            w = load_weight_tile(weights_ptr, scales_ptr, tile_offsets, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
             split_acc = tl.dot(w.to(x.dtype), x, split_acc, input_precision="ieee")
         acc += split_acc
 

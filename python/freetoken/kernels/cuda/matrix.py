@@ -92,14 +92,14 @@ def _split_into_k_blocks(rows: Tensor, num_k_blocks: int) -> Tensor:
 def load_weight_tile(
     weights_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    block_rows: tl.tensor,  # [BLOCK_N], each `k_block * padded_n + output`
+    tile_offsets: tl.tensor,  # [BLOCK_N], each `k_block * padded_n + output`
     BITS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """Load `[BLOCK_N, BLOCK_K]` weights. Quantized ones are dequantized to float32."""
-    BLOCK_N: tl.constexpr = block_rows.shape[0]
+    BLOCK_N: tl.constexpr = tile_offsets.shape[0]
     STORED_K: tl.constexpr = BLOCK_K // 2 if BITS == 4 else BLOCK_K
-    tile = tl.load(weights_ptr + block_rows[:, None] * STORED_K + tl.arange(0, STORED_K)[None, :])
+    tile = tl.load(weights_ptr + tile_offsets[:, None] * STORED_K + tl.arange(0, STORED_K)[None, :])
     if BITS == 4:
         # The bytes are signed, so a right shift extends a nibble's sign.
         low_nibbles = (tile << 4) >> 4
@@ -107,7 +107,7 @@ def load_weight_tile(
         tile = tl.join(low_nibbles, high_nibbles)  # [BLOCK_N, BLOCK_K / 2, 2]
     if BITS != 0:
         NUM_GROUPS: tl.constexpr = BLOCK_K // _GROUP_SIZE
-        scale_ptrs = scales_ptr + block_rows[:, None] * NUM_GROUPS + tl.arange(0, NUM_GROUPS)[None, :]
+        scale_ptrs = scales_ptr + tile_offsets[:, None] * NUM_GROUPS + tl.arange(0, NUM_GROUPS)[None, :]
         scales = tl.load(scale_ptrs).to(tl.float32)  # [BLOCK_N, NUM_GROUPS]
         scales = tl.broadcast_to(scales[:, :, None], BLOCK_N, NUM_GROUPS, _GROUP_SIZE)
         tile = tile.reshape(BLOCK_N, BLOCK_K).to(tl.float32) * scales.reshape(BLOCK_N, BLOCK_K)
@@ -132,10 +132,10 @@ def _embed_kernel(
     k_blocks = tl.program_id(1) * K_BLOCKS_PER_PROGRAM + tl.arange(0, K_BLOCKS_PER_PROGRAM)
     # Weights are loaded without a mask, so blocks past the end read the last one, and the store drops them.
     clamped_k_blocks = tl.minimum(k_blocks, num_k_blocks - 1).to(tl.int64)
-    block_rows = clamped_k_blocks * padded_n + tl.load(token_ids_ptr + row)
+    tile_offsets = clamped_k_blocks * padded_n + tl.load(token_ids_ptr + row)
     columns = k_blocks[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     out_ptrs = out_ptr + row * K + columns
-    embedding = load_weight_tile(weights_ptr, scales_ptr, block_rows, BITS, BLOCK_K)
+    embedding = load_weight_tile(weights_ptr, scales_ptr, tile_offsets, BITS, BLOCK_K)
     tl.store(out_ptrs, embedding, mask=columns < K)
 
 

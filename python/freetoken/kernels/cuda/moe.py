@@ -128,8 +128,8 @@ def _moe_matmul_kernel(
         offs_k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
         x_ptrs = x_ptr + assignments // assignments_per_x_row * K + offs_k
         x = tl.load(x_ptrs, mask=(offs_m < count) & (offs_k < K), other=0.0)  # [BLOCK_K, BLOCK_M]
-        block_rows = (k_block * padded_n + expert * expert_stride + offs_n).to(tl.int64)
-        w = load_weight_tile(weights_ptr, scales_ptr, block_rows, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
+        tile_offsets = (k_block * padded_n + expert * expert_stride + offs_n).to(tl.int64)
+        w = load_weight_tile(weights_ptr, scales_ptr, tile_offsets, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
         acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
     out_ptrs = out_ptr + assignments * N + offs_n[:, None]
     tl.store(out_ptrs, acc, mask=(offs_m < count) & (offs_n[:, None] < N))

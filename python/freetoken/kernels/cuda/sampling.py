@@ -291,7 +291,7 @@ def _tournament_kernel(
         g_values_ptr += vocab_size
 
 
-def tournament(logits: Tensor, g_values: Tensor) -> Tensor:
+def synthid_tournament(logits: Tensor, g_values: Tensor) -> Tensor:
     probs = log_softmax(logits).exp_()
     _tournament_kernel[(1,)](probs, g_values.contiguous(), len(logits), len(g_values), num_warps=_NUM_WARPS)
     return probs.clamp_(min=0).log_()  # rounding can leave a probability just below zero

@@ -187,9 +187,10 @@ template <int Bits, int Rows>
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const Vec dot = __builtin_convertvector(dots[row][v].result(x[row].zero_point_correction), Vec);
-        // The scales are the last kHalfPanelWidth bfloat16 values of the group.
+        // A group ends with one bfloat16 scale for each column of its half panel.
+        constexpr int64_t kScalesOffset = kGroupBytes - kHalfPanelWidth * sizeof(BFloat16);
         const auto* weight_scales =
-            reinterpret_cast<const BFloat16*>(weights.vector_address(v, 2) + kGroupBytes) - kHalfPanelWidth;
+            reinterpret_cast<const BFloat16*>(weights.vector_address(v, sizeof(BFloat16)) + kScalesOffset);
         acc[row][v] = fmadd(dot, load(weight_scales) * x[row].scale, acc[row][v]);
       }
     }
