@@ -140,7 +140,7 @@ def test_unbounded_headers_are_rejected(server, start):
 def test_other_requests_are_served_while_a_long_prompt_is_tokenized(server):
     num_served = 0
     with ThreadPoolExecutor() as pool:
-        long_request = pool.submit(server.whole, "/tokenize", prompt="several lengthy statements " * 80_000)
+        long_request = pool.submit(server.post_json, "/tokenize", prompt="several lengthy statements " * 80_000)
         while not long_request.done():
             assert server.stream_chunks(prompt="Hi", max_tokens=2)
             num_served += 1
