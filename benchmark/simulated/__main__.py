@@ -1,0 +1,138 @@
+"""Run the real scheduler, drafters, planner and executor on a simulated H100, with drafts off and on.
+
+A case is STREAMSxPROMPTxREPLY[,NAME...], where a name is sample, logprobs or penalties.
+"""
+
+import argparse
+import gc
+import random
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+from unittest import mock
+
+import msgspec
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from benchmark.simulated.costs import COSTS
+from benchmark.simulated.kernels import SimulatedKernels
+from benchmark.simulated.model import write_empty_checkpoint
+from benchmark.simulated.timeline import Timeline
+from freetoken.engine.build import Engine, build_engine
+from freetoken.kernels.interface import Kernels
+from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
+from freetoken.settings import DEFAULT_GPU_BATCHED_TOKENS, DrafterName, EngineSettings
+
+DEFAULT_CASES = ("1x128x1024", "1x128x1024,sample", "8x128x256", "32x128x256", "256x128x256", "1x32000x256")
+FIELDS: dict[str, dict[str, Any]] = {
+    "sample": {"temperature": 0.8, "top_p": 0.9},
+    "logprobs": {"logprobs": 5},
+    "penalties": {"presence_penalty": 0.5, "repetition_penalty": 1.1},
+}
+_LONG_PROMPT = 1024  # after a longer one the rate is that of decoding alone, as the prefill would drown it
+
+
+@dataclass
+class Result:
+    tokens_per_second: float
+    host_seconds_per_step: float  # not counting its waits
+    gpu_idle_share: float
+    waits_per_step: float
+    drafted: int
+    accepted: int
+
+
+def start_engine(folder: Path, kernels: SimulatedKernels, drafter: DrafterName) -> Engine:
+    settings = EngineSettings(
+        model=str(folder),
+        drafter=drafter,
+        max_num_seqs=256,
+        max_num_batched_tokens=DEFAULT_GPU_BATCHED_TOKENS,
+        kv_cache_tokens=200_000,
+    )
+    with (
+        mock.patch("freetoken.engine.memory._free_memory", return_value=72 << 30),
+        mock.patch.object(torch.Tensor, "item", lambda tensor: kernels.sample([])),  # how profiling waits
+    ):
+        engine, _ = build_engine(settings, cast(Kernels, kernels))
+    return engine
+
+
+def run_case(engine: Engine, timeline: Timeline, case: str) -> Result:
+    size, *names = case.split(",")
+    num_streams, prompt_length, reply_length = map(int, size.split("x"))
+    fields: dict[str, Any] = {"temperature": 0.0}
+    for name in names:
+        fields |= FIELDS[name]
+    rng = random.Random(size)
+    for uid in range(num_streams):
+        params = SamplingParams(max_tokens=reply_length, seed=1, cache_salt=uuid.uuid4().hex, **fields)
+        engine.add_request(GenerateMsg(uid, rng.choices(range(300, 1000), k=prompt_length), params))
+
+    def step() -> list[DetokenizeMsg]:
+        messages = engine.step()
+        msgspec.msgpack.encode(messages)  # as the scheduler process does
+        return cast(list[DetokenizeMsg], messages)
+
+    while prompt_length > _LONG_PROMPT and not step():
+        pass
+    start, before = timeline.now(), vars(timeline).copy()
+    num_steps = num_tokens = drafted = accepted = 0
+    while engine.has_unfinished_requests:
+        messages = step()
+        with timeline.simulating():
+            num_steps += 1
+            num_tokens += sum(len(msg.token_ids) for msg in messages)
+            drafted += sum(msg.drafted for msg in messages)
+            accepted += sum(len(msg.accepted_sources) for msg in messages)
+    seconds = timeline.now() - start
+    return Result(
+        tokens_per_second=num_tokens / seconds,
+        host_seconds_per_step=(seconds - timeline.host_waiting_seconds + before["host_waiting_seconds"]) / num_steps,
+        gpu_idle_share=max(1 - (timeline.gpu_busy_seconds - before["gpu_busy_seconds"]) / seconds, 0),
+        waits_per_step=(timeline.num_waits - before["num_waits"]) / num_steps,
+        drafted=drafted,
+        accepted=accepted,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.simulated", description=__doc__)
+    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES)
+    parser.add_argument("--acceptance", type=float, default=0.9, help="how often the self-draft's token is right")
+    parser.add_argument("--costs", choices=COSTS, default="prototypes", help="whose kernel timings to use")
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    timeline = Timeline()
+    table = Table(
+        *("Case", "Drafts off, tok/s", "On", "Ratio", "Accepted / drafted"),
+        *("Host ms a step, off / on", "GPU idle", "Waits a step"),
+        title=f"Simulated, with the kernel costs of {args.costs} and acceptance {args.acceptance}",
+    )
+    with tempfile.TemporaryDirectory() as folder, mock.patch("time.perf_counter", timeline.now):
+        write_empty_checkpoint(Path(folder))
+        kernels = SimulatedKernels(timeline, COSTS[args.costs], args.acceptance)
+        engines = [start_engine(Path(folder), kernels, "none"), start_engine(Path(folder), kernels, "auto")]
+        gc.collect()
+        for case in args.cases:
+            off, on = (run_case(engine, timeline, case) for engine in engines)
+            table.add_row(
+                case,
+                f"{off.tokens_per_second:,.0f}",
+                f"{on.tokens_per_second:,.0f}",
+                f"{on.tokens_per_second / off.tokens_per_second:.2f}",
+                f"{on.accepted} / {on.drafted}",
+                f"{off.host_seconds_per_step * 1000:.2f} / {on.host_seconds_per_step * 1000:.2f}",
+                f"{off.gpu_idle_share:.1%} / {on.gpu_idle_share:.1%}",
+                f"{off.waits_per_step:.2f} / {on.waits_per_step:.2f}",
+            )
+    Console(width=150).print(table)
+
+
+if __name__ == "__main__":
+    main()
