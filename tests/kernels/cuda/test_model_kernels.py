@@ -134,6 +134,15 @@ def test_one_bad_router_logit_makes_its_own_rows_expert_weights_nan(triton, bad_
     assert topk_weights[1].isfinite().all()
 
 
+def test_graph_sizes_are_few_and_hold_little_padding(triton):
+    sizes = {num_rows: triton.padded_num_rows(num_rows) for num_rows in range(1, 1025)}
+    assert sorted(set(sizes.values()))[:7] == [1, 2, 4, 8, 16, 24, 32]
+    assert len(set(sizes.values())) == 27
+    for num_rows, size in sizes.items():
+        assert 0 <= size - num_rows < max(8, size / 5)
+        assert sizes[size] == size
+
+
 def test_each_replay_of_a_captured_step_reads_the_current_inputs(triton):
     """Without a GPU no graph is captured, and this checks only that `capture` returns a step that runs."""
     x = randn(2, 1024)

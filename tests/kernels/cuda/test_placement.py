@@ -98,7 +98,7 @@ def test_every_graph_is_captured_before_the_first_request(one_layer_llama):
         engine = on_gpu(one_layer_llama, max_num_batched_tokens=300)
         captured = torch.cuda.CUDAGraph.call_count
         run(engine, *(request(uid, [uid] * 41 * uid or [0], max_tokens=3) for uid in range(6)))
-        assert torch.cuda.CUDAGraph.call_count == captured == 10  # for 1, 2, 4 ... 128, 256 and 384 rows
+        assert torch.cuda.CUDAGraph.call_count == captured == 20  # for 1, 2, 4, 8, 16, 24 ... 256 and 320 rows
         assert torch.cuda.CUDAGraph().replay.called
 
 

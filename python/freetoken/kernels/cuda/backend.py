@@ -12,6 +12,10 @@ from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample, SampledToken
 from freetoken.kv_cache import PAGE_SIZE
 
+# The heights of the shortest and the tallest matmul tile. A matmul computes whole tiles, so finer steps gain little.
+_MIN_GRAPH_SIZE_STEP = 8
+_MAX_GRAPH_SIZE_STEP = 128
+
 
 class KvLayer(NamedTuple):
     keys: Tensor  # [num_pages, num_kv_heads, PAGE_SIZE, head_dim]
@@ -50,14 +54,16 @@ class CudaKernels:
         return weight_dtype
 
     def padded_num_rows(self, num_rows: int) -> int:
-        """The CUDA graph size: a power of two up to the largest matmul tile, and a multiple of that tile above it.
+        """The CUDA graph size: 1, 2, 4, 8, 16, 24 ... 64, 80 ... 128, 160 ... 256, 320 ... 512, 640, 768 and so on.
 
-        The matmul computes whole tiles, so this padding adds next to no work to it.
+        Above 32 rows, less than a fifth of a graph is padding. Each size costs a capture at start-up, and there are 27
+        up to 1,024 rows.
         """
-        max_block_m = matmul.TILE_CONFIGS[-1].block_m
-        if num_rows <= max_block_m:
-            return int(triton.next_power_of_2(num_rows))
-        return int(triton.cdiv(num_rows, max_block_m)) * max_block_m
+        power_of_two = 1 << (num_rows - 1).bit_length()
+        if power_of_two <= _MIN_GRAPH_SIZE_STEP:
+            return power_of_two
+        step = min(max(power_of_two // 8, _MIN_GRAPH_SIZE_STEP), _MAX_GRAPH_SIZE_STEP)
+        return num_rows + -num_rows % step
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":
