@@ -11,6 +11,7 @@ from rich.progress import track
 
 from benchmark.common import ratios, report, seconds_per_token
 from freetoken.engine.build import build_engine
+from freetoken.engine.executor import Executor
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint, GenerateMsg, SamplingParams
 from freetoken.runtime.hub import find_model
@@ -41,14 +42,16 @@ def main() -> None:
     folder = str(find_model(args.model))
     engine, ready = build_engine(EngineSettings(model=folder, device="cpu", drafter="none"))
     prompt = load_tokenizer(folder).encode(PROMPT * 6)
-    unmarked = engine.executor.sampling
+    executor = engine.executor
+    assert isinstance(executor, Executor)
+    unmarked = executor.sampling
     watermark = Watermark(WatermarkConfig(ngram_len=5, keys=list(range(100, 1000, 100))))
     marked = replace(unmarked, watermark=watermark.processor(ready.vocab_size, unmarked.kernels))
 
     times = defaultdict(list)
     for seed in track(range(args.rounds), "Timing", auto_refresh=False):
         for name, controls in CASES.items():
-            engine.executor.sampling = marked if "SynthID" in name else unmarked
+            executor.sampling = marked if "SynthID" in name else unmarked
             params = structs.replace(
                 SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=seed, temperature=0), **controls
             )

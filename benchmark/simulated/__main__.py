@@ -23,11 +23,20 @@ from benchmark.simulated.kernels import SimulatedKernels
 from benchmark.simulated.model import write_empty_checkpoint
 from benchmark.simulated.timeline import Timeline
 from freetoken.engine.build import Engine, build_engine
-from freetoken.kernels.interface import Kernels
+from freetoken.kernels.step import AsyncKernels
 from freetoken.message import DetokenizeMsg, GenerateMsg, SamplingParams
 from freetoken.settings import DEFAULT_GPU_BATCHED_TOKENS, DrafterName, EngineSettings
 
-DEFAULT_CASES = ("1x128x1024", "1x128x1024,sample", "8x128x256", "32x128x256", "256x128x256", "1x32000x256")
+DEFAULT_CASES = (
+    "1x128x1024",
+    "1x128x1024,sample",
+    "8x128x256",
+    "32x128x256",
+    "256x128x256",
+    "1x32000x256",
+    "32x128x256,logprobs",
+    "32x128x256,penalties",
+)
 FIELDS: dict[str, dict[str, Any]] = {
     "sample": {"temperature": 0.8, "top_p": 0.9},
     "logprobs": {"logprobs": 5},
@@ -54,11 +63,8 @@ def start_engine(folder: Path, kernels: SimulatedKernels, drafter: DrafterName) 
         max_num_batched_tokens=DEFAULT_GPU_BATCHED_TOKENS,
         kv_cache_tokens=200_000,
     )
-    with (
-        mock.patch("freetoken.engine.memory._free_memory", return_value=72 << 30),
-        mock.patch.object(torch.Tensor, "item", lambda tensor: kernels.sample([])),  # how profiling waits
-    ):
-        engine, _ = build_engine(settings, cast(Kernels, kernels))
+    with mock.patch("freetoken.engine.memory._free_memory", return_value=72 << 30):
+        engine, _ = build_engine(settings, cast(AsyncKernels, kernels))
     return engine
 
 
@@ -118,7 +124,7 @@ def main() -> None:
         write_empty_checkpoint(Path(folder))
         kernels = SimulatedKernels(timeline, COSTS[args.costs], args.acceptance)
         engines = [start_engine(Path(folder), kernels, "none"), start_engine(Path(folder), kernels, "auto")]
-        gc.collect()
+        gc.freeze()  # as the scheduler process does
         for case in args.cases:
             off, on = (run_case(engine, timeline, case) for engine in engines)
             table.add_row(

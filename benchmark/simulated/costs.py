@@ -14,9 +14,11 @@ NUM_SMS = 132
 # Assumed, not measured: the host's time for one call.
 KERNEL_LAUNCH_SECONDS = 25 * MICROSECOND
 GRAPH_LAUNCH_SECONDS = 30 * MICROSECOND
-# Assumed, not measured: the GPU's time for one program to read a row of 128,256 logits.
+COPY_LAUNCH_SECONDS = 15 * MICROSECOND
+EVENT_SECONDS = 5 * MICROSECOND
+# Assumed, not measured: the GPU's time for a small copy or kernel, and for a program to read a row of 128,256 logits.
+SMALL_KERNEL_SECONDS = 4 * MICROSECOND
 VOCABULARY_PASS_SECONDS = 30 * MICROSECOND
-TOP_P_SECONDS = 240 * MICROSECOND  # measured, for one row
 
 # Microseconds for all of a pass but its matmuls and the keys that attention reads, by rows: norms, RoPE, activations
 # and the gaps between kernels. Each is a measured step, less the other terms here.

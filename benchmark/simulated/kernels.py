@@ -1,23 +1,43 @@
 """A back end that does no arithmetic. It queues each launch at its cost on an H100, and waits where CUDA would."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmark.simulated import costs, model
-from benchmark.simulated.costs import GRAPH_LAUNCH_SECONDS, KERNEL_LAUNCH_SECONDS, KernelCosts
+from benchmark.simulated.costs import (
+    COPY_LAUNCH_SECONDS,
+    EVENT_SECONDS,
+    GRAPH_LAUNCH_SECONDS,
+    KERNEL_LAUNCH_SECONDS,
+    SMALL_KERNEL_SECONDS,
+    VOCABULARY_PASS_SECONDS,
+    KernelCosts,
+)
 from benchmark.simulated.timeline import Timeline
 from freetoken.kernels.cuda.backend import CudaKernels
-from freetoken.kernels.interface import ForwardBatch, RowToSample, SampledToken
+from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step import RequestTable, SlotParams
+from freetoken.kernels.step_reference import ReferenceStepKernels
 
 
 class _Matrix(NamedTuple):
     num_weights: int
     bits: int
+
+
+class _Event(NamedTuple):
+    moment: float
+
+    def seconds_since(self, earlier: "_Event") -> float:
+        return self.moment - earlier.moment
 
 
 @dataclass
@@ -39,9 +59,10 @@ class SimulatedKernels:
         self.acceptance = acceptance
         self._timeline = timeline
         self._costs = kernel_costs
+        self._rng = np.random.default_rng(0)
         self._capturing: _Graph | None = None
+        self._reference = ReferenceStepKernels(ReferenceKernels(self.device))  # for the kernels that only move tokens
         # Logits are never written. These stand for the latest ones.
-        self._logits_address = 0
         self._states = np.zeros(0, np.uint32)
         self._are_drafts = False
 
@@ -81,7 +102,6 @@ class SimulatedKernels:
             self._capturing.matrices.append(matrix)
         elif len(x):  # the LM head
             with self._timeline.simulating():
-                self._logits_address = out.data_ptr()
                 self._states = x.numpy().view(np.uint32)[:, 0].copy()
                 self._are_drafts = False
                 seconds = self._costs.matmul_seconds(*matrix, len(x))
@@ -105,21 +125,60 @@ class SimulatedKernels:
 
     new_kv_layer = embed = rope_and_cache = glu = _do_nothing
 
-    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
-        # The real back end's Python for each row takes about as long as this, so the host's clock runs on.
-        indices = [(row.logits.data_ptr() - self._logits_address) // (4 * model.VOCAB_SIZE) for row in rows]
-        truncates = any(row.params.top_p < 1 for row in rows)
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        self._timeline.launch(COPY_LAUNCH_SECONDS, SMALL_KERNEL_SECONDS)
+        return torch.from_numpy(array.copy())
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        self._timeline.launch(len(tensors) * COPY_LAUNCH_SECONDS, len(tensors) * SMALL_KERNEL_SECONDS)
+        copied = self.record_event()
+
+        def wait() -> list[NDArray[Any]]:
+            self._timeline.wait_until(copied.moment)
+            return [tensor.numpy() for tensor in tensors]
+
+        return wait
+
+    def record_event(self) -> _Event:
+        self._timeline.launch(EVENT_SECONDS, 0)
+        return _Event(self._timeline.stream_end)
+
+    def resolve_inputs(self, *args: Any) -> None:
+        with self._launching(SMALL_KERNEL_SECONDS):
+            self._reference.resolve_inputs(*args)
+
+    def store_drafts(self, *args: Any) -> None:
+        with self._launching(SMALL_KERNEL_SECONDS):
+            self._reference.store_drafts(*args)
+
+    def accept(self, *args: Any) -> Tensor:
+        with self._launching(SMALL_KERNEL_SECONDS):
+            return self._reference.accept(*args)
+
+    def process_logits(self, table: RequestTable, rows: Tensor, logits: Tensor, masks: Tensor) -> Tensor:
+        """It reads the logits and the token counts, and writes the logits: three passes. No token changes."""
+        with self._launching(costs.vocabulary_seconds(len(rows), 3 * VOCABULARY_PASS_SECONDS)):
+            return logits
+
+    def sample_rows(self, table: RequestTable, rows: Tensor, logits: Tensor, is_truncated: bool) -> Tensor:
         with self._timeline.simulating():
-            states = self._states[indices]
-            tokens = model.target_tokens(states)
-            margins = np.zeros(len(rows))
-            if self._are_drafts:
-                drafts = model.draft_tokens(states, self.acceptance)
-                # With random weights the top-2 margin is exponential. Its mean is 1.3, and far less where 4 bits err.
-                margins = np.random.default_rng(states).exponential(np.where(drafts == tokens, 1.42, 0.26))
-                tokens = drafts
-        if rows:
-            per_row = costs.VOCABULARY_PASS_SECONDS + (costs.TOP_P_SECONDS if truncates else 0)
-            self._timeline.launch(4 * KERNEL_LAUNCH_SECONDS, costs.vocabulary_seconds(len(rows), per_row))
-        self._timeline.wait_until(self._timeline.stream_end)
-        return [SampledToken(*pair) for pair in zip(tokens.tolist(), margins.tolist(), strict=True)]
+            slots, _, logits_rows, _, _ = rows.numpy().T
+            top_p = table.params.numpy()[slots, SlotParams._fields.index("top_p")]
+            # With top-p a row takes two passes, and two more each time that its winner is outside the nucleus.
+            num_passes = np.where(top_p < 1, 2 * self._rng.geometric(top_p), 1)
+            seconds_per_row = int(num_passes.max()) * VOCABULARY_PASS_SECONDS
+        with self._launching(costs.vocabulary_seconds(len(rows), seconds_per_row)):
+            states = self._states[logits_rows]
+            token_ids = model.draft_tokens(states, self.acceptance) if self._are_drafts else model.target_tokens(states)
+            return torch.from_numpy(token_ids)
+
+    def logprobs(self, logits: Tensor, queries: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        """A pass each for the row's maximum, its sum and its best tokens, and one more for picking those."""
+        with self._launching(costs.vocabulary_seconds(len(queries), 4 * VOCABULARY_PASS_SECONDS)):
+            return -torch.rand(len(queries), 1 + num_top), torch.zeros(len(queries), num_top, dtype=torch.int32)
+
+    @contextlib.contextmanager
+    def _launching(self, gpu_seconds: float) -> Iterator[None]:
+        self._timeline.launch(KERNEL_LAUNCH_SECONDS, gpu_seconds)
+        with self._timeline.simulating():
+            yield

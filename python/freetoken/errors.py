@@ -29,3 +29,7 @@ def loading_error(what: str, error: Exception) -> StartupError:
         return StartupError(f"{what} needs code of its own: read that, and then pass --trust-remote-code")
     first_line = str(error).strip().partition("\n")[0]
     return StartupError(f"cannot load {what}: {first_line or type(error).__name__}")
+
+
+def logits_not_finite() -> RequestError:
+    return RequestError("the model's logits are not finite", code="model_failed", status=500)

@@ -299,6 +299,8 @@ class Totals(msgspec.Struct):
     accepted: int = 0
     preemptions: int = 0
     drafter_failures: int = 0
+    step_seconds: float = 0.0
+    gpu_busy_seconds: float = 0.0
     by_position: dict[str, list[int]] = {}
     by_drafter: dict[str, list[int]] = {}
 

@@ -9,32 +9,35 @@ from typing import TypeAlias
 
 import torch
 
+from freetoken.engine.async_executor import AsyncExecutor
 from freetoken.engine.core import EngineCore
 from freetoken.engine.drafters import build_speculator
 from freetoken.engine.executor import Executor, TargetRunner
 from freetoken.engine.memory import plan_memory, plan_memory_for_transformers
-from freetoken.engine.model_runner import ModelRunner
+from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
 from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.grammar.matcher import GrammarTokenizer
 from freetoken.grammar.state import GrammarCache
-from freetoken.kernels.interface import Kernels
 from freetoken.kernels.select import select_kernels
+from freetoken.kernels.step import Backend, RequestTable
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ReadyMsg
 from freetoken.models.generation import load_generation_config
 from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.host import default_num_threads
+from freetoken.sampling.device_sampler import DeviceSampler
 from freetoken.sampling.sampler import SamplingContext
 from freetoken.sampling.synthid import Watermark
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import EngineSettings
+from freetoken.speculative.async_speculator import AsyncSpeculator
 from freetoken.speculative.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
-Engine: TypeAlias = EngineCore[Executor]
+Engine: TypeAlias = EngineCore[Executor | AsyncExecutor]
 
 _QUANTIZATION_BITS = {None: None, "int8": 8, "int4": 4}
 
@@ -44,23 +47,23 @@ class LoadedModel:
     """The slow part of start-up, which needs nothing from the tokenizer: weights, KV cache and drafters."""
 
     folder: Path
-    runner: TargetRunner
-    kernels: Kernels
+    runner: TargetRunner | AsyncModelRunner
+    kernels: Backend
     vocab_size: int
     scheduler_config: SchedulerConfig
     description: str  # for the log
-    speculator: Speculator | None = None
+    speculator: Speculator | AsyncSpeculator | None = None
     watermark: Watermark | None = None
 
 
 def build_engine(
-    settings: EngineSettings, kernels: Kernels | None = None, tokenizer_eos_id: int | None = None
+    settings: EngineSettings, kernels: Backend | None = None, tokenizer_eos_id: int | None = None
 ) -> tuple[Engine, ReadyMsg]:
     """Both parts of start-up at once. The scheduler process calls them apart, while the tokenizer loads beside it."""
     return start_engine(load_model(settings, read_hf_configs(settings), kernels), tokenizer_eos_id)
 
 
-def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Kernels | None = None) -> LoadedModel:
+def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Backend | None = None) -> LoadedModel:
     watermark = Watermark.load(Path(settings.watermark)) if settings.watermark else None
     num_threads = settings.threads or default_num_threads()
     with _explain_out_of_memory(settings):
@@ -85,14 +88,9 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     generation = load_generation_config(model.folder, model.vocab_size, tokenizer_eos_id)
     eos_token_ids = sorted(generation.eos_token_ids)
     tokenizer_file = model.folder / "tokenizer.json"
-    sampling = SamplingContext(
-        model.kernels,
-        generation.eos_token_ids,
-        GrammarCache(GrammarTokenizer(tokenizer_file, model.vocab_size, eos_token_ids)),
-        model.watermark.processor(model.vocab_size, model.kernels) if model.watermark else None,
-    )
+    grammars = GrammarCache(GrammarTokenizer(tokenizer_file, model.vocab_size, eos_token_ids))
     config = model.scheduler_config
-    engine = EngineCore(Scheduler(config), Executor(model.runner, sampling, model.speculator))
+    engine = EngineCore(Scheduler(config), _build_executor(model, generation.eos_token_ids, grammars))
 
     summary = (
         f"{model.description}, context {config.max_model_len}, KV cache {config.num_pages * PAGE_SIZE} tokens, "
@@ -113,13 +111,37 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     return engine, ready
 
 
+def _build_executor(
+    model: LoadedModel, eos_token_ids: frozenset[int], grammars: GrammarCache
+) -> Executor | AsyncExecutor:
+    kernels, runner, speculator, watermark = model.kernels, model.runner, model.speculator, model.watermark
+    if isinstance(runner, AsyncModelRunner):
+        assert not isinstance(speculator, Speculator)
+        sampler = DeviceSampler(
+            runner.kernels, runner.table, watermark.to_device(kernels.device) if watermark else None
+        )
+        return AsyncExecutor(runner, sampler, eos_token_ids, grammars, speculator)
+    assert not kernels.asynchronous and not isinstance(speculator, AsyncSpeculator)
+    processor = watermark.processor(model.vocab_size, kernels) if watermark else None
+    return Executor(runner, SamplingContext(kernels, eos_token_ids, grammars, processor), speculator)
+
+
 def _load_native(
-    settings: EngineSettings, hf_configs: HfConfigs, num_threads: int, target: ModelSource, kernels: Kernels
+    settings: EngineSettings, hf_configs: HfConfigs, num_threads: int, target: ModelSource, kernels: Backend
 ) -> LoadedModel:
     config, drafter_config = plan_memory(settings, hf_configs, target, kernels)
     decoder = target.load(kernels, config.max_model_len)
-    runner = ModelRunner(decoder, decoder.new_kv_cache(config.num_pages), config.max_num_batched_tokens)
-    speculator = build_speculator(drafter_config, target, runner, config) if drafter_config else None
+    kv_cache = decoder.new_kv_cache(config.num_pages)
+    limits = (config.max_num_batched_tokens, config.max_num_spans)
+    runner: ModelRunner | AsyncModelRunner
+    if kernels.asynchronous:
+        table = RequestTable.allocate(
+            config.max_num_seqs, config.max_model_len, target.config.vocab_size, kernels.device
+        )
+        runner = AsyncModelRunner(decoder, kv_cache, *limits, kernels, table)
+    else:
+        runner = ModelRunner(decoder, kv_cache, *limits)
+    speculator = build_speculator(drafter_config, target, runner, kernels, config) if drafter_config else None
     description = (
         f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, "
         f"{num_threads} threads, drafter {drafter_config or 'none'}"

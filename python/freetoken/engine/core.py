@@ -12,7 +12,11 @@ _GRAMMAR_POLL_S = 0.001
 
 
 class PlanExecutor(Protocol):
-    """What runs the scheduler's plans. `executor.Executor` does it with tensors; tests of policy do it without."""
+    """What runs the scheduler's plans: an `Executor`, an `AsyncExecutor`, or in tests of policy one with no tensors."""
+
+    @property
+    def num_lookahead_tokens(self) -> int:
+        """The most draft tokens that it may want for a request in the next step."""
 
     def add_request(self, msg: GenerateMsg) -> None: ...
 
@@ -20,10 +24,11 @@ class PlanExecutor(Protocol):
 
     def wait_for_grammar_mask(self, uid: int) -> bool: ...
 
-    def execute(self, plan: StepPlan) -> StepOutput: ...
+    def execute(self, plan: StepPlan) -> StepOutput:
+        """Returns the plan's output. An executor that overlaps steps only queues it, and returns the last plan's."""
 
 
-ExecutorT = TypeVar("ExecutorT", bound=PlanExecutor)
+ExecutorT = TypeVar("ExecutorT", bound=PlanExecutor, covariant=True)
 
 
 class EngineCore(Generic[ExecutorT]):
@@ -38,14 +43,14 @@ class EngineCore(Generic[ExecutorT]):
         return bool(self.scheduler.requests)
 
     def step(self) -> list[Message]:
-        plan = self.scheduler.schedule(self.executor.wait_for_grammar_mask)
+        plan = self.scheduler.schedule(self.executor.wait_for_grammar_mask, self.executor.num_lookahead_tokens)
         output = self.executor.execute(plan)
-        messages = self.scheduler.update(plan, output)
+        messages = self.scheduler.update(output)
 
         for msg in messages:
             if isinstance(msg, ErrorMsg) or msg.finished:
                 self.executor.remove_request(msg.uid)
-        if not plan.requests:  # every request is waiting for its grammar mask
+        if not plan.requests and not output.requests:  # every request is waiting for its grammar mask
             time.sleep(_GRAMMAR_POLL_S)
         return list(messages)
 

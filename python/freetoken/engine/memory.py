@@ -9,6 +9,7 @@ from freetoken.engine.drafters import DrafterConfig, choose_drafters
 from freetoken.errors import StartupError
 from freetoken.kernels.interface import Kernels
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step import RequestTable
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import pages_for
 from freetoken.models.config import ModelConfig
@@ -40,6 +41,8 @@ def plan_memory(
     free_bytes = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
     if on_gpu:
         free_bytes -= _activation_bytes(target.config, sizer.max_num_batched_tokens)
+        max_model_len = settings.max_model_len or target.config.max_model_len
+        free_bytes -= RequestTable.num_bytes(sizer.max_num_seqs, max_model_len, target.config.vocab_size)
     bytes_per_token = target.kv_bytes_per_token
 
     base_cache_bytes = sizer.fit(free_bytes, bytes_per_token).num_pages * PAGE_SIZE * bytes_per_token
@@ -94,6 +97,10 @@ class _CacheSizer:
             DEFAULT_GPU_BATCHED_TOKENS if self.on_gpu else DEFAULT_CPU_BATCHED_TOKENS
         )
 
+    @property
+    def max_num_seqs(self) -> int:
+        return min(self.settings.max_num_seqs, self.max_num_batched_tokens)
+
     def fit(self, free_bytes: int, bytes_per_token: int, take_all: bool = False) -> SchedulerConfig:
         settings = self.settings
         max_model_len = settings.max_model_len or self.model_max_len
@@ -117,7 +124,7 @@ class _CacheSizer:
         return SchedulerConfig(
             max_model_len=min(max_model_len, cache_tokens),
             num_pages=pages_for(cache_tokens),
-            max_num_seqs=min(settings.max_num_seqs, self.max_num_batched_tokens),
+            max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
         )
 

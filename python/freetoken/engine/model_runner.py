@@ -6,32 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from freetoken.kernels.interface import ForwardBatch, Kernels, KvLayer
-from freetoken.kv_cache.sequence import TokenSpan, pages_for
+from freetoken.kernels.interface import ForwardBatch, KvLayer
+from freetoken.kernels.step import AsyncKernels, RequestTable
+from freetoken.kv_cache.sequence import RelativeSpan, TokenSpan, pages_for
 from freetoken.models.decoder import Decoder
 
 # The rows of the input buffer, which is one array so that a pass needs one upload.
-_TOKEN_IDS, _POSITIONS, _SEQUENCE_INDICES, _LOGITS_INDICES = range(4)
-
-
-class _InputBuffer:
-    """A fixed int32 tensor on the device, filled through a NumPy array.
-
-    A forward pass evicts everything from the processor's caches, and after that a torch call costs several NumPy ones.
-    """
-
-    def __init__(self, kernels: Kernels, *shape: int) -> None:
-        self._shares_memory = kernels.device.type == "cpu" and not kernels.asynchronous
-        self.array = np.zeros(shape, np.int32)
-        self.tensor = torch.from_numpy(self.array).to(kernels.device, copy=not self._shares_memory)
-
-    def upload(self, num_rows: int | None = None, num_columns: int | None = None) -> None:
-        """The array is not pinned, so it has been read by the time that this returns, and may be written again."""
-        if not self._shares_memory:
-            source = torch.from_numpy(self.array[:num_rows, :num_columns])
-            self.tensor[:num_rows, :num_columns].copy_(source, non_blocking=True)
+_TOKEN_IDS, _POSITIONS, _SEQUENCE_INDICES, _LOGITS_INDICES, _SLOTS = range(5)
 
 
 class _CapturedForward(NamedTuple):
@@ -39,83 +23,149 @@ class _CapturedForward(NamedTuple):
     hidden_states: Tensor  # [padded rows, hidden_size], where `run` leaves its result
 
 
-class ModelRunner:
-    def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int) -> None:
+class _BaseRunner:
+    """Inputs are written to NumPy arrays, which on a CPU are the tensors' own memory.
+
+    A forward pass evicts everything from the processor's caches, and after that a torch call costs several NumPy ones.
+    """
+
+    def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int, max_spans: int, copy: bool) -> None:
         self.decoder = decoder
         self.kv_cache = kv_cache
         self.vocab_size = decoder.config.vocab_size
-        kernels = decoder.kernels
-        max_rows = kernels.padded_num_rows(max_rows)
-        self._activations = decoder.new_activations(max_rows)
-        self._inputs = _InputBuffer(kernels, 4, max_rows)
-        self._page_table = _InputBuffer(kernels, max_rows, pages_for(decoder.max_seq_len))  # a row for each span
+        self._max_rows = decoder.kernels.padded_num_rows(max_rows)
+        self._activations = decoder.new_activations(self._max_rows)
+        self._host_inputs = np.zeros((5, self._max_rows), np.int32)
+        self._host_page_table = np.zeros((max_spans, pages_for(decoder.max_seq_len)), np.int32)
+        self._inputs = torch.from_numpy(self._host_inputs).to(decoder.kernels.device, copy=copy)
+        self._page_table = torch.from_numpy(self._host_page_table).to(decoder.kernels.device, copy=copy)
         self._captured: dict[int, _CapturedForward] = {}  # by the padded number of rows
-        if kernels.asynchronous:
-            self._warm_up(max_rows)
-
-    def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
-        """One forward pass. Returns `[span.num_logits, vocab_size]` for each span."""
-        num_rows, num_logits = self._write_inputs(spans)
-        num_padded_rows = self.decoder.kernels.padded_num_rows(num_rows)
-        self._pad_and_upload_inputs(num_rows, num_padded_rows)
-        self._page_table.upload(len(spans), max(len(span.pages) for span in spans))
-
-        run, hidden_states = self._captured_forward(num_padded_rows)
-        run()
-        if num_logits < num_rows:
-            hidden_states = hidden_states.index_select(0, self._inputs.tensor[_LOGITS_INDICES, :num_logits])
-        elif num_rows < num_padded_rows:
-            hidden_states = hidden_states[:num_rows]
-        logits = self.decoder.compute_logits(hidden_states)
-        if len(spans) == 1:
-            return [logits]
-        return list(logits.split([span.num_logits for span in spans]))
 
     def copy_page(self, source: int, target: int) -> None:
         for layer in self.kv_cache:
             self.decoder.kernels.copy_page(layer, source, target)
 
-    def free(self, uid: int) -> None:
-        """A request has nothing here but its pages, which the scheduler frees."""
-
-    def _write_inputs(self, spans: list[TokenSpan]) -> tuple[int, int]:
-        """Flatten the spans into rows. Returns the number of rows, and the number of those that need logits."""
-        token_ids, positions, sequence_indices, logits_indices = self._inputs.array
-        num_rows = 0
-        num_logits = 0
-        for span_index, span in enumerate(spans):
+    def _write_spans(
+        self, spans: list[TokenSpan], first_span: int = 0, num_rows: int = 0, num_logits: int = 0
+    ) -> tuple[int, int]:
+        """Flatten the spans into rows, after any already written. Returns the counts of rows and of logits."""
+        token_ids, positions, sequence_indices, logits_indices, _ = self._host_inputs
+        for span_index, span in enumerate(spans, first_span):
             end = num_rows + len(span.token_ids)
             token_ids[num_rows:end] = span.token_ids
             positions[num_rows:end] = range(span.start, span.start + len(span.token_ids))
             sequence_indices[num_rows:end] = span_index
             logits_indices[num_logits : num_logits + span.num_logits] = range(end - span.num_logits, end)
-            self._page_table.array[span_index, : len(span.pages)] = span.pages
+            self._host_page_table[span_index, : len(span.pages)] = span.pages
             num_rows = end
             num_logits += span.num_logits
         return num_rows, num_logits
 
-    def _pad_and_upload_inputs(self, num_rows: int, num_padded_rows: int) -> None:
-        if num_rows < num_padded_rows:
-            padding = self._inputs.array[:, num_rows:num_padded_rows]
-            padding[_TOKEN_IDS] = 0
-            padding[_POSITIONS] = -1
-            padding[_SEQUENCE_INDICES] = -1
-        self._inputs.upload()
-
-    def _warm_up(self, max_rows: int) -> None:
-        """Compile and capture every size now, on nothing but padding, so that no request waits for that."""
-        self._pad_and_upload_inputs(0, max_rows)
-        sizes = {self.decoder.kernels.padded_num_rows(num_rows) for num_rows in range(1, max_rows + 1)}
-        for size in sorted(sizes, reverse=True):  # the smaller ones fit in the scratch memory that the largest leaves
-            self.decoder.compute_logits(self._captured_forward(size).hidden_states)
+    def _run(self, num_rows: int, num_padded_rows: int, num_logits: int) -> Tensor:
+        run, hidden_states = self._captured_forward(num_padded_rows)
+        run()
+        if num_logits < num_rows:
+            hidden_states = hidden_states.index_select(0, self._inputs[_LOGITS_INDICES, :num_logits])
+        elif num_rows < num_padded_rows:
+            hidden_states = hidden_states[:num_rows]
+        return self.decoder.compute_logits(hidden_states)
 
     def _captured_forward(self, num_rows: int) -> _CapturedForward:
         if num_rows not in self._captured:
-            inputs = self._inputs.tensor[:, :num_rows]
-            batch = ForwardBatch(
-                inputs[_TOKEN_IDS], inputs[_POSITIONS], inputs[_SEQUENCE_INDICES], self._page_table.tensor
-            )
+            inputs = self._inputs[:, :num_rows]
+            batch = ForwardBatch(inputs[_TOKEN_IDS], inputs[_POSITIONS], inputs[_SEQUENCE_INDICES], self._page_table)
             activations = self._activations.first_rows(num_rows)
             run = self.decoder.kernels.capture(partial(self.decoder.forward, batch, self.kv_cache, activations))
             self._captured[num_rows] = _CapturedForward(run, activations.normed)
         return self._captured[num_rows]
+
+
+class ModelRunner(_BaseRunner):
+    """For a synchronous back end, which pads nothing."""
+
+    def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int, max_spans: int = 1) -> None:
+        self._shares_memory = decoder.kernels.device.type == "cpu"
+        super().__init__(decoder, kv_cache, max_rows, max_spans, copy=not self._shares_memory)
+
+    def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
+        """One forward pass. Returns `[span.num_logits, vocab_size]` for each span."""
+        num_rows, num_logits = self._write_spans(spans)
+        if not self._shares_memory:
+            self._inputs.copy_(torch.from_numpy(self._host_inputs))
+            self._page_table[: len(spans)].copy_(torch.from_numpy(self._host_page_table[: len(spans)]))
+        logits = self._run(num_rows, num_rows, num_logits)
+        if len(spans) == 1:
+            return [logits]
+        return list(logits.split([span.num_logits for span in spans]))
+
+    def free(self, uid: int) -> None:
+        """A request has nothing here but its pages, which the scheduler frees."""
+
+
+class AsyncModelRunner(_BaseRunner):
+    """For an asynchronous back end. It captures every size at once, so that no request waits for that."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        kv_cache: list[KvLayer],
+        max_rows: int,
+        max_spans: int,
+        kernels: AsyncKernels,
+        table: RequestTable,
+    ) -> None:
+        super().__init__(decoder, kv_cache, max_rows, max_spans, copy=True)
+        self.kernels = kernels
+        self.table = table
+        self._pad_and_upload_inputs(0, self._max_rows)
+        sizes = {kernels.padded_num_rows(num_rows) for num_rows in range(1, self._max_rows + 1)}
+        for size in sorted(sizes, reverse=True):  # the smaller ones fit in the scratch memory that the largest leaves
+            self.decoder.compute_logits(self._captured_forward(size).hidden_states)
+
+    def launch(self, relative_spans: list[RelativeSpan], spans: list[TokenSpan]) -> Tensor:
+        """Queue one forward pass. Returns the logits of all spans in that order, as `[total, vocab_size]`."""
+        return self.prepare(relative_spans, spans)()
+
+    def prepare(self, relative_spans: list[RelativeSpan], spans: list[TokenSpan]) -> Callable[[], Tensor]:
+        """The host's part of `launch`, which queues only the inputs. The result does the rest."""
+        num_relative_rows, num_logits = self._write_relative_spans(relative_spans) if relative_spans else (0, 0)
+        num_rows, num_logits = self._write_spans(spans, len(relative_spans), num_relative_rows, num_logits)
+        num_padded_rows = self.kernels.padded_num_rows(num_rows)
+        self._host_inputs[_SLOTS, num_relative_rows:num_rows] = -1
+        self._pad_and_upload_inputs(num_rows, num_padded_rows)
+
+        num_spans = len(relative_spans) + len(spans)
+        num_pages = max([len(span.pages) for span in relative_spans] + [len(span.pages) for span in spans])
+        self._upload(self._host_page_table[:num_spans, :num_pages], self._page_table[:num_spans, :num_pages])
+        token_ids, positions, _, _, slots = self._inputs[:, :num_rows].unbind()
+        self.kernels.resolve_inputs(self.table, slots, token_ids, positions, self.vocab_size)
+        return partial(self._run, num_rows, num_padded_rows, num_logits)
+
+    def _write_relative_spans(self, spans: list[RelativeSpan]) -> tuple[int, int]:
+        """As `_write_spans`, with offsets in place of token ids, as `AsyncKernels.resolve_inputs` wants them."""
+        for span_index, span in enumerate(spans):
+            self._host_page_table[span_index, : len(span.pages)] = span.pages
+        *columns, _ = zip(*spans, strict=True)
+        span_slots, first_offsets, span_rows, span_logits, position_shifts = np.array(columns, np.int32)
+        span_indices = np.arange(len(spans)).repeat(span_rows)
+        num_rows = len(span_indices)
+        rows_to_end = span_rows.cumsum()[span_indices] - np.arange(num_rows)  # 1 for a span's last row
+        rows_with_logits = (rows_to_end <= span_logits[span_indices]).nonzero()[0]
+
+        offsets, positions, sequence_indices, logits_indices, slots = self._host_inputs[:, :num_rows]
+        offsets[:] = (first_offsets + span_rows)[span_indices] - rows_to_end
+        positions[:] = offsets + position_shifts[span_indices]
+        sequence_indices[:] = span_indices
+        logits_indices[: len(rows_with_logits)] = rows_with_logits
+        slots[:] = span_slots[span_indices]
+        return num_rows, len(rows_with_logits)
+
+    def _pad_and_upload_inputs(self, num_rows: int, num_padded_rows: int) -> None:
+        padding = self._host_inputs[:, num_rows:num_padded_rows]
+        padding[_TOKEN_IDS] = 0
+        padding[_POSITIONS] = -1
+        padding[_SEQUENCE_INDICES] = -1
+        self._upload(self._host_inputs, self._inputs)
+
+    def _upload(self, array: NDArray[np.int32], target: Tensor) -> None:
+        target.copy_(self.kernels.upload(array))

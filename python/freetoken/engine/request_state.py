@@ -1,14 +1,11 @@
-"""The executor's state for a request: its tokens so far, its sampler and its grammar."""
+"""The synchronous executor's state for a request: its tokens so far, its sampler and its grammar."""
 
 import math
-from collections.abc import Iterator
 
 from torch import Tensor
 
-from freetoken.errors import RequestError
-from freetoken.kernels.interface import RowToSample, SampledToken
+from freetoken.errors import logits_not_finite
 from freetoken.message import GenerateMsg, Logprobs
-from freetoken.sampling.batch import RequestRows
 from freetoken.sampling.sampler import Sampler, SamplingContext, compute_logprobs
 from freetoken.scheduler.plan import ScheduledRequest
 from freetoken.speculative.drafter import DraftRequest
@@ -52,36 +49,30 @@ class RequestState:
             prepare_row=lambda logits, draft_ids: sampler.prepare_draft_row(logits, self._output_ids, draft_ids),
         )
 
-    def rows_to_sample(self, draft_ids: list[int], logits: list[Tensor]) -> RequestRows:
-        """`logits` has `[1 + len(draft_ids), vocab_size]` for the sequence, and then for the unconditional one."""
+    def verify(self, draft_ids: list[int], logits: list[Tensor]) -> list[int]:
+        """Sample row by row for as long as the tokens agree with the draft, so that a rejected row costs nothing.
+
+        `logits` has `[1 + len(draft_ids), vocab_size]` for the sequence, and then for the unconditional one.
+        """
         if self._params.max_tokens == 0:  # the request only scores its prompt
-            return RequestRows()
-        num_output_tokens = len(self._output_ids)
-        output_with_draft = self._output_ids + draft_ids
-
-        def prepare(row: int) -> RowToSample:
-            unconditional = logits[1][row] if len(logits) > 1 else None
-            return self._sampler.prepare_row(
-                logits[0][row], output_with_draft[: num_output_tokens + row], unconditional
-            )
-
-        return RequestRows(map(prepare, range(len(draft_ids) + 1)), sequential=self._sampler.grammar is not None)
-
-    def verify(self, draft_ids: list[int], sampled: Iterator[SampledToken]) -> list[int]:
-        """Append the tokens sampled from `rows_to_sample`, for as long as they agree with the draft."""
-        if self._params.max_tokens == 0:
             return []
+        num_earlier_tokens = len(self._output_ids)
+
+        def sample_next() -> int:
+            row = len(self._output_ids) - num_earlier_tokens
+            unconditional = logits[1][row] if len(logits) > 1 else None
+            prepared = self._sampler.prepare_row(logits[0][row], self._output_ids, unconditional)
+            return self._append_token(self._kernels.sample(prepared).token)
+
         return verify_draft(
-            draft_ids,
-            sample_next=lambda: self._append_token(next(sampled).token),
-            must_stop=lambda: self.hit_stop_token or not self.wait_for_grammar_mask(),
+            draft_ids, sample_next, must_stop=lambda: self.hit_stop_token or not self.wait_for_grammar_mask()
         )
 
     def score_prompt(self, logits: Tensor) -> list[Logprobs]:
         """`logits` is `[rows, vocab_size]`, for the next unscored positions. Each row scores the token after it."""
         row_maxima = logits.amax(dim=1).tolist()  # a single NaN makes its row's maximum NaN
         if not all(map(math.isfinite, row_maxima)):
-            raise _logits_not_finite()
+            raise logits_not_finite()
         first = self._num_scored_tokens + 1
         self._num_scored_tokens += len(logits)
         return self.logprobs(logits, self._token_ids[first : first + len(logits)])
@@ -94,7 +85,7 @@ class RequestState:
 
     def _append_token(self, token: int) -> int:
         if token < 0:
-            raise _logits_not_finite()
+            raise logits_not_finite()
         self._token_ids.append(token)
         self._output_ids.append(token)
         if token in self._sampler.stop_ids:
@@ -102,7 +93,3 @@ class RequestState:
         elif self._sampler.grammar:
             self._sampler.grammar.advance(token)
         return token
-
-
-def _logits_not_finite() -> RequestError:
-    return RequestError("the model's logits are not finite", code="model_failed", status=500)

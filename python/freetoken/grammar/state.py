@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -53,42 +53,70 @@ class _GrammarWorker:
 
 
 class _NextToken(NamedTuple):
-    """What the grammar says about the token after the committed ones."""
+    """What the grammar says about the token after those that its matcher has consumed."""
 
     matcher: LLMatcher
-    banned: NDArray[np.bool_]  # [vocab_size]
+    mask: NDArray[np.uint8]  # a bit for each token, lowest first, which is set if the token is allowed
     forced_ids: list[int]
 
 
 class GrammarState:
-    """One request's position in its grammar. It is told each committed token and no draft, so it never rolls back."""
+    """One request's position in its grammar. It is told each output token and no draft, so it never rolls back."""
 
     def __init__(self, get_worker: Callable[[], _GrammarWorker], vocab_size: int) -> None:
         self._get_worker = get_worker
         self._vocab_size = vocab_size
 
     def wait_for_mask(self) -> bool:
-        """Whether the mask is ready after a brief wait. A failure counts as ready, and `banned_tokens` raises it."""
+        """Whether the mask is ready after a brief wait. A failure counts as ready, and `mask` raises it."""
         return self._worker.wait_briefly(self._next)
 
     def has_mask(self) -> bool:
         return self._next.done() and not self._next.exception()
 
+    def mask(self) -> NDArray[np.uint8]:
+        return self._next.result().mask
+
     def banned_tokens(self) -> NDArray[np.bool_]:
-        return self._next.result().banned
+        return np.unpackbits(~self.mask(), count=self._vocab_size, bitorder="little").view(bool)
 
     def forced_ids(self) -> list[int]:
         """The tokens that must come next, or none if the mask is not ready."""
         return self._next.result().forced_ids if self.has_mask() else []
 
     def advance(self, token: int) -> None:
-        matcher = self._next.result().matcher
+        current = self._next  # the worker has ended that job by the time that it runs this one
+        self._next = self._worker.submit(lambda: self._consume(current.result().matcher, token))
 
-        def consume() -> _NextToken:
-            matcher.consume_token(token)
-            return self._compute_mask(matcher)
+    def begin_draft_masks(
+        self, draft_ids: list[int], stop_ids: Container[int]
+    ) -> Callable[[], list[NDArray[np.uint8]]]:
+        """Start on the mask after each draft token, with a copy of the matcher. The result waits briefly for them.
 
-        self._next = self._worker.submit(consume)
+        They end at a stop token, or where the grammar bans a token or fails. If the output does get as far as a
+        failure, the request's own matcher meets it there.
+        """
+        if not draft_ids:
+            return list
+        current = self._next
+        masks: list[NDArray[np.uint8]] = []
+
+        def compute_masks() -> None:
+            matcher = current.result().matcher.deep_copy()
+            mask = current.result().mask
+            for token in draft_ids:
+                if token in stop_ids or not mask[token // 8] >> (token % 8) & 1:
+                    return
+                mask = self._consume(matcher, token).mask
+                masks.append(mask)
+
+        job = self._worker.submit(compute_masks)
+
+        def masks_so_far() -> list[NDArray[np.uint8]]:
+            self._worker.wait_briefly(job)
+            return masks.copy()
+
+        return masks_so_far
 
     # These two start work when they are first read, so that a waiting request costs nothing.
 
@@ -101,14 +129,17 @@ class GrammarState:
         initial_matcher = self._worker.initial_matcher
         return self._worker.submit(lambda: self._compute_mask(initial_matcher.result().deep_copy()))
 
+    def _consume(self, matcher: LLMatcher, token: int) -> _NextToken:
+        matcher.consume_token(token)
+        return self._compute_mask(matcher)
+
     def _compute_mask(self, matcher: LLMatcher) -> _NextToken:
         # Both calls are made with drafts on or off, so that llguidance's limits on work are met at the same token.
-        allowed_bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: (self._vocab_size + 7) // 8]
         forced_ids = matcher.compute_ff_tokens()
         if matcher.is_error():
             raise RequestError(f"the grammar cannot go on: {matcher_error(matcher)}", code="grammar_failed")
-        banned = np.unpackbits(~allowed_bits, count=self._vocab_size, bitorder="little").view(bool)
-        return _NextToken(matcher, banned, forced_ids)
+        return _NextToken(matcher, mask, forced_ids)
 
 
 class GrammarCache:

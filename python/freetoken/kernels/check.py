@@ -14,8 +14,6 @@ from freetoken.kernels.interface import (
     ForwardBatch,
     Kernels,
     KvLayer,
-    RowSamplingParams,
-    RowToSample,
 )
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kv_cache import PAGE_SIZE
@@ -54,10 +52,6 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
             cases[f"a mixture of experts of {weight_format}"] = _MoeCase(inputs, shape.dtype, bits)
     for name, case in cases.items():
         _check_case(name, case, kernels, reference)
-
-    logits = inputs.randn(3, shape.vocab_size) * 3
-    _check_sample(kernels, reference, logits)
-    _check_logprobs(kernels, reference, logits)
 
 
 class _Inputs:
@@ -207,28 +201,3 @@ class _AttentionCase(_Case):
         kernels.rope_and_cache(qkv, self._cos_sin, batch, self._cache)
         kernels.attention(qkv, batch, self._cache, shape.head_dim**-0.5, out, self._window)
         return out[:num_rows].float()
-
-
-def _check_sample(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
-    rows = [
-        RowToSample(logits[0]),
-        RowToSample(logits[1], noise_key=2**63 + 5, params=RowSamplingParams(temperature=0.7, top_p=0.9)),
-        RowToSample(logits[2], noise_key=7, params=RowSamplingParams(temperature=1.5, top_k=40, min_p=0.01)),
-    ]
-    together = kernels.sample(rows)
-    one_by_one = [kernels.sample([row])[0] for row in rows]
-    if together != one_by_one or together != reference.sample(rows):
-        raise KernelCheckError("sampling draws other tokens than the reference does")
-
-
-def _check_logprobs(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:
-    g_values = (logits[1:] > 0).to(torch.uint8)
-
-    def run(backend: Kernels) -> Tensor:
-        logprobs = backend.log_softmax(logits[0])
-        truncated = backend.truncate(logits[0], 50, 1, 0)
-        watermarked_probs = backend.synthid_tournament(truncated, g_values).exp()
-        return torch.stack([logprobs, watermarked_probs])
-
-    if not torch.allclose(run(kernels), run(reference), atol=1e-4):
-        raise KernelCheckError("a sum over the vocabulary differs from the reference")

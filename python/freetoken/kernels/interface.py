@@ -1,8 +1,8 @@
 """The kernels that a back end provides. `reference.py` implements each one in plain torch, and defines its meaning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ GROUP_SIZE = 32
 EXPERT_ALIGN = 128
 # The sliding window of a layer with full attention.
 NO_WINDOW = 1 << 30
+# A grammar's mask raises -inf to this, for the tokens that it allows.
+LOWEST_FINITE_LOGIT = -1e30
+# Of the linear congruential hash from which SynthID's g-values come.
+SYNTHID_MULTIPLIER = 6364136223846793005
 
 # Opaque handles to a packed weight matrix and to one layer's KV cache. Each back end chooses its own layout.
 Matrix: TypeAlias = Any
@@ -42,7 +46,7 @@ class RowSamplingParams(NamedTuple):
     min_p: float = 0.0
 
     def apply(self, logits: Tensor, truncate: Callable[[Tensor, int, float, float], Tensor]) -> Tensor:
-        """Apply the temperature and then the truncation. `truncate` is a back end's `Kernels.truncate`."""
+        """Apply the temperature and then the truncation. `truncate` is a back end's `SyncKernels.truncate`."""
         if self.temperature != 1:
             logits = logits / self.temperature
         if self.top_k > 0 or self.top_p < 1 or self.min_p > 0:
@@ -51,7 +55,7 @@ class RowSamplingParams(NamedTuple):
 
 
 class RowToSample(NamedTuple):
-    """One row of input to `Kernels.sample`."""
+    """One row of input to `SyncKernels.sample`."""
 
     logits: Tensor  # [vocab_size]
     noise_key: int | None = None  # the 64-bit seed of the Gumbel noise, or None for greedy sampling
@@ -60,12 +64,12 @@ class RowToSample(NamedTuple):
 
 
 class SampledToken(NamedTuple):
-    token: int  # -1 if the row is invalid (see the sampling kernels)
+    token: int  # -1 if the row is invalid (see `SyncKernels`)
     margin: float  # the top-2 margin: the best score minus the second best, at most `RowToSample.max_margin`
 
 
 class Kernels(Protocol):
-    """A back end.
+    """A back end's model kernels. It samples as either `SyncKernels`, below, or `AsyncKernels`, in `step.py`.
 
     Activations are contiguous `[num_rows, width]` tensors, in float32 or in `operand_dtype`. Model kernels write into
     their arguments and allocate nothing that outlives the call, so that `capture` can replay them.
@@ -75,8 +79,6 @@ class Kernels(Protocol):
     device: torch.device
     # Whether a row's results are the same, bit for bit, whatever else is in the batch.
     batch_invariant: bool
-    # Whether calls only enqueue their work, so that reading a result forces a device synchronization.
-    asynchronous: bool
 
     def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
         """Copy weights into the back end's layout, quantizing them if `bits` is 4 or 8.
@@ -101,8 +103,6 @@ class Kernels(Protocol):
 
         `step` must do nothing but call model kernels, on tensors whose addresses do not change. Capturing may run it.
         """
-
-    # Model kernels
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
         """`out = table[tokens]`."""
@@ -169,11 +169,15 @@ class Kernels(Protocol):
     def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
         """Add to each row of `out` the weighted sum of its `top_k` rows of `x`."""
 
-    # Sampling kernels
-    #
-    # `logits` is always one float32 row, `[vocab_size]`. A row is invalid if its maximum is not finite: it holds a NaN
-    # or +inf anywhere, or nothing but -inf. No kernel raises on an invalid row or makes it valid, and the other rows of
-    # the call are unaffected.
+
+class SyncKernels(Kernels, Protocol):
+    """A back end whose results the host reads as it goes, so that it can sample a row only once that is needed.
+
+    `logits` is always one float32 row, `[vocab_size]`. A row is invalid if its maximum is not finite: it holds a NaN
+    or +inf anywhere, or nothing but -inf. No kernel raises on an invalid row or makes it valid.
+    """
+
+    asynchronous: Literal[False]
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """The row's log-probabilities, which are all NaN if the row is invalid."""
@@ -193,9 +197,9 @@ class Kernels(Protocol):
         `g_values` is uint8 `[num_rounds, vocab_size]`: each token's score, 0 or 1, in each round.
         """
 
-    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
-        """For each row: apply its parameters, add its Gumbel noise, and take the argmax.
+    def sample(self, row: RowToSample) -> SampledToken:
+        """Apply the row's parameters, add its Gumbel noise, and take the argmax.
 
         By the Gumbel-max trick, that is a sample from the softmax. Ties go to the lowest id, and an invalid row gives
-        token -1. This synchronizes with the device, even when `rows` is empty, so that a pass can be timed.
+        token -1.
         """

@@ -5,7 +5,7 @@ It is not batch-invariant, because torch's matmuls and reductions choose their s
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +15,15 @@ from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, For
 from freetoken.kernels.synchronous import SynchronousKernels
 from freetoken.kv_cache import PAGE_SIZE
 
+_Integers = TypeVar("_Integers", int, Tensor)
+
 _UINT32_MASK = 0xFFFFFFFF
 # Attention takes this many rows at a time, which bounds the memory for their scores.
 _QUERY_CHUNK_SIZE = 64
 
 
-def _fmix32(x: Tensor) -> Tensor:
-    """The finalizer of MurmurHash3, on 32-bit values held in int64."""
+def fmix32(x: _Integers) -> _Integers:
+    """The finalizer of MurmurHash3, on 32-bit values held in Python's integers or in int64."""
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _UINT32_MASK
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _UINT32_MASK
     return x ^ (x >> 16)
@@ -32,7 +34,7 @@ def gumbel_noise(noise_key: int, vocab_size: int) -> Tensor:
     key_low = noise_key & _UINT32_MASK
     key_high = noise_key >> 32
     token_ids = torch.arange(vocab_size)
-    bits = _fmix32((_fmix32(token_ids ^ key_low) + key_high) & _UINT32_MASK)
+    bits = fmix32((fmix32(token_ids ^ key_low) + key_high) & _UINT32_MASK)
     # In float64 this lies strictly inside (0, 1), so the noise is always finite.
     uniform = (bits.double() + 0.5) * 2.0**-32
     # With 1 - u in place of u, the largest noise comes from the smallest uniforms, where floats are dense. So rare

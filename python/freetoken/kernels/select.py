@@ -7,13 +7,14 @@ import torch
 
 from freetoken.errors import StartupError
 from freetoken.kernels.check import KernelCheckError, ModelShape, check_kernels
-from freetoken.kernels.interface import Kernels
+from freetoken.kernels.check_step import check_drafted_step
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step import Backend
 
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None, use_custom: bool = True) -> Kernels:
+def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None, use_custom: bool = True) -> Backend:
     """The C++ or Triton kernels if `use_custom` is set and they work on this device, and otherwise the torch back end.
 
     `shape` is None when torch runs the model, and the kernels are needed only for sampling.
@@ -32,7 +33,7 @@ def select_kernels(device_name: str, num_threads: int, shape: ModelShape | None,
     return kernels or ReferenceKernels(device)
 
 
-def _load_cpu_kernels(num_threads: int) -> Kernels | None:
+def _load_cpu_kernels(num_threads: int) -> Backend | None:
     try:
         from freetoken.kernels.cpu import CpuKernels
     except ImportError as error:
@@ -45,7 +46,7 @@ def _load_cpu_kernels(num_threads: int) -> Kernels | None:
     return CpuKernels(num_threads)
 
 
-def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels | None:
+def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Backend | None:
     log.info("Checking the GPU kernels. The first start on a machine compiles them, which takes a minute or so.")
     start = time.perf_counter()
     try:
@@ -55,6 +56,7 @@ def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels | Non
 
         kernels = CudaKernels(device)
         check_kernels(kernels, shape)
+        check_drafted_step(kernels, shape.vocab_size)
     except Exception as error:  # Triton may be missing, or fail in its compiler, in the C compiler or in the driver
         _raise_if_cuda_is_broken(device)
         log.error(

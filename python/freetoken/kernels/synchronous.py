@@ -1,7 +1,7 @@
 """The base class of the C++ and torch back ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from freetoken.kernels.interface import RowToSample, SampledToken
 
 
 class SynchronousKernels(ABC):
-    """A back end that gains nothing from padding a batch or from sampling many rows in one call."""
+    """What `SyncKernels` have in common. They gain nothing from padding a batch."""
 
-    asynchronous = False
+    asynchronous: Literal[False] = False
 
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -20,12 +20,8 @@ class SynchronousKernels(ABC):
     def padded_num_rows(self, num_rows: int) -> int:
         return num_rows
 
-    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
-        sampled = []
-        for row in rows:
-            logits = row.params.apply(row.logits, self.truncate)
-            sampled.append(self._sample_row(logits, row.noise_key, row.max_margin))
-        return sampled
+    def sample(self, row: RowToSample) -> SampledToken:
+        return self._sample_row(row.params.apply(row.logits, self.truncate), row.noise_key, row.max_margin)
 
     @abstractmethod
     def truncate(self, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor: ...

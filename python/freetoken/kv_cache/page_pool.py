@@ -61,6 +61,8 @@ class PagePool:
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Give a sequence pages for `num_tokens` tokens in all. On failure nothing changes."""
+        if num_tokens <= len(sequence.pages) * PAGE_SIZE:
+            return True
         if num_tokens > self.capacity(sequence):
             return False
         for _ in range(pages_for(num_tokens) - len(sequence.pages)):
@@ -69,8 +71,10 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
-        """Count `num_tokens` more tokens as computed, cache the pages that they fill, and free any lookahead pages.
+    def mark_computed(self, sequence: Sequence, num_tokens: int, num_lookahead_tokens: int = 0) -> None:
+        """Count `num_tokens` more tokens as computed, and cache the pages that they fill.
+
+        Lookahead pages are freed, but for those of `num_lookahead_tokens`, which a step in flight is writing.
 
         Rejected draft tokens are never counted. Their keys and values lie in the slots after the computed tokens,
         where a later step overwrites them, so a rejection needs no rollback.
@@ -78,11 +82,12 @@ class PagePool:
         sequence.num_computed_tokens += num_tokens
         if self.enable_prefix_caching:
             self._cache_full_pages(sequence)
-        self._shrink(sequence, pages_for(len(sequence.token_ids)))
+        self._shrink(sequence, pages_for(len(sequence.token_ids) + num_lookahead_tokens))
 
     def free(self, sequence: Sequence) -> None:
         self._shrink(sequence, 0)
         sequence.num_computed_tokens = 0
+        sequence.num_in_flight_tokens = 0
         sequence.num_cached_pages = 0
 
     def assert_no_leaks(self) -> None:

@@ -19,14 +19,15 @@ class Sequence:
     token_ids: list[int]
     cache_salt: str = ""
     num_computed_tokens: int = 0
+    num_in_flight_tokens: int = 0  # the known tokens after those, which a step has been given to compute
     pages: list[int] = field(default_factory=list)
     num_cached_pages: int = 0  # leading pages that have been offered to the prefix cache
     _page_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def num_pending_tokens(self) -> int:
-        """Tokens that are known but not yet computed: the rest of a prompt, or the last sampled token."""
-        return len(self.token_ids) - self.num_computed_tokens
+        """Tokens that are known but not yet scheduled: the rest of a prompt, or the last sampled token."""
+        return len(self.token_ids) - self.num_computed_tokens - self.num_in_flight_tokens
 
     def starts_with(self, other: "Sequence") -> bool:
         return self.cache_salt == other.cache_salt and self.token_ids[: len(other.token_ids)] == other.token_ids
@@ -65,3 +66,14 @@ class TokenSpan(NamedTuple):
     num_logits: int  # how many of the last tokens need logits
     # The request's uid and the sequence's index in it, for a model runner whose cache is not paged.
     owner: tuple[int, int] = (-1, 0)
+
+
+class RelativeSpan(NamedTuple):
+    """Consecutive tokens that only the device may know yet, named by their offset from their request's last token."""
+
+    slot: int  # in the device's `RequestTable`
+    first_offset: int
+    num_rows: int
+    num_logits: int
+    position_shift: int  # for the unconditional sequence of guidance: how much longer its prompt is than the slot's
+    pages: list[int]

@@ -1,5 +1,6 @@
 """The scheduler process: it owns the model, and runs the engine's loop between two ZeroMQ sockets."""
 
+import gc
 import json
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ def serve(settings: EngineSettings, context: ChildContext) -> None:
     tokenizers = TokenizerRouter(context.folder, settings.tokenizer_workers)
     stats = StatsReporter(engine.scheduler, Outbox(context.folder, "server").send)
     heartbeat = Heartbeat(context.heartbeat_file)
+    gc.freeze()  # a full collection would otherwise walk all of torch's objects, and stall a step for 0.1 s or more
     tokenizers.broadcast(ready)
 
     while True:

@@ -16,6 +16,11 @@ class SchedulerConfig:
     enable_prefix_caching: bool = True
 
     @property
+    def max_num_spans(self) -> int:
+        """In one step. A request has two sequences under classifier-free guidance."""
+        return min(2 * self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
     def max_cfg_tokens(self) -> int:
         """Tokens that are sure to fit in the two sequences of a request with classifier-free guidance.
 

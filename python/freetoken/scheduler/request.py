@@ -4,6 +4,7 @@ import time
 
 from freetoken.kv_cache.sequence import Sequence
 from freetoken.message import GenerateMsg, Logprobs
+from freetoken.scheduler.plan import ScheduledRequest
 
 
 class Request:
@@ -11,6 +12,7 @@ class Request:
         self.uid = msg.uid
         self.num_prompt_tokens = len(msg.prompt_ids)
         self.max_tokens = max_tokens
+        self.fixed_draft_length = msg.params.speculation
         self.wants_prompt_logprobs = msg.params.prompt_logprobs
         self.prompt_logprobs: list[Logprobs] = []  # from the second token on
 
@@ -19,6 +21,8 @@ class Request:
         if msg.negative_ids:
             # Classifier-free guidance adds the unconditional sequence: another prompt, then the same output.
             self.sequences.append(Sequence(list(msg.negative_ids), msg.params.cache_salt))
+
+        self.in_flight: list[ScheduledRequest] = []  # its parts in steps whose output has not come back, oldest first
 
         self.arrival_time = time.monotonic()
         self.can_time_out = msg.is_first_choice  # the others may only be waiting for their siblings
@@ -33,6 +37,13 @@ class Request:
     @property
     def num_remaining_tokens(self) -> int:
         return self.max_tokens - self.num_output_tokens
+
+    @property
+    def max_unseen_tokens(self) -> int:
+        """The most tokens that the step in flight can yield."""
+        if self.in_flight and self.in_flight[-1].should_sample:
+            return 1 + self.in_flight[-1].num_draft_tokens
+        return 0
 
     @property
     def unscored_positions(self) -> range:

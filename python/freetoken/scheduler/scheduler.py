@@ -2,6 +2,10 @@
 
 There are no prefill and decode phases. A step spends its token budget on tokens that are known but not yet computed,
 oldest request first. The rows and pages that are left over are offered for drafts.
+
+On a GPU a step is scheduled before the output of the one before it is known. A decoding request then gets pages for the
+most tokens that the step in flight can yield. Pages may be freed and reused while a step in flight still writes to
+them, since the device runs steps in order.
 """
 
 import time
@@ -13,7 +17,7 @@ from freetoken.kv_cache.page_pool import PagePool
 from freetoken.kv_cache.sequence import Sequence, TokenSpan
 from freetoken.message import DetokenizeMsg, ErrorMsg, FinishReason, GenerateMsg, Totals
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.scheduler.plan import PageCopy, RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
+from freetoken.scheduler.plan import UNSEEN_TOKEN, PageCopy, RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
 from freetoken.scheduler.request import Request
 from freetoken.scheduler.stats import count_tokens
 
@@ -52,8 +56,8 @@ class Scheduler:
             uids.append(request.uid)
         return uids
 
-    def schedule(self, wait_for_grammar_mask: Callable[[int], bool]) -> StepPlan:
-        """Plan one step.
+    def schedule(self, wait_for_grammar_mask: Callable[[int], bool], num_lookahead_tokens: int) -> StepPlan:
+        """Plan one step, with pages for `num_lookahead_tokens` drafts unless a request fixes its own number.
 
         `wait_for_grammar_mask(uid)` may block for a few milliseconds. If it returns False, the mask is still being
         computed, and the request does not sample in this step.
@@ -65,28 +69,46 @@ class Scheduler:
             if index == len(self.running) and not self._admit_next(plan):
                 break
             request = self.running[index]
-            if not all(self.pool.grow(sequence, len(sequence.token_ids)) for sequence in request.sequences):
+            max_unseen_tokens = request.max_unseen_tokens
+            if max_unseen_tokens and max_unseen_tokens >= request.num_remaining_tokens:
+                index += 1  # the step in flight may end it
+                continue
+            if not self._grow(request, max_unseen_tokens):
                 self._preempt_youngest(plan)
                 continue
-            scheduled = _schedule_request(request, token_budget, wait_for_grammar_mask)
-            if scheduled.spans:
+            if max_unseen_tokens:
+                scheduled = _schedule_unseen_token(request, token_budget, wait_for_grammar_mask)
+            else:
+                scheduled = _schedule_known_tokens(request, token_budget, wait_for_grammar_mask)
+            if scheduled:
                 plan.requests.append(scheduled)
-                token_budget -= sum(len(span.token_ids) for span in scheduled.spans)
+                for span in scheduled.spans:
+                    token_budget -= len(span.token_ids)
             index += 1
 
         plan.num_spare_rows = token_budget
         for scheduled in plan.requests:
-            if scheduled.is_decode:
-                scheduled.max_draft_tokens = self._reserve_lookahead(self.requests[scheduled.uid], token_budget)
+            request = self.requests[scheduled.uid]
+            num_wanted = num_lookahead_tokens if request.fixed_draft_length is None else request.fixed_draft_length
+            if num_wanted and scheduled.is_decode:
+                scheduled.max_draft_tokens = self._reserve_lookahead(request, num_wanted, token_budget)
+            request.in_flight.append(scheduled)
+            for span in scheduled.spans:
+                request.sequences[span.owner[1]].num_in_flight_tokens += len(span.token_ids)
         return plan
 
-    def update(self, plan: StepPlan, output: StepOutput) -> list[DetokenizeMsg | ErrorMsg]:
-        """Take in what the executor made of a plan. Returns the messages for the tokenizer."""
+    def update(self, output: StepOutput) -> list[DetokenizeMsg | ErrorMsg]:
+        """Take in what the executor made of the oldest plan in flight. Returns the messages for the tokenizer."""
         now = time.monotonic()
         self.totals.drafter_failures = output.num_drafter_failures
+        self.totals.gpu_busy_seconds += output.gpu_seconds
         messages: list[DetokenizeMsg | ErrorMsg] = []
-        for scheduled, request_output in zip(plan.requests, output.requests, strict=True):
-            request = self.requests[scheduled.uid]
+        outcomes = []
+        for scheduled, request_output in zip(output.plan.requests, output.requests, strict=True):
+            request = self.requests.get(scheduled.uid)
+            if request is None or not request.in_flight or request.in_flight[0] is not scheduled:
+                continue  # it ended while the step was in flight, and its uid may even be another request's by now
+            del request.in_flight[0]
             if request.num_output_tokens == 0:
                 self.totals.prefilled += sum(len(span.token_ids) for span in scheduled.spans)
             if isinstance(request_output, ErrorMsg):
@@ -94,11 +116,13 @@ class Scheduler:
                 messages.append(request_output)
                 continue
             self._advance(request, scheduled, request_output)
-            if scheduled.should_sample:
+            outcomes.append((tuple(request_output.draft_sources), len(request_output.token_ids)))
+            if request_output.token_ids or (scheduled.should_sample and request.max_tokens == 0):
                 msg = _output_message(request, request_output, now)
                 messages.append(msg)
                 if msg.finished:
                     self.remove_request(request.uid)
+        count_tokens(self.totals, outcomes)
         return messages
 
     def _admit_next(self, plan: StepPlan) -> bool:
@@ -106,6 +130,8 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.config.max_num_seqs:
             return False
         request = next(iter(self.waiting.values()))
+        if request.in_flight:  # it has just been preempted, and some of its tokens are still to come
+            return False
 
         # Wait rather than compute a prefix that a running request is about to compute. Together with
         # `_fork_last_page`, this lets the choices of one prompt share one prefill.
@@ -152,39 +178,62 @@ class Scheduler:
         plan.preempted_uids.append(request.uid)
         self.totals.preemptions += 1
 
-    def _reserve_lookahead(self, request: Request, num_spare_rows: int) -> int:
-        """Add pages for draft tokens, and return how many tokens they allow. Drafts never cause a preemption."""
+    def _grow(self, request: Request, num_extra_tokens: int) -> bool:
+        for sequence in request.sequences:
+            if not self.pool.grow(sequence, len(sequence.token_ids) + num_extra_tokens):
+                return False
+        return True
+
+    def _reserve_lookahead(self, request: Request, num_wanted: int, num_spare_rows: int) -> int:
+        """Add pages for draft tokens, and return how many tokens they allow. It preempts nothing for them."""
+        max_unseen_tokens = request.max_unseen_tokens
         max_draft_tokens = min(
+            num_wanted,
             self.config.num_lookahead_tokens,
             num_spare_rows // len(request.sequences),
-            request.num_remaining_tokens - 1,  # a step always adds one token of the target's own
+            request.num_remaining_tokens - max_unseen_tokens - 1,  # a step always adds one token of the target's own
         )
         for sequence in request.sequences:
-            num_tokens = len(sequence.token_ids)
+            num_tokens = len(sequence.token_ids) + max_unseen_tokens
             max_draft_tokens = min(max_draft_tokens, self.pool.capacity(sequence) - num_tokens)
             self.pool.grow(sequence, num_tokens + max_draft_tokens)
         return max_draft_tokens
 
     def _advance(self, request: Request, scheduled: ScheduledRequest, output: RequestStepOutput) -> None:
         request.prompt_logprobs += output.prompt_logprobs
-        # The accepted drafts have been computed. The last new token has not: it is the next step's input.
-        num_accepted = max(len(output.token_ids) - 1, 0)
-        for span in scheduled.spans:
-            _, sequence_index = span.owner
-            sequence = request.sequences[sequence_index]
+        for sequence in request.sequences:
             sequence.token_ids += output.token_ids
-            self.pool.mark_computed(sequence, len(span.token_ids) + num_accepted)
-        if output.token_ids:
-            count_tokens(self.totals, output.draft_sources, num_accepted)
+        if request.uid in self.waiting:  # preempted while the step was in flight: it keeps the tokens, and has no pages
+            return
+        next_step = request.in_flight[0] if request.in_flight else None
+        for span in scheduled.spans:
+            sequence = request.sequences[span.owner[1]]
+            sequence.num_in_flight_tokens -= len(span.token_ids)
+            # A decode step computes one token for each that it yields: its input, and the drafts that it accepts.
+            num_computed = len(output.token_ids) if scheduled.is_decode else len(span.token_ids)
+            self.pool.mark_computed(sequence, num_computed, next_step.num_draft_tokens if next_step else 0)
 
     def _free_pages(self, request: Request) -> None:
         for sequence in request.sequences:
             self.pool.free(sequence)
 
 
-def _schedule_request(
+def _schedule_unseen_token(
     request: Request, token_budget: int, wait_for_grammar_mask: Callable[[int], bool]
-) -> ScheduledRequest:
+) -> ScheduledRequest | None:
+    """Decode on from wherever the step in flight ends."""
+    if token_budget < len(request.sequences) or not wait_for_grammar_mask(request.uid):
+        return None
+    spans = [
+        TokenSpan([UNSEEN_TOKEN], len(sequence.token_ids), sequence.pages, 1, (request.uid, sequence_index))
+        for sequence_index, sequence in enumerate(request.sequences)
+    ]
+    return ScheduledRequest(request.uid, spans, 0, True, True, request.num_remaining_tokens - request.max_unseen_tokens)
+
+
+def _schedule_known_tokens(
+    request: Request, token_budget: int, wait_for_grammar_mask: Callable[[int], bool]
+) -> ScheduledRequest | None:
     """As many of a running request's pending tokens as the budget allows."""
     num_pending = sum(sequence.num_pending_tokens for sequence in request.sequences)
     # Sampling needs the last row of each sequence in the same step. Until that is possible, those rows are held back.
@@ -192,7 +241,7 @@ def _schedule_request(
     spans = []
     num_scored_tokens = 0
     for sequence_index, sequence in enumerate(request.sequences):
-        start = sequence.num_computed_tokens
+        start = sequence.num_computed_tokens + sequence.num_in_flight_tokens
         end = len(sequence.token_ids) if should_sample else len(sequence.token_ids) - 1
         end = min(end, start + token_budget)
         if end == start:
@@ -205,6 +254,8 @@ def _schedule_request(
             num_logits += num_scored_tokens
         owner = (request.uid, sequence_index)
         spans.append(TokenSpan(sequence.token_ids[start:end], start, sequence.pages, num_logits, owner))
+    if not spans:
+        return None
     is_decode = should_sample and request.num_output_tokens > 0 and num_pending == len(request.sequences)
     return ScheduledRequest(
         request.uid, spans, num_scored_tokens, should_sample, is_decode, request.num_remaining_tokens
@@ -231,5 +282,5 @@ def _output_message(request: Request, output: RequestStepOutput, now: float) -> 
         cached_tokens=request.num_cached_tokens,
         started_at=request.admission_time,
         step_ended_at=now,
-        accepted_sources=output.draft_sources[: max(len(output.token_ids) - 1, 0)],
+        accepted_sources=output.draft_sources[: output.num_accepted],
     )

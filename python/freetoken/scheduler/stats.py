@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -18,18 +19,23 @@ _LOG_INTERVAL_S = 5.0  # of time spent in steps
 _METRICS_INTERVAL_S = 0.25
 
 
-def count_tokens(totals: Totals, draft_sources: list[str], num_accepted: int) -> None:
-    """Add one request's step to the totals. `draft_sources` names the drafter of each of its draft tokens."""
-    totals.drafted += len(draft_sources)
-    totals.accepted += num_accepted
-    totals.committed += num_accepted + 1
-    for position, source in enumerate(draft_sources):
-        position_counts = totals.by_position.setdefault(str(position), [0, 0])
-        drafter_counts = totals.by_drafter.setdefault(source, [0, 0])
-        for counts in (position_counts, drafter_counts):  # each is [drafted, accepted]
-            counts[0] += 1
-            if position < num_accepted:
-                counts[1] += 1
+def count_tokens(totals: Totals, outcomes: list[tuple[tuple[str, ...], int]]) -> None:
+    """Add a step to the totals. An outcome is the drafter of each of a request's draft tokens, and its new tokens.
+
+    A large batch has few distinct outcomes, so they are grouped before any work is done for each token.
+    """
+    for (draft_sources, num_new_tokens), num_requests in Counter(outcomes).items():
+        num_accepted = max(num_new_tokens - 1, 0)
+        totals.drafted += num_requests * len(draft_sources)
+        totals.accepted += num_requests * num_accepted
+        totals.committed += num_requests * num_new_tokens
+        for position, source in enumerate(draft_sources):
+            position_counts = totals.by_position.setdefault(str(position), [0, 0])
+            drafter_counts = totals.by_drafter.setdefault(source, [0, 0])
+            for counts in (position_counts, drafter_counts):  # each is [drafted, accepted]
+                counts[0] += num_requests
+                if position < num_accepted:
+                    counts[1] += num_requests
 
 
 class StatsReporter:
@@ -48,6 +54,7 @@ class StatsReporter:
 
     def report_step(self, seconds: float) -> None:
         self._busy_s += seconds
+        self._scheduler.totals.step_seconds += seconds
         if not self._scheduler.running or time.monotonic() - self._sent_at > _METRICS_INTERVAL_S:
             self._send_metrics()
         else:

@@ -88,6 +88,8 @@ class Metrics:
             ("accepted_tokens", "Draft tokens accepted.", totals.accepted),
             ("preemptions", "Requests preempted for lack of KV pages.", totals.preemptions),
             ("drafter_failures", "Steps that went on without drafts after an exception.", totals.drafter_failures),
+            ("step_seconds", "Time that the scheduler has spent in steps.", totals.step_seconds),
+            ("gpu_busy_seconds", "Time that a GPU has spent on the work of those steps.", totals.gpu_busy_seconds),
         ]:
             yield CounterMetricFamily(f"freetoken_{name}", help_text, value)
         yield from _draft_counters("position", totals.by_position)

@@ -2,23 +2,27 @@
 
     cost = matmuls(rows) + per_key * keys read + per_pair * (row, key) pairs
 
-`matmuls` is piecewise linear: nearly flat while a pass is bound by reading the weights, and then proportional.
+`matmuls` is piecewise linear: nearly flat while a pass is bound by reading the weights, and then proportional. On a
+GPU it is taken at the padded number of rows, so it rises in stairs.
 """
 
 import contextlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from freetoken.kv_cache.sequence import TokenSpan
 
-_KNOT_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)  # the cost is linear between these row counts
+_KNOT_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)  # the cost is linear between these row counts
+_KNOT_ROWS_ARRAY = np.array(_KNOT_ROWS, np.float64)
 # How much of a measured error is put down to the machine's speed, and how much to this model's cost curve.
 _SLOWDOWN_UPDATE_RATE = 0.2
 _CURVE_UPDATE_RATE = 0.06
+_HOST_TIME_UPDATE_RATE = 0.25
 _STALE_AFTER_PASSES = 200  # a cost model is stale once the other one has measured so many passes and it has not
 _MAX_ERROR_RATIO = 1.3  # a pass that is off by more was probably interrupted, and counts as off by this much
 
@@ -69,11 +73,14 @@ class CostModel:
         per_pair: float = 0,
         machine: MachineSpeed | None = None,
         is_anchor: bool = False,
+        padded_rows: Sequence[int] = (),
     ) -> None:
         """A pass is expected to take `seconds(workload) * machine.slowdown`, and both factors are learnt.
 
         Only their product is observed, so they could drift apart. To prevent that, the target's cost model is the
         anchor: its cost for one row stays fixed, and the slowdown takes up any change.
+
+        `padded_rows[n]` is the number of rows that a pass of `n` is padded to.
         """
         row_counts = sorted(seconds_by_rows)
         # Noise only ever adds time, and fewer rows cost no more, so cap each timing by those of larger passes.
@@ -83,15 +90,28 @@ class CostModel:
             float(np.interp(num_rows, row_counts, seconds)) * max(1, num_rows / row_counts[-1])
             for num_rows in _KNOT_ROWS
         ]
-        self._per_key = per_key
-        self._per_pair = per_pair
+        self.per_key = per_key
+        self.per_pair = per_pair
         self._machine = machine
         self._anchor_seconds = self._knot_seconds[0] if is_anchor else None
         self._last_measured_pass = 0
+        self._padded_rows = np.array(padded_rows, np.int64)
 
     def seconds(self, workload: Workload) -> float:
-        matmuls = sum(weight * self._knot_seconds[knot] for knot, weight in _knot_weights(workload.num_rows))
-        return matmuls + workload.num_keys * self._per_key + workload.num_pairs * self._per_pair
+        matmuls = sum(weight * self._knot_seconds[knot] for knot, weight in self._knot_weights(workload.num_rows))
+        return matmuls + workload.num_keys * self.per_key + workload.num_pairs * self.per_pair
+
+    def matmul_seconds(self, num_rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The first term of `seconds`, for an array of row counts."""
+        if len(self._padded_rows):
+            num_rows = np.maximum(num_rows, self._padded_rows.take(num_rows, mode="clip"))
+        seconds: NDArray[np.float64] = np.interp(num_rows, _KNOT_ROWS_ARRAY, self._knot_seconds)
+        return seconds * np.maximum(num_rows / _KNOT_ROWS[-1], 1)
+
+    @property
+    def slowdown(self) -> float:
+        """A time that has just been measured is this many times what it would be in this model's units."""
+        return self._machine.slowdown if self._machine else 1.0
 
     @property
     def is_stale(self) -> bool:
@@ -109,8 +129,13 @@ class CostModel:
             return
         start = machine.clock()
         yield
-        error_ratio = (machine.clock() - start) / machine.slowdown / self.seconds(workload)
-        self._update(machine, workload, min(max(error_ratio, 1 / _MAX_ERROR_RATIO), _MAX_ERROR_RATIO))
+        self.observe(workload, machine.clock() - start)
+
+    def observe(self, workload: Workload, seconds: float) -> None:
+        """Learn from the time that a pass took."""
+        if self._machine is not None:
+            error_ratio = seconds / self._machine.slowdown / self.seconds(workload)
+            self._update(self._machine, workload, min(max(error_ratio, 1 / _MAX_ERROR_RATIO), _MAX_ERROR_RATIO))
 
     def _update(self, machine: MachineSpeed, workload: Workload, error_ratio: float) -> None:
         if self.is_stale:  # the other model has kept the slowdown current, so the error is this model's own
@@ -126,15 +151,15 @@ class CostModel:
 
     def _scale(self, factor: float) -> None:
         self._knot_seconds = [seconds * factor for seconds in self._knot_seconds]
-        self._per_key *= factor
-        self._per_pair *= factor
+        self.per_key *= factor
+        self.per_pair *= factor
 
     def _update_curve(self, workload: Workload, factor: float) -> None:
         """Each term takes a share of the correction in proportion to its share of the estimate."""
         estimate = self.seconds(workload)
-        self._per_key *= factor ** (workload.num_keys * self._per_key / estimate)
-        self._per_pair *= factor ** (workload.num_pairs * self._per_pair / estimate)
-        weights = _knot_weights(workload.num_rows)
+        self.per_key *= factor ** (workload.num_keys * self.per_key / estimate)
+        self.per_pair *= factor ** (workload.num_pairs * self.per_pair / estimate)
+        weights = self._knot_weights(workload.num_rows)
         for knot, weight in weights:
             self._knot_seconds[knot] *= factor ** (weight * self._knot_seconds[knot] / estimate)
 
@@ -146,12 +171,26 @@ class CostModel:
             low, high = sorted((measured_seconds, proportional_seconds))
             self._knot_seconds[knot] = min(max(self._knot_seconds[knot], low), high)
 
+    def _knot_weights(self, num_rows: int) -> list[tuple[int, float]]:
+        """(knot index, weight) pairs that interpolate the cost of `num_rows`. Past the last knot it is proportional."""
+        if 0 < num_rows < len(self._padded_rows):
+            num_rows = int(self._padded_rows[num_rows])
+        if num_rows == 0 or num_rows >= _KNOT_ROWS[-1]:
+            return [(len(_KNOT_ROWS) - 1, num_rows / _KNOT_ROWS[-1])]
+        above = bisect_right(_KNOT_ROWS, num_rows)
+        below = above - 1
+        fraction = (num_rows - _KNOT_ROWS[below]) / (_KNOT_ROWS[above] - _KNOT_ROWS[below])
+        return [(below, 1 - fraction), (above, fraction)]
 
-def _knot_weights(num_rows: int) -> list[tuple[int, float]]:
-    """(knot index, weight) pairs that interpolate the cost of `num_rows`. Past the last knot, cost is proportional."""
-    if num_rows == 0 or num_rows >= _KNOT_ROWS[-1]:
-        return [(len(_KNOT_ROWS) - 1, num_rows / _KNOT_ROWS[-1])]
-    above = bisect_right(_KNOT_ROWS, num_rows)
-    below = above - 1
-    fraction = (num_rows - _KNOT_ROWS[below]) / (_KNOT_ROWS[above] - _KNOT_ROWS[below])
-    return [(below, 1 - fraction), (above, fraction)]
+
+class HostTime:
+    """A moving average of the time that some work takes the host. One stall barely moves it."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def observe(self, seconds: float) -> None:
+        if self.seconds == 0:
+            self.seconds = seconds
+        else:
+            self.seconds += _HOST_TIME_UPDATE_RATE * (min(seconds, 2 * self.seconds) - self.seconds)

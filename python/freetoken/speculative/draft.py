@@ -92,7 +92,7 @@ class Draft:
         for drafter in self._drafters:
             tail, _ = self._calibrate(drafter.propose(self.request, self.stem_ids), min_prob)
             tails.append(tail)
-        return max(tails, key=_expected_accepted_tokens, default=[])
+        return max(tails, key=expected_accepted_tokens, default=[])
 
     def _calibrate(self, proposed: Iterable[DraftToken], min_prob: float) -> tuple[list[DraftToken], bool]:
         """Read tokens to follow the stem. Also returns whether `min_prob` or a stop token cut them short."""
@@ -112,7 +112,33 @@ class Draft:
         return calibrated, False
 
 
-def _expected_accepted_tokens(tokens: list[DraftToken]) -> float:
+class CheapDrafts:
+    """Begins each request's `Draft`, and has the calibration learn from it once its step has ended."""
+
+    def __init__(self, drafters: Sequence[CheapDrafter]) -> None:
+        self.drafters = drafters
+        self._calibration = Calibration()
+        self._last_drafts: dict[int, Draft] = {}  # by uid
+
+    def begin(self, request: DraftRequest, max_length: int, has_fixed_length: bool) -> Draft:
+        """The draft starts with the tokens that its grammar forces and a tail from the cheap drafters."""
+        draft = Draft(request, max_length, has_fixed_length, self.drafters, self._calibration)
+        self._last_drafts[request.uid] = draft
+        return draft
+
+    def learn(self) -> None:
+        while self._last_drafts:
+            self._last_drafts.pop(next(iter(self._last_drafts))).update_calibration()
+
+    def free(self, uid: int) -> None:
+        if uid in self._last_drafts:
+            self._last_drafts.pop(uid).update_calibration()
+        self._calibration.free(uid)
+        for drafter in self.drafters:
+            drafter.free(uid)
+
+
+def expected_accepted_tokens(tokens: list[DraftToken]) -> float:
     expected = 0.0
     for token in reversed(tokens):
         expected = token.acceptance_prob * (1 + expected)

@@ -18,11 +18,14 @@ def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
 
 
 class DraftCache(Protocol):
-    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence | None:
-        """The sequence to draft on, or None if there is no room for it.
+    def sequence_for(self, request: DraftRequest) -> Sequence | None:
+        """The sequence to draft on, or None if there is no room for it."""
 
-        The draft model's last step wrote the keys of `written_ids` after that sequence's computed tokens.
-        """
+    def num_missing_tokens(self, request: DraftRequest) -> int:
+        """How many of the request's tokens before its last the draft model has yet to compute."""
+
+    def mark_computed(self, sequence: Sequence, num_tokens: int, num_lookahead_tokens: int = 0) -> None:
+        """As `PagePool.mark_computed`, for tokens whose keys the draft model has written."""
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Whether the sequence has, or could be given, pages for `num_tokens` tokens."""
@@ -37,8 +40,14 @@ class SharedDraftCache:
     It writes only to the slots after the target's computed tokens, which the target overwrites before it reads them.
     """
 
-    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence:
+    def sequence_for(self, request: DraftRequest) -> Sequence:
         return Sequence(request.token_ids, num_computed_tokens=len(request.token_ids) - 1, pages=request.target_pages)
+
+    def num_missing_tokens(self, request: DraftRequest) -> int:
+        return 0
+
+    def mark_computed(self, sequence: Sequence, num_tokens: int, num_lookahead_tokens: int = 0) -> None:
+        pass
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         return pages_for(num_tokens) <= len(sequence.pages)  # the scheduler has reserved the lookahead pages
@@ -54,18 +63,21 @@ class SeparateDraftCache:
         self.pool = PagePool(num_pages)
         self._sequences: dict[int, Sequence] = {}
 
-    def begin_step(self, request: DraftRequest, written_ids: list[int]) -> Sequence | None:
-        sequence = self._sequences.get(request.uid)
-        if sequence is not None:
-            # The last token is always computed again, for its logits.
-            pending_ids = sequence.token_ids[sequence.num_computed_tokens : -1]
-            self.pool.mark_computed(sequence, common_prefix_length(written_ids, pending_ids))
-            return sequence
+    def sequence_for(self, request: DraftRequest) -> Sequence | None:
+        if request.uid in self._sequences:
+            return self._sequences[request.uid]
         sequence = Sequence(request.token_ids, request.cache_salt)
         if not self.pool.admit(sequence):
             return None
         self._sequences[request.uid] = sequence
         return sequence
+
+    def num_missing_tokens(self, request: DraftRequest) -> int:
+        sequence = self._sequences.get(request.uid)
+        return len(request.token_ids) - 1 - (sequence.num_computed_tokens if sequence else 0)
+
+    def mark_computed(self, sequence: Sequence, num_tokens: int, num_lookahead_tokens: int = 0) -> None:
+        self.pool.mark_computed(sequence, num_tokens, num_lookahead_tokens)
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         return self.pool.grow(sequence, num_tokens)

@@ -20,9 +20,6 @@ class DraftRequest:
     num_prompt_tokens: int
     num_remaining_tokens: int  # before the output reaches its limit
     max_draft_tokens: int  # what it has pages for; the step's spare rows are shared among all requests
-    # (a draft model's logits, the draft so far) -> a row with the request's processors and noise
-    prepare_row: Callable[[Tensor, list[int]], RowToSample]
-    temperature: float = 1.0  # by which `prepare_row` divides the logits
     fixed_length: int | None = None  # the request's `speculation` field
     rows_per_token: int = 1  # 2 under classifier-free guidance
     target_pages: list[int] = field(default_factory=list)  # with room for `max_draft_tokens`
@@ -30,6 +27,23 @@ class DraftRequest:
     stop_ids: Collection[int] = ()
     forced_ids: Sequence[int] = ()  # what the request's grammar says must come next
     prediction_ids: tuple[int, ...] = ()  # what the client expects the output to be
+
+    # On a CPU: (a draft model's logits, the draft so far) -> a row with the request's processors and noise.
+    prepare_row: Callable[[Tensor, list[int]], RowToSample] | None = None
+    temperature: float = 1.0  # by which `prepare_row` divides the logits
+
+    # On a GPU.
+    slot: int = -1  # in the device's `RequestTable`
+    max_unseen_tokens: int = 0  # that the step in flight may add to `token_ids`
+
+    def fixed_length_or(self, default: int | None) -> int | None:
+        return default if self.fixed_length is None else self.fixed_length
+
+    @property
+    def expected_remaining_tokens(self) -> int:
+        """An output that has gone on for long is likely to go on further. This is a rule of thumb, and not fitted."""
+        num_output_tokens = len(self.token_ids) - self.num_prompt_tokens
+        return min(self.num_remaining_tokens - 1, 32 + 2 * num_output_tokens)
 
 
 class DraftToken(NamedTuple):
@@ -44,7 +58,8 @@ class DraftToken(NamedTuple):
 class CheapDrafter(Protocol):
     """A drafter that costs next to nothing, such as n-gram lookup. `engine/drafters.py` lists them.
 
-    A drafter that runs a model costs enough for each pass to need planning: see `ModelDrafter`.
+    A drafter that runs a model costs enough for each pass to need planning: see `ModelDrafter`, and for a
+    GPU `AsyncModelDrafter`.
     """
 
     def propose(self, request: DraftRequest, draft_ids: list[int]) -> Iterable[DraftToken]:

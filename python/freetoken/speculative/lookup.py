@@ -40,7 +40,7 @@ class RequestLookup:
 class ReplyLookup:
     """Looks in the latest finished replies with the same `cache_salt`. It keeps `capacity` tokens over all salts.
 
-    An index cannot drop text, so there are two generations of indexes. When the new one is full, the old one goes.
+    An index does not drop text, so there are two generations of indexes. When the new one is full, the old one goes.
     """
 
     def __init__(self, capacity: int = 65536) -> None:

@@ -1,4 +1,4 @@
-"""Drafting with a model, one batched forward pass at a time: a smaller model, or a 4-bit copy of the target.
+"""Drafting with a model on a CPU, one batched forward pass at a time: a smaller model, or a 4-bit copy of the target.
 
 The draft model itself decodes speculatively. Each pass also runs the first few tokens of the cheap drafters' tail, in
 rows that cost almost nothing, so one pass often adds several tokens to a draft's stem.
@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from freetoken.kernels.interface import Kernels, SampledToken
+from freetoken.kernels.interface import SampledToken, SyncKernels
 from freetoken.kv_cache.sequence import Sequence, TokenSpan
-from freetoken.sampling.batch import RequestRows, sample_batch
 from freetoken.speculative.cost_model import CostModel, Workload
 from freetoken.speculative.draft import Draft
 from freetoken.speculative.draft_cache import DraftCache, common_prefix_length
-from freetoken.speculative.drafter import DraftRequest, DraftToken
+from freetoken.speculative.drafter import DraftToken
 from freetoken.speculative.planner import PassEstimate
 
 _MAX_TAIL_ROWS = 3  # tokens of the tail that a pass runs
@@ -46,20 +45,30 @@ class _RequestState:
 @dataclass
 class ModelDrafter:
     forward: Callable[[list[TokenSpan]], list[Tensor]]  # gives logits over the target's vocabulary
-    kernels: Kernels
+    kernels: SyncKernels
     cache: DraftCache
     cost: CostModel
     max_rows: int  # in one pass
     max_model_len: int
     log_odds_per_margin: float  # of being accepted, for each logit of top-2 margin; calibration refines this
+    is_catching_up: bool = False  # whether, in this step, a request had missed more tokens than a pass could hold
     _states: defaultdict[int, _RequestState] = field(default_factory=lambda: defaultdict(_RequestState))
 
-    def begin_step(self, draft: Draft) -> None:
-        state = self._states[draft.request.uid]
-        if not state.written_ids:
-            state.accuracy += _ACCURACY_RECOVERY_RATE * max(_PRIOR_ACCURACY - state.accuracy, 0)
-        state.sequence = self.cache.begin_step(draft.request, state.written_ids)
-        state.written_ids = []
+    def begin_step(self, drafts: list[Draft]) -> None:
+        self.is_catching_up = False
+        for draft in drafts:
+            state = self._states[draft.request.uid]
+            if not state.written_ids:
+                state.accuracy += _ACCURACY_RECOVERY_RATE * max(_PRIOR_ACCURACY - state.accuracy, 0)
+            sequence = state.sequence = self.cache.sequence_for(draft.request)
+            if sequence is not None:
+                # Keys written for tokens that were accepted are kept. The last token is computed again, for its logits.
+                start = sequence.num_computed_tokens
+                pending_ids = sequence.token_ids[
+                    start : min(start + len(state.written_ids), len(sequence.token_ids) - 1)
+                ]
+                self.cache.mark_computed(sequence, common_prefix_length(state.written_ids, pending_ids))
+            state.written_ids = []
 
     def can_extend(self, draft: Draft) -> bool:
         has_sequence = self._states[draft.request.uid].sequence is not None
@@ -85,7 +94,7 @@ class ModelDrafter:
         mean_position = position // 2
         with_missed = self.cost.seconds(Workload.of_rows(mean_position, num_missed + 1))
         without_missed = self.cost.seconds(Workload.of_rows(mean_position, 1))
-        remaining_steps = _expected_remaining_tokens(draft.request) / speedup  # a step yields at least `speedup` tokens
+        remaining_steps = draft.request.expected_remaining_tokens / speedup  # a step yields at least `speedup` tokens
         catch_up_seconds = (with_missed - without_missed) / remaining_steps
 
         draft_workload = Workload.of_rows(position, num_rows)
@@ -104,12 +113,12 @@ class ModelDrafter:
                 num_free_rows -= len(span.token_ids)
             if span is None or span.num_logits == 0:
                 self._states[draft.request.uid].sequence = None
+                self.is_catching_up |= span is not None and max_rows is None
         if not batch:
             return
         with self.cost.measure(Workload.of_spans(spans)):
-            rows = [_rows_to_sample(draft, logits) for draft, logits in zip(batch, self.forward(spans), strict=True)]
-            for draft, sampled in zip(batch, sample_batch(self.kernels, rows), strict=True):
-                self._extend_stem(draft, sampled)
+            for draft, logits in zip(batch, self.forward(spans), strict=True):
+                self._extend_stem(draft, self._sample_lazily(draft, logits))
 
     def preempt(self, uid: int) -> None:
         self.cache.free(uid)
@@ -139,6 +148,16 @@ class ModelDrafter:
             written_ids[num_reused:], sequence.num_computed_tokens + num_reused, sequence.pages, num_logits
         )
 
+    def _sample_lazily(self, draft: Draft, logits: Tensor) -> Iterator[SampledToken]:
+        """`logits` is `[rows, vocab_size]`: row 0 follows the stem, and each later row one more token of the tail."""
+        draft_ids = [token.token for token in draft.tokens]
+        stem_length = len(draft.stem)
+        prepare_row = draft.request.prepare_row
+        assert prepare_row is not None
+        return (
+            self.kernels.sample(prepare_row(logits[row], draft_ids[: stem_length + row])) for row in range(len(logits))
+        )
+
     def _extend_stem(self, draft: Draft, sampled: Iterator[SampledToken]) -> None:
         state = self._states[draft.request.uid]
         added = draft.extend_stem(self._draft_tokens(draft, sampled))
@@ -162,20 +181,6 @@ class ModelDrafter:
             yield DraftToken(token, odds / (1 + odds), "model", (bisect(_MARGIN_CLASS_BOUNDS, margin), support))
             if not agrees:
                 return
-
-
-def _rows_to_sample(draft: Draft, logits: Tensor) -> RequestRows:
-    """`logits` is `[rows, vocab_size]`: row 0 follows the stem, and each later row one more token of the tail."""
-    draft_ids = [token.token for token in draft.tokens]
-    stem_length = len(draft.stem)
-    prepare_row = draft.request.prepare_row
-    return RequestRows(prepare_row(logits[row], draft_ids[: stem_length + row]) for row in range(logits.shape[0]))
-
-
-def _expected_remaining_tokens(request: DraftRequest) -> int:
-    """An output that has gone on for long is likely to go on further. This is a rule of thumb, and not fitted."""
-    num_output_tokens = len(request.token_ids) - request.num_prompt_tokens
-    return min(request.num_remaining_tokens - 1, 32 + 2 * num_output_tokens)
 
 
 def _tail_ids_to_run(draft: Draft) -> list[int]:

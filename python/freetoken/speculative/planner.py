@@ -4,11 +4,15 @@ The engine is producing tokens at some rate. Work that takes `s` seconds and is 
 that rate exactly if `t - rate * s` is positive. The planner calls this the profit, and maximises it.
 """
 
-from collections import Counter
+import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-from freetoken.speculative.cost_model import CostModel, Workload
+import numpy as np
+
+from freetoken.speculative.cost_model import CostModel, HostTime, Workload
 
 _AVERAGING_STEPS = 16  # the span of the moving averages
 _PROBED_EXTRA_ROWS = (1, 4, 16)  # cost may rise in stairs, so the next row alone says too little
@@ -24,14 +28,12 @@ class PassEstimate(NamedTuple):
     extra_seconds: float = 0.0
 
 
-class _Option(NamedTuple):
-    expected_tokens: float = 0.0
-    seconds: float = 0.0
-
-
 class Planner:
-    def __init__(self, target_cost: CostModel) -> None:
+    def __init__(self, target_cost: CostModel, overlaps_steps: bool = False) -> None:
         self.target_cost = target_cost
+        # What a step without drafts takes the host, beside the forward pass or, if steps overlap, during it.
+        self.host_time = HostTime()
+        self._overlaps_steps = overlaps_steps
         # Moving averages of a step's tokens and time, relative to plain decoding of the same requests.
         self._relative_tokens = 1.0
         self._relative_time = 1.0
@@ -43,66 +45,63 @@ class Planner:
 
     def begin_step(self, num_requests: int, decode_workload: Workload, step_workload: Workload) -> "StepPlanner":
         """`step_workload` is the step without drafts. Its part `decode_workload` yields a token for each request."""
-        decode_seconds = self.target_cost.seconds(decode_workload)
+        pass_seconds = self.target_cost.seconds(decode_workload)
+        host_seconds = self.host_time.seconds / self.target_cost.slowdown
+        decode_seconds = max(pass_seconds, host_seconds) if self._overlaps_steps else pass_seconds + host_seconds
         token_rate = self.speedup * num_requests / decode_seconds
-        return StepPlanner(self.target_cost, token_rate, num_requests, decode_seconds, step_workload)
+        return StepPlanner(self.target_cost, token_rate, num_requests, decode_seconds, host_seconds, step_workload)
 
-    def end_step(self, step: "StepPlanner") -> None:
-        relative_tokens = 1 + step.expected_tokens / step.num_requests
-        relative_time = 1 + step.extra_seconds / step.decode_seconds
+    def end_step(self, step: "StepPlanner | None") -> None:
+        """`step` is None if no drafts were even considered."""
+        relative_tokens = 1 + step.expected_tokens / step.num_requests if step else 1
+        relative_time = 1 + step.extra_seconds / step.decode_seconds if step else 1
         self._relative_tokens += (relative_tokens - self._relative_tokens) / _AVERAGING_STEPS
         self._relative_time += (relative_time - self._relative_time) / _AVERAGING_STEPS
 
 
+@dataclass
 class StepPlanner:
     """The planner's choices within one step."""
 
-    def __init__(
-        self,
-        target_cost: CostModel,
-        token_rate: float,
-        num_requests: int,
-        decode_seconds: float,
-        step_workload: Workload,
-    ) -> None:
-        self.num_requests = num_requests
-        self.decode_seconds = decode_seconds
-        # What the drafting chosen so far adds to the step.
-        self.expected_tokens = 0.0
-        self.extra_seconds = 0.0
-        self._target_cost = target_cost
-        self._token_rate = token_rate
-        self._step_workload = step_workload
+    target_cost: CostModel
+    token_rate: float
+    num_requests: int
+    decode_seconds: float  # for a step of its decoding requests alone, without drafts
+    host_seconds: float
+    step_workload: Workload
+    # What the drafting chosen so far adds to the step.
+    expected_tokens: float = 0.0
+    extra_seconds: float = 0.0
 
     def is_saturated(self) -> bool:
         """Whether the step is so compute-bound that even a certain draft token would barely pay for its row."""
-        base_seconds = self._target_cost.seconds(self._step_workload)
+        base_seconds = self.target_cost.seconds(self.step_workload)
         for extra_rows in _PROBED_EXTRA_ROWS:
-            extra_seconds = self._target_cost.seconds(self._step_workload.plus(Workload(extra_rows))) - base_seconds
-            if self._token_rate * extra_seconds <= _SATURATED_ROW_COST * extra_rows:
+            extra_seconds = self.target_cost.seconds(self.step_workload.plus(Workload(extra_rows))) - base_seconds
+            if self.token_rate * extra_seconds <= _SATURATED_ROW_COST * extra_rows:
                 return False
         return True
 
     def select_for_pass(self, estimates: Sequence[PassEstimate], drafted: Workload, draft_cost: CostModel) -> list[int]:
         """The indices of the requests to run a draft pass for, perhaps none. `drafted` is the drafts so far."""
-        gains = [estimate.expected_tokens - self._token_rate * estimate.extra_seconds for estimate in estimates]
+        gains = [estimate.expected_tokens - self.token_rate * estimate.extra_seconds for estimate in estimates]
         order = sorted(range(len(estimates)), key=lambda index: -gains[index])
 
         draft_workload = Workload()
-        target_workload = self._step_workload.plus(drafted)
-        base_seconds = self._target_cost.seconds(target_workload)
+        target_workload = self.step_workload.plus(drafted)
+        base_seconds = self.target_cost.seconds(target_workload)
         expected_tokens = 0.0
-        options = [_Option()]  # option n takes the n best requests
+        profits = [0.0]  # option n takes the n best requests
         pass_seconds = [0.0]
         for index in order:
             draft_workload = draft_workload.plus(estimates[index].draft_workload)
             target_workload = target_workload.plus(estimates[index].target_workload)
             expected_tokens += gains[index]
             pass_seconds.append(draft_cost.seconds(draft_workload))
-            seconds = pass_seconds[-1] + self._target_cost.seconds(target_workload) - base_seconds
-            options.append(_Option(expected_tokens, seconds))
+            seconds = pass_seconds[-1] + self.target_cost.seconds(target_workload) - base_seconds
+            profits.append(expected_tokens - self.token_rate * seconds)
 
-        num_selected = self._most_profitable(options)
+        num_selected = profits.index(max(profits))
         self.extra_seconds += pass_seconds[num_selected]  # `choose_lengths` counts the tokens and their verification
         return order[:num_selected]
 
@@ -118,32 +117,26 @@ class StepPlanner:
         Each draft has an acceptance probability for every token, and the workload of verifying one of its tokens.
         """
         # A token is worth its cumulative acceptance probability. That falls along a draft, so the best form prefixes.
-        candidates: list[tuple[float, int]] = []
-        for draft_index, probs in enumerate(acceptance_probs):
-            cumulative_prob = 1.0
-            for prob in probs:
-                cumulative_prob *= prob
-                candidates.append((cumulative_prob, draft_index))
-        candidates.sort(key=lambda candidate: -candidate[0] / token_workloads[candidate[1]].num_rows)
+        draft_lengths = [len(probs) for probs in acceptance_probs]
+        if not any(draft_lengths):
+            return draft_lengths
+        worth = np.array([prob for probs in acceptance_probs for prob in accumulate(probs, operator.mul)])
+        draft_indices = np.arange(len(draft_lengths)).repeat(draft_lengths)
+        num_rows, _, num_pairs = np.array(token_workloads).repeat(draft_lengths, axis=0).T
+        order = (-worth / num_rows).argsort(kind="stable")
 
-        workload = self._step_workload.plus(fixed_workload)
-        base_seconds = self._target_cost.seconds(workload)
-        expected_tokens = 0.0
-        options = [_Option()]  # option n takes the n best tokens
-        for cumulative_prob, draft_index in candidates:
-            num_spare_rows -= token_workloads[draft_index].num_rows
-            if num_spare_rows < 0:
-                break
-            workload = workload.plus(token_workloads[draft_index])
-            expected_tokens += cumulative_prob
-            options.append(_Option(expected_tokens, self._target_cost.seconds(workload) - base_seconds))
-
-        num_tokens = self._most_profitable(options)
-        self.expected_tokens += options[num_tokens].expected_tokens
-        self.extra_seconds += options[num_tokens].seconds
-        lengths = Counter(draft_index for _, draft_index in candidates[:num_tokens])
-        return [lengths[draft_index] for draft_index in range(len(acceptance_probs))]
-
-    def _most_profitable(self, options: list[_Option]) -> int:
-        profits = [option.expected_tokens - self._token_rate * option.seconds for option in options]
-        return profits.index(max(profits))
+        # Option n takes the n + 1 best tokens.
+        base = self.step_workload.plus(fixed_workload)
+        extra_rows = num_rows[order].cumsum()
+        expected_tokens = worth[order].cumsum()
+        cost = self.target_cost
+        seconds = cost.matmul_seconds(base.num_rows + extra_rows) - cost.seconds(Workload(base.num_rows))
+        seconds += num_pairs[order].cumsum() * cost.per_pair
+        profits = np.where(extra_rows <= num_spare_rows, expected_tokens - self.token_rate * seconds, 0)
+        best = int(profits.argmax())
+        if profits[best] <= 0:
+            return [0] * len(draft_lengths)
+        self.expected_tokens += float(expected_tokens[best])
+        self.extra_seconds += float(seconds[best])
+        lengths: list[int] = np.bincount(draft_indices[order[: best + 1]], minlength=len(draft_lengths)).tolist()
+        return lengths

@@ -1,30 +1,16 @@
-"""Makes a step's drafts: asks the cheap drafters, runs the draft model while that pays, and cuts each to length."""
+"""Makes a step's drafts on a CPU: asks the cheap drafters, runs the draft model while that pays, and cuts to length."""
 
+import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from freetoken.speculative.calibration import Calibration
+from freetoken.settings import MAX_DRAFT_TOKENS
+from freetoken.speculative.budget import DraftBudget
 from freetoken.speculative.cost_model import CostModel, Workload
-from freetoken.speculative.draft import Draft
-from freetoken.speculative.drafter import CheapDrafter, DraftRequest, DraftToken
+from freetoken.speculative.draft import CheapDrafts, Draft
+from freetoken.speculative.drafter import CheapDrafter, DraftRequest
 from freetoken.speculative.model_drafter import ModelDrafter
 from freetoken.speculative.planner import Planner, StepPlanner
-
-
-class Proposal(NamedTuple):
-    """The draft tokens to verify for one request."""
-
-    token_ids: list[int]
-    sources: list[str]  # the drafter of each
-
-    @classmethod
-    def of(cls, tokens: list[DraftToken]) -> "Proposal":
-        return cls([token.token for token in tokens], [token.source for token in tokens])
-
-    def check_token_ids(self, vocab_size: int) -> None:
-        """A kernel would read outside the embedding for any other id."""
-        if self.token_ids and not 0 <= min(self.token_ids) <= max(self.token_ids) < vocab_size:
-            raise ValueError("a draft token is not in the vocabulary")
+from freetoken.speculative.proposal import Proposal, cut_drafts
 
 
 class Speculator:
@@ -38,33 +24,60 @@ class Speculator:
         """`fixed_length` is `--draft-tokens`, which a request may override. None leaves lengths to the planner."""
         self.planner = Planner(target_cost)
         self.model_drafter = model_drafter
-        self._drafters = drafters
-        self._fixed_length = fixed_length
-        self._calibration = Calibration()
-        self._last_drafts: dict[int, Draft] = {}  # by uid, until their outcome has been learnt from
+        self.cheap_drafts = CheapDrafts(drafters)
+        self.fixed_length = fixed_length
+        # The account is deep enough that a run of bad luck does not empty it where drafts gain 5% or more.
+        self._budget = DraftBudget(allowance=0.01, trial_steps=2, max_steps=16)
+        self._step: StepPlanner | None = None  # until the budget has been charged for it
+        self._python_seconds = 0.0  # that drafting took in that step, outside the draft model's passes
+
+    @property
+    def num_lookahead_tokens(self) -> int:
+        """0 while drafting rests. The engine then does no work for it, except for requests with a fixed length."""
+        return self.fixed_length or (0 if self._budget.is_resting else MAX_DRAFT_TOKENS)
 
     def propose(self, requests: list[DraftRequest], workload: Workload, num_spare_rows: int) -> dict[int, Proposal]:
         """Drafts by uid, in `num_spare_rows` rows at most, for a step that has this `workload` without them."""
-        while self._last_drafts:
-            self._learn_from_last_draft(next(iter(self._last_drafts)))
-        if not requests:
-            return {}
-
+        self._step = None
+        self._python_seconds = -time.perf_counter()
+        self.cheap_drafts.learn()
         decode_workload = Workload.total(
             Workload.of_rows(len(request.token_ids), request.rows_per_token) for request in requests
         )
         step = self.planner.begin_step(len(requests), decode_workload, workload)
-        fixed_length_requests = [request for request in requests if self._fixed_length_of(request)]
+        fixed_length_requests = [request for request in requests if request.fixed_length_or(self.fixed_length)]
         if step.is_saturated():
             requests = fixed_length_requests
 
-        drafts = self._begin_drafts(requests)
+        drafts = []
+        for request in requests:
+            fixed_length = request.fixed_length_or(self.fixed_length)
+            max_length = min(request.max_draft_tokens, MAX_DRAFT_TOKENS if fixed_length is None else fixed_length)
+            if max_length > 0:
+                drafts.append(self.cheap_drafts.begin(request, max_length, fixed_length is not None))
+        is_catching_up = False
         if self.model_drafter:
             self._run_draft_model(self.model_drafter, drafts, step, num_spare_rows)
-        proposals = self._cut_drafts(drafts, step, num_spare_rows)
-        if not fixed_length_requests:  # their tokens and time are not in its figures, so it would give a wrong rate
-            self.planner.end_step(step)
+            is_catching_up = self.model_drafter.is_catching_up
+        proposals = cut_drafts(drafts, step, num_spare_rows)
+
+        # Fixed lengths are not in the planner's figures, and catching up pays only in later steps.
+        if not fixed_length_requests and not is_catching_up:
+            self._step = step
+        self._python_seconds += time.perf_counter()
         return proposals
+
+    def end_step(self, num_requests: int, num_accepted: int) -> None:
+        """After every step in which `num_requests` decoded, whether or not `propose` was called for it."""
+        step, self._step = self._step, None
+        if self._budget.is_resting:
+            self._budget.rest(num_requests)
+            self.planner.end_step(None)
+        elif step:
+            step.extra_seconds += self._python_seconds / self.planner.target_cost.slowdown
+            saved_seconds = num_accepted / num_requests * step.decode_seconds
+            self._budget.settle(saved_seconds - step.extra_seconds, step.decode_seconds, num_requests)
+            self.planner.end_step(step)
 
     def preempt(self, uid: int) -> None:
         """The request has lost its pages in the target's KV cache, so it gives up the draft model's too."""
@@ -75,36 +88,13 @@ class Speculator:
         """The request has finished."""
         if self.model_drafter:  # first, so that no other drafter's exception can leak its pages
             self.model_drafter.free(uid)
-        if uid in self._last_drafts:
-            self._learn_from_last_draft(uid)
-        self._calibration.free(uid)
-        for drafter in self._drafters:
-            drafter.free(uid)
-
-    def _learn_from_last_draft(self, uid: int) -> None:
-        self._last_drafts.pop(uid).update_calibration()
-
-    def _fixed_length_of(self, request: DraftRequest) -> int | None:
-        return self._fixed_length if request.fixed_length is None else request.fixed_length
-
-    def _begin_drafts(self, requests: list[DraftRequest]) -> list[Draft]:
-        """Each starts with the tokens that its grammar forces and a tail from the cheap drafters."""
-        for request in requests:
-            fixed_length = self._fixed_length_of(request)
-            max_length = request.max_draft_tokens
-            if fixed_length is not None:
-                max_length = min(max_length, fixed_length)
-            if max_length > 0:
-                draft = Draft(request, max_length, fixed_length is not None, self._drafters, self._calibration)
-                self._last_drafts[request.uid] = draft
-        return list(self._last_drafts.values())
+        self.cheap_drafts.free(uid)
 
     def _run_draft_model(
         self, model: ModelDrafter, drafts: list[Draft], step: StepPlanner, num_spare_rows: int
     ) -> None:
         """Run batched passes. A draft that the planner leaves out of one pass takes no part in the later ones."""
-        for draft in drafts:
-            model.begin_step(draft)
+        model.begin_step(drafts)
         active = drafts
         while True:
             drafted = Workload.total(draft.verification_workload(len(draft.stem)) for draft in drafts)
@@ -117,28 +107,11 @@ class Speculator:
             active = [draft for draft in active if draft.has_fixed_length] + selected
             if not active:
                 if model.cost.is_stale:  # time a one-row pass, in case the model is cheaper than it looks
-                    model.run_pass(planned[:1], max_rows=1)
+                    self._run_pass(model, planned[:1], max_rows=1)
                 return
-            model.run_pass(active)
+            self._run_pass(model, active)
 
-    def _cut_drafts(self, drafts: list[Draft], step: StepPlanner, num_spare_rows: int) -> dict[int, Proposal]:
-        """Drafts of fixed length get their rows first. The planner shares out the rest."""
-        proposals = {}
-        fixed_workload = Workload()
-        for draft in drafts:
-            if draft.has_fixed_length:
-                max_length = (num_spare_rows - fixed_workload.num_rows) // draft.request.rows_per_token
-                tokens = draft.tokens[:max_length]
-                proposals[draft.request.uid] = Proposal.of(tokens)
-                fixed_workload = fixed_workload.plus(draft.verification_workload(len(tokens)))
-
-        planned = [draft for draft in drafts if not draft.has_fixed_length]
-        lengths = step.choose_lengths(
-            [[token.acceptance_prob for token in draft.tokens] for draft in planned],
-            [draft.verification_workload(1) for draft in planned],
-            fixed_workload,
-            num_spare_rows - fixed_workload.num_rows,
-        )
-        for draft, length in zip(planned, lengths, strict=True):
-            proposals[draft.request.uid] = Proposal.of(draft.tokens[:length])
-        return proposals
+    def _run_pass(self, model: ModelDrafter, drafts: list[Draft], max_rows: int | None = None) -> None:
+        start = time.perf_counter()
+        model.run_pass(drafts, max_rows)
+        self._python_seconds -= time.perf_counter() - start  # the planner has priced the pass

@@ -1,12 +1,21 @@
-"""An index of a growing text that tells which token has most often followed any n-gram in it."""
+"""A growing text, searched for the token that has most often followed the longest suffix of a context."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-MAX_MATCH_LENGTH = 32  # with this limit, adding or matching a token takes amortised constant time
+import numpy as np
 
-_ROOT = 0
-_NO_STATE = -1
+MAX_MATCH_LENGTH = 32
+# These bound a search of a text that repeats itself. Of the places where the context's last `_FILTER_LENGTH` tokens
+# occur, only the latest `MAX_OCCURRENCES` are compared further.
+MAX_OCCURRENCES = 256
+_FILTER_LENGTH = 8
+_FEW_OCCURRENCES = 32  # comparing so many in full takes no longer than filtering them once more
+
+_TEXT_PADDING = -2
+_CONTEXT_PADDING = -3
+_DISTANCES = np.arange(1, MAX_MATCH_LENGTH + 2)
 
 
 class Match(NamedTuple):
@@ -17,115 +26,65 @@ class Match(NamedTuple):
 
 
 class SuffixIndex:
-    """A suffix automaton. Each state stands for the n-grams that end at one set of positions in the text.
+    """The text is a flat array, so adding to it costs a copy and no more.
 
-    States are indices into parallel lists, which take far less memory than an object for each.
+    A search scans it once for the context's last token. That is linear in its length, as attention is, but takes well
+    under a nanosecond a token.
     """
 
     def __init__(self) -> None:
-        self.num_tokens = 0
-        self._transitions: list[dict[int, int]] = [{}]
-        self._suffix_link = [_NO_STATE]  # to the state of the longest suffix that ends at more positions
-        self._max_length = [0]  # of the state's longest n-gram
-        self._count = [0]  # its occurrences; kept current only for states that a match can reach
-        self._best_next_token = [0]  # the most frequent token after it; of equals, the latest
-        self._last_state = _ROOT  # of the whole text
-        self._end_match = (_ROOT, 0)  # the state and length of the text's last MAX_MATCH_LENGTH tokens
+        # Padding before the text lets a comparison look back from any position. After the text is room to grow.
+        self._buffer = np.full(2 * len(_DISTANCES), _TEXT_PADDING, np.int32)
+        self._end = len(_DISTANCES)
 
-    def extend(self, token_ids: Iterable[int]) -> None:
-        for token in token_ids:
-            self._add_states(token)
-            self._add_counts(token)
-            self.num_tokens += 1
+    @property
+    def num_tokens(self) -> int:
+        return self._end - len(_DISTANCES)
+
+    def extend(self, token_ids: Sequence[int]) -> None:
+        end = self._end + len(token_ids)
+        if end > len(self._buffer):
+            self._buffer = np.resize(self._buffer, 2 * end)
+        self._buffer[self._end : end] = token_ids
+        self._end = end
 
     def continuation(self, context: Sequence[int]) -> Iterator[Match]:
         """The most frequent token after the longest suffix of `context` that anything has followed, and so on."""
-        state = _ROOT
-        length = 0
-        for token in context[-MAX_MATCH_LENGTH:]:
-            state, length = self._extend_match(state, length, token)
-        while True:
-            while state != _ROOT and not self._transitions[state]:  # it has only occurred at the text's very end
-                state = self._suffix_link[state]
-                length = self._max_length[state]
-            if state == _ROOT:
-                return
-            transitions = self._transitions[state]
-            token = self._best_next_token[state]
-            yield Match(length, self._count[transitions[token]], len(transitions) > 1, token)
-            state, length = self._extend_match(state, length, token)
+        context = list(context[-MAX_MATCH_LENGTH:])
+        text = self._buffer.data
+        positions, length = self._find_longest_match(context)
+        while positions:
+            token = text[positions[0]]
+            num_matches = len(positions)
+            if num_matches > 1:
+                # Of equally frequent tokens, `most_common` gives the first that it saw, which is the latest.
+                ((token, _),) = Counter(text[position] for position in reversed(positions)).most_common(1)
+                positions = [position for position in positions if text[position] == token]
+            yield Match(length, len(positions), len(positions) < num_matches, token)
 
-    def _extend_match(self, state: int, length: int, token: int) -> tuple[int, int]:
-        """From a match to the state and length of the longest one that ends in `token`."""
-        while token not in self._transitions[state]:
-            if state == _ROOT:
-                return _ROOT, 0
-            state = self._suffix_link[state]
-            length = self._max_length[state]
-        length = min(length + 1, MAX_MATCH_LENGTH)
-        return self._state_of_suffix(self._transitions[state][token], length), length
+            context.append(token)
+            length = min(length + 1, MAX_MATCH_LENGTH)
+            positions = [position + 1 for position in positions if position + 1 < self._end]
+            if not positions:  # the match has run into the end of the text
+                positions, length = self._find_longest_match(context[-MAX_MATCH_LENGTH:])
 
-    def _state_of_suffix(self, state: int, length: int) -> int:
-        """The state that stands for the last `length` tokens of this one."""
-        while state != _ROOT and self._max_length[self._suffix_link[state]] >= length:
-            state = self._suffix_link[state]
-        return state
+    def _find_longest_match(self, context: list[int]) -> tuple[list[int], int]:
+        """The positions that follow each occurrence of the longest suffix, in order, and that suffix's length."""
+        text = self._buffer
+        positions = (text[: self._end - 1] == context[-1]).nonzero()[0] + 1 if context else _DISTANCES[:0]
+        if len(positions) == 0:
+            return [], 0
+        for length in range(2, min(_FILTER_LENGTH, len(context)) + 1):
+            if len(positions) <= _FEW_OCCURRENCES:
+                break
+            longer = positions[text[positions - length] == context[-length]]
+            if len(longer) == 0:
+                return positions[-MAX_OCCURRENCES:].tolist(), length - 1
+            positions = longer
+        positions = positions[-MAX_OCCURRENCES:]
 
-    def _add_states(self, token: int) -> None:
-        """The standard online construction of a suffix automaton."""
-        transitions = self._transitions
-        suffix_link = self._suffix_link
-        max_length = self._max_length
-
-        state = self._last_state
-        new_last = self._new_state({}, _ROOT, max_length[state] + 1, count=0, best_next_token=0)
-        self._last_state = new_last
-        while state != _NO_STATE and token not in transitions[state]:
-            transitions[state][token] = new_last
-            state = suffix_link[state]
-        if state == _NO_STATE:
-            return
-
-        existing = transitions[state][token]
-        suffix_link[new_last] = existing
-        if max_length[existing] > max_length[state] + 1:
-            # Only the shorter n-grams of `existing` end here, so they move to a clone.
-            clone = self._new_state(
-                transitions[existing].copy(),
-                suffix_link[existing],
-                max_length[state] + 1,
-                self._count[existing],
-                self._best_next_token[existing],
-            )
-            suffix_link[existing] = clone
-            suffix_link[new_last] = clone
-            while state != _NO_STATE and transitions[state][token] == existing:
-                transitions[state][token] = clone
-                state = suffix_link[state]
-
-    def _add_counts(self, token: int) -> None:
-        """Count `token` after each suffix of the text before it."""
-        count = self._count
-        state, length = self._end_match
-        state = self._state_of_suffix(state, length)  # a clone may have taken that suffix over
-        self._end_match = self._extend_match(state, length, token)
-
-        extended = self._transitions[state][token]
-        while extended != _NO_STATE:
-            count[extended] += 1
-            extended = self._suffix_link[extended]
-        while state != _ROOT:
-            transitions = self._transitions[state]
-            if len(transitions) == 1 or count[transitions[token]] >= count[transitions[self._best_next_token[state]]]:
-                self._best_next_token[state] = token
-            state = self._suffix_link[state]
-
-    def _new_state(
-        self, transitions: dict[int, int], suffix_link: int, max_length: int, count: int, best_next_token: int
-    ) -> int:
-        self._transitions.append(transitions)
-        self._suffix_link.append(suffix_link)
-        self._max_length.append(max_length)
-        self._count.append(count)
-        self._best_next_token.append(best_next_token)
-        return len(self._transitions) - 1
+        # The context is padded to one more than the longest match, so every row has a mismatch for `argmin` to find.
+        backwards = context[::-1] + [_CONTEXT_PADDING] * (len(_DISTANCES) - len(context))
+        lengths = (text[positions[:, None] - _DISTANCES] == backwards).argmin(axis=1)
+        longest = int(lengths.max())
+        return positions[lengths == longest].tolist(), longest

@@ -1,4 +1,4 @@
-"""Verification: the one place where output tokens are decided, with or without a draft."""
+"""Verification on a CPU, with or without a draft. On a GPU, `AsyncKernels.accept` applies the same rule."""
 
 from collections.abc import Callable, Sequence
 

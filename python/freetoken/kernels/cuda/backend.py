@@ -1,15 +1,19 @@
-"""The `Kernels` interface, implemented in Triton. With TRITON_INTERPRET=1 it also runs on a CPU, for tests."""
+"""The `AsyncKernels` interface, implemented in Triton. With TRITON_INTERPRET=1 it also runs on a CPU, for tests."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from freetoken.kernels.cuda import attention, matmul, matrix, moe, pointwise, sampling
+from freetoken.kernels.cuda import attention, matmul, matrix, moe, pointwise, processors, request_table, sampling
 from freetoken.kernels.cuda.matrix import Matrix
-from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample, SampledToken
+from freetoken.kernels.cuda.stream import CudaStream
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
+from freetoken.kernels.step import Event
+from freetoken.kernels.step_reference import HostStream
 from freetoken.kv_cache import PAGE_SIZE
 
 # The heights of the shortest and the tallest matmul tile. A matmul computes whole tiles, so finer steps gain little.
@@ -25,10 +29,11 @@ class KvLayer(NamedTuple):
 class CudaKernels:
     name = "triton"
     batch_invariant = True
-    asynchronous = True
+    asynchronous: Literal[True] = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._stream = CudaStream(device) if device.type == "cuda" else HostStream()
         # Every graph shares the first one's memory pool. That is safe because graphs are replayed one at a time, and
         # none keeps a result in the pool.
         self._first_graph: torch.cuda.CUDAGraph | None = None
@@ -85,9 +90,6 @@ class CudaKernels:
     topk_softmax = staticmethod(moe.topk_softmax)
     moe_matmul = staticmethod(moe.moe_matmul)
     moe_sum = staticmethod(moe.moe_sum)
-    log_softmax = staticmethod(sampling.log_softmax)
-    truncate = staticmethod(sampling.truncate)
-    synthid_tournament = staticmethod(sampling.synthid_tournament)
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         matmul.matmul(x, matrix, out, accumulate)
@@ -110,16 +112,19 @@ class CudaKernels:
     ) -> None:
         attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window)
 
-    def top_tokens(self, logits: Tensor, count: int) -> list[int]:
-        """torch's stable sort is batch-invariant, since it does no arithmetic."""
-        if count == 0:
-            return []
-        return logits.argsort(descending=True, stable=True)[:count].tolist()
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return self._stream.upload(array)
 
-    def sample(self, rows: Sequence[RowToSample]) -> list[SampledToken]:
-        if rows:
-            return sampling.sample(rows)
-        # There is no result to wait for, but the interface promises that queued work has ended.
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return []
+    def download(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        return self._stream.download(*tensors)
+
+    def record_event(self) -> Event:
+        return self._stream.record_event()
+
+    resolve_inputs = staticmethod(request_table.resolve_inputs)
+    store_drafts = staticmethod(request_table.store_drafts)
+    accept = staticmethod(request_table.accept)
+    process_logits = staticmethod(processors.process_logits)
+    apply_watermark = staticmethod(processors.apply_watermark)
+    sample_rows = staticmethod(sampling.sample_rows)
+    logprobs = staticmethod(sampling.logprobs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from freetoken.kernels.cuda.matmul import select_tile_config
 from freetoken.kernels.cuda.matrix import Matrix, load_weight_tile
-from freetoken.kernels.cuda.sampling import nan_to_inf
+from freetoken.kernels.cuda.scores import nan_to_inf
 from freetoken.kernels.interface import EXPERT_ALIGN
 
 # Not tuned by measurement. Neither affects the results.

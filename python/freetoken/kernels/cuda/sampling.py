@@ -1,159 +1,30 @@
-"""Sampling kernels. One program reduces a whole row of logits, a block at a time, and none of them sorts it.
+"""Gumbel-max sampling and logprobs, with one program for each row of logits."""
 
-A score is a logit divided by the temperature. Top-k, top-p and min-p all come down to one threshold on the scores.
-
-A row of logits may start at any address. The kernels are not specialized on its alignment, because a vectorized
-variant would sum in another order, and a row's result would then depend on its place in the batch.
-"""
-
-import math
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import RowSamplingParams, RowToSample, SampledToken
+from freetoken.kernels.cuda.request_table import load_row, param_column
+from freetoken.kernels.cuda.scores import (
+    BLOCK_SIZE,
+    INF,
+    NEG_INF,
+    NUM_WARPS,
+    load_inv_temperature,
+    load_scores,
+    load_top_p,
+    log_softmax_terms,
+    nan_to_inf,
+    top_k_and_min_p_thresholds,
+)
+from freetoken.kernels.step import RequestTable
+from freetoken.kernels.step_reference import GOLDEN_RATIO_32
 
-# Not tuned by measurement. Both set the order of the sums over the vocabulary, and so the bits.
-_BLOCK_SIZE = tl.constexpr(4096)
-_NUM_WARPS = 16
-
-_INF = tl.constexpr(math.inf)
-_NEG_INF = tl.constexpr(-math.inf)
-
-# The columns of the table that `_upload_params` builds.
-_INV_TEMPERATURE = tl.constexpr(0)
-_TOP_K = tl.constexpr(1)
-_TOP_P = tl.constexpr(2)
-_LOG_MIN_P = tl.constexpr(3)
-_HAS_NOISE = tl.constexpr(4)
-_KEY_HIGH = tl.constexpr(5)
-_KEY_LOW = tl.constexpr(6)
-_NUM_PARAMS = tl.constexpr(7)
-
-
-def _upload_params(rows: Sequence[RowToSample]) -> Tensor:
-    """`[num_rows, _NUM_PARAMS]` on the device, in float64, which holds each 32-bit half of a noise key exactly."""
-    table = []
-    for row in rows:
-        params = row.params
-        top_k = params.top_k if params.top_k < len(row.logits) else 0
-        log_min_p = math.log(params.min_p) if params.min_p else -math.inf
-        has_noise = row.noise_key is not None
-        key_high, key_low = divmod(row.noise_key or 0, 2**32)
-        table.append((1 / params.temperature, top_k, params.top_p, log_min_p, has_noise, key_high, key_low))
-    return torch.from_numpy(np.array(table, np.float64)).to(rows[0].logits.device, non_blocking=True)
-
-
-@triton.jit
-def _load_scores(
-    logits_ptr: tl.tensor, vocab_size: tl.tensor, block_start: tl.tensor, inv_temperature: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """One block's token ids and scores. Past the end of the vocabulary the scores are -inf."""
-    token_ids = block_start + tl.arange(0, _BLOCK_SIZE)
-    logit_ptrs = logits_ptr + token_ids
-    logits = tl.load(logit_ptrs, mask=token_ids < vocab_size, other=_NEG_INF)
-    return token_ids, logits * inv_temperature
-
-
-@triton.jit
-def nan_to_inf(scores: tl.tensor) -> tl.tensor:
-    """A GPU's max skips NaN, which would hide it. As +inf it becomes the row max, and that fails the whole row."""
-    return tl.where(scores != scores, _INF, scores)
-
-
-@triton.jit
-def _row_max(logits_ptr: tl.tensor, vocab_size: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
-    """The highest score, or +inf if any is NaN."""
-    lane_max = tl.full([_BLOCK_SIZE], _NEG_INF, tl.float32)
-    for block_start in range(0, vocab_size, _BLOCK_SIZE):
-        _, scores = _load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
-        lane_max = tl.maximum(lane_max, nan_to_inf(scores))
-    return tl.max(lane_max)
-
-
-@triton.jit
-def _measure_kept(
-    logits_ptr: tl.tensor,
-    vocab_size: tl.tensor,
-    inv_temperature: tl.tensor,
-    row_max: tl.tensor,
-    threshold: tl.tensor,
-    BY_PROBABILITY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Keep the scores that are at least `threshold` and not -inf. Returns (total, lowest kept, highest dropped).
-
-    The total is the sum of `exp(score - row_max)` over the kept scores if BY_PROBABILITY, and otherwise their count.
-    """
-    total = tl.zeros([_BLOCK_SIZE], tl.float32)
-    min_kept = tl.full([_BLOCK_SIZE], _INF, tl.float32)
-    max_dropped = tl.full([_BLOCK_SIZE], _NEG_INF, tl.float32)
-    for block_start in range(0, vocab_size, _BLOCK_SIZE):
-        _, scores = _load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
-        kept = (scores >= threshold) & (scores > _NEG_INF)
-        total += tl.where(kept, tl.exp(scores - row_max) if BY_PROBABILITY else 1.0, 0.0)
-        min_kept = tl.minimum(min_kept, tl.where(kept, scores, _INF))
-        max_dropped = tl.maximum(max_dropped, tl.where(kept, _NEG_INF, scores))
-    return tl.sum(total), tl.min(min_kept), tl.max(max_dropped)
-
-
-@triton.jit
-def _search_threshold(
-    logits_ptr: tl.tensor,
-    vocab_size: tl.tensor,
-    inv_temperature: tl.tensor,
-    row_max: tl.tensor,
-    low: tl.tensor,  # the lowest score that is still a candidate
-    target: tl.tensor,
-    BY_PROBABILITY: tl.constexpr,
-) -> tl.tensor:
-    """Bisect for the highest threshold at which `_measure_kept`'s total reaches `target`.
-
-    Each step moves a bound onto some token's score and rules out at least one token, so the search ends exactly.
-    """
-    high = row_max
-    while low < high:
-        middle = low / 2 + high / 2  # halved first, so that the sum cannot overflow
-        pivot = tl.where(middle > low, middle, high)  # between adjacent floats the middle may round down to low
-        total, min_kept, max_dropped = _measure_kept(
-            logits_ptr, vocab_size, inv_temperature, row_max, pivot, BY_PROBABILITY
-        )
-        reached = total >= target
-        low = tl.where(reached, min_kept, low)
-        high = tl.where(reached, high, max_dropped)
-    return low
-
-
-@triton.jit
-def _truncation_threshold(
-    logits_ptr: tl.tensor, vocab_size: tl.tensor, inv_temperature: tl.tensor, params_ptr: tl.tensor
-) -> tl.tensor:
-    """The lowest score that survives top-k, then top-p, then min-p. It is -inf if all three are off."""
-    top_k = tl.load(params_ptr + _TOP_K).to(tl.float32)
-    top_p = tl.load(params_ptr + _TOP_P).to(tl.float32)
-    log_min_p = tl.load(params_ptr + _LOG_MIN_P).to(tl.float32)
-    threshold = tl.full([], _NEG_INF, tl.float32)
-    if (top_k > 0) | (top_p < 1) | (log_min_p > _NEG_INF):
-        row_max = _row_max(logits_ptr, vocab_size, inv_temperature)
-        if top_k > 0:
-            _, min_kept, _ = _measure_kept(
-                logits_ptr, vocab_size, inv_temperature, row_max, threshold, BY_PROBABILITY=False
-            )
-            threshold = _search_threshold(
-                logits_ptr, vocab_size, inv_temperature, row_max, min_kept, top_k, BY_PROBABILITY=False
-            )
-        if top_p < 1:
-            row_sum, min_kept, _ = _measure_kept(
-                logits_ptr, vocab_size, inv_temperature, row_max, threshold, BY_PROBABILITY=True
-            )
-            threshold = _search_threshold(
-                logits_ptr, vocab_size, inv_temperature, row_max, min_kept, top_p * row_sum, BY_PROBABILITY=True
-            )
-        threshold = tl.maximum(threshold, row_max + log_min_p)
-    return threshold
+_GOLDEN_RATIO_32 = tl.constexpr(GOLDEN_RATIO_32)
+_HAS_NOISE = param_column("has_noise")
+_SEED_LOW = param_column("seed_low")
+_SEED_HIGH = param_column("seed_high")
 
 
 @triton.jit
@@ -178,120 +49,181 @@ def gumbel_noise(token_ids: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) 
     return -tl.log(exponential)
 
 
-@triton.jit(do_not_specialize_on_alignment=["logits_ptr"])
-def _sample_kernel(
-    logits_ptr: tl.tensor,  # [num_rows, vocab_size]
-    params_ptr: tl.tensor,  # [num_rows, _NUM_PARAMS]
-    out_ptr: tl.tensor,  # [num_rows, 2]: the token id and the top-2 margin, or -1 and 0 for an invalid row
-    vocab_size: tl.tensor,
-) -> None:
-    """Gumbel-max sampling: truncate, add the noise unless the row is greedy, and take the argmax. Grid: (num_rows,)."""
-    row = tl.program_id(0)
-    logits_ptr += row.to(tl.int64) * vocab_size
-    params_ptr += row * _NUM_PARAMS
-    inv_temperature = tl.load(params_ptr + _INV_TEMPERATURE).to(tl.float32)
-    threshold = _truncation_threshold(logits_ptr, vocab_size, inv_temperature, params_ptr)
-    has_noise = tl.load(params_ptr + _HAS_NOISE) != 0
-    key_high = tl.load(params_ptr + _KEY_HIGH).to(tl.uint32)
-    key_low = tl.load(params_ptr + _KEY_LOW).to(tl.uint32)
+@triton.jit
+def _noise_key(params_ptr: tl.tensor, output_index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The low and high halves of the reference implementation's `device_noise_key`."""
+    seed_low = tl.load(params_ptr + _SEED_LOW).to(tl.uint32)
+    seed_high = tl.load(params_ptr + _SEED_HIGH).to(tl.uint32)
+    key_low = _fmix32(seed_low + output_index.to(tl.uint32) * _GOLDEN_RATIO_32)
+    return key_low, _fmix32(seed_high ^ key_low)
 
-    # Lane i sees tokens i, i + _BLOCK_SIZE and so on, and tracks its two highest scores and the id of the highest.
-    lane_max = tl.full([_BLOCK_SIZE], _NEG_INF, tl.float32)
-    lane_second = tl.full([_BLOCK_SIZE], _NEG_INF, tl.float32)
-    lane_argmax = tl.zeros([_BLOCK_SIZE], tl.int32)
-    for block_start in range(0, vocab_size, _BLOCK_SIZE):
-        token_ids, scores = _load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
-        scores = nan_to_inf(scores)
-        scores = tl.where(scores >= threshold, scores, _NEG_INF)
+
+@triton.jit
+def _gumbel_argmax(
+    logits_ptr: tl.tensor,
+    vocab_size: tl.tensor,
+    inv_temperature: tl.tensor,
+    threshold: tl.tensor,
+    has_noise: tl.tensor,
+    key_low: tl.tensor,
+    key_high: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Sample from the scores that are at least `threshold`. Also returns the row's highest score, or +inf for a NaN."""
+    # Lane i sees tokens i, i + BLOCK_SIZE and so on.
+    lane_max = tl.full([BLOCK_SIZE], NEG_INF, tl.float32)
+    lane_noisy_max = tl.full([BLOCK_SIZE], NEG_INF, tl.float32)
+    lane_argmax = tl.zeros([BLOCK_SIZE], tl.int32)
+    for block_start in range(0, vocab_size, BLOCK_SIZE):
+        token_ids, scores = load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
+        lane_max = tl.maximum(lane_max, nan_to_inf(scores))
+        scores = tl.where(scores >= threshold, scores, NEG_INF)
         if has_noise:
             scores += gumbel_noise(token_ids, key_low, key_high)
-        lane_second = tl.maximum(lane_second, tl.minimum(lane_max, scores))
-        lane_argmax = tl.where(scores > lane_max, token_ids, lane_argmax)
-        lane_max = tl.maximum(lane_max, scores)
-
-    row_max = tl.max(lane_max)
-    token_id = tl.min(tl.where(lane_max == row_max, lane_argmax, vocab_size))  # a tie goes to the lowest id
-    is_valid = tl.abs(row_max) < _INF
-    runner_up = tl.max(tl.where(lane_argmax == token_id, lane_second, lane_max))
-    tl.store(out_ptr + 2 * row, tl.where(is_valid, token_id, -1))
-    tl.store(out_ptr + 2 * row + 1, tl.where(is_valid, row_max - runner_up, 0.0))
+        lane_argmax = tl.where(scores > lane_noisy_max, token_ids, lane_argmax)
+        lane_noisy_max = tl.maximum(lane_noisy_max, scores)
+    is_best = lane_noisy_max == tl.max(lane_noisy_max)
+    return tl.min(tl.where(is_best, lane_argmax, vocab_size)), tl.max(lane_max)  # a tie goes to the lowest id
 
 
-def sample(rows: Sequence[RowToSample]) -> list[SampledToken]:
-    logits = torch.stack([row.logits for row in rows])
-    num_rows, vocab_size = logits.shape
-    out = torch.empty(num_rows, 2, dtype=torch.float64, device=logits.device)
-    _sample_kernel[(num_rows,)](logits, _upload_params(rows), out, vocab_size, num_warps=_NUM_WARPS)
-    results = out.tolist()  # the only host-device sync
-    return [
-        SampledToken(int(token_id), min(margin, row.max_margin))
-        for (token_id, margin), row in zip(results, rows, strict=True)
-    ]
-
-
-@triton.jit(do_not_specialize_on_alignment=["logits_ptr"])
-def _truncate_kernel(logits_ptr: tl.tensor, params_ptr: tl.tensor, out_ptr: tl.tensor, vocab_size: tl.tensor) -> None:
-    threshold = _truncation_threshold(logits_ptr, vocab_size, 1.0, params_ptr)
-    for block_start in range(0, vocab_size, _BLOCK_SIZE):
-        token_ids, logits = _load_scores(logits_ptr, vocab_size, block_start, 1.0)
-        # NaN is not below any threshold, so it is kept, and the row stays invalid.
-        tl.store(out_ptr + token_ids, tl.where(logits < threshold, _NEG_INF, logits), mask=token_ids < vocab_size)
-
-
-def truncate(logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    row = RowToSample(logits, params=RowSamplingParams(top_k=top_k, top_p=top_p, min_p=min_p))
-    out = torch.empty_like(logits)
-    _truncate_kernel[(1,)](logits, _upload_params([row]), out, len(logits), num_warps=_NUM_WARPS)
-    return out
-
-
-@triton.jit(do_not_specialize_on_alignment=["logits_ptr"])
-def _log_softmax_kernel(logits_ptr: tl.tensor, out_ptr: tl.tensor, vocab_size: tl.tensor) -> None:
-    """A row with a NaN has row_max +inf and row_sum 0, so its other outputs are -inf - -inf, which is NaN too."""
-    row_max = _row_max(logits_ptr, vocab_size, 1.0)
-    row_sum, _, _ = _measure_kept(logits_ptr, vocab_size, 1.0, row_max, _NEG_INF, BY_PROBABILITY=True)
-    log_row_sum = tl.log(row_sum)
-    for block_start in range(0, vocab_size, _BLOCK_SIZE):
-        token_ids, logits = _load_scores(logits_ptr, vocab_size, block_start, 1.0)
-        tl.store(out_ptr + token_ids, logits - row_max - log_row_sum, mask=token_ids < vocab_size)
-
-
-def log_softmax(logits: Tensor) -> Tensor:
-    out = torch.empty_like(logits)
-    _log_softmax_kernel[(1,)](logits, out, len(logits), num_warps=_NUM_WARPS)
-    return out
-
-
-@triton.jit(do_not_specialize=["num_rounds"])
-def _tournament_kernel(
-    probs_ptr: tl.tensor,  # [vocab_size], updated in place
-    g_values_ptr: tl.tensor,  # [num_rounds, vocab_size], each 0 or 1
+@triton.jit
+def _measure_above(
+    logits_ptr: tl.tensor,
     vocab_size: tl.tensor,
-    num_rounds: tl.tensor,
+    inv_temperature: tl.tensor,
+    row_max: tl.tensor,
+    top_k_threshold: tl.tensor,
+    token_id: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Of the tokens that score above `token_id`: their share of what top-k keeps, and their lowest score."""
+    token_score = tl.load(logits_ptr + token_id) * inv_temperature
+    lane_sum = tl.zeros([BLOCK_SIZE], tl.float32)
+    lane_sum_above = tl.zeros([BLOCK_SIZE], tl.float32)
+    lane_min_above = tl.full([BLOCK_SIZE], INF, tl.float32)
+    for block_start in range(0, vocab_size, BLOCK_SIZE):
+        _, scores = load_scores(logits_ptr, vocab_size, block_start, inv_temperature)
+        weights = tl.exp(scores - row_max)
+        lane_sum += tl.where(scores >= top_k_threshold, weights, 0.0)
+        lane_sum_above += tl.where(scores > token_score, weights, 0.0)
+        lane_min_above = tl.minimum(lane_min_above, tl.where(scores > token_score, scores, INF))
+    return tl.sum(lane_sum_above) / tl.sum(lane_sum), tl.min(lane_min_above)
+
+
+@triton.jit(do_not_specialize=["logits_ptr", "vocab_size", "is_truncated"])
+def _sample_kernel(
+    all_params_ptr: tl.tensor,  # RequestTable.params
+    num_tokens_ptr: tl.tensor,  # RequestTable.num_tokens
+    rows_ptr: tl.tensor,
+    logits_ptr: tl.tensor,  # [num_rows, vocab_size]
+    out_ptr: tl.tensor,  # [num_rows]
+    vocab_size: tl.tensor,
+    is_truncated: tl.tensor,
 ) -> None:
-    """SynthID's tournament sampling in closed form. Each round does `probs *= 1 + g - sum(probs * g)`."""
-    for _ in range(num_rounds):
-        lane_sum = tl.zeros([_BLOCK_SIZE], tl.float32)
-        for block_start in range(0, vocab_size, _BLOCK_SIZE):
-            token_ids = block_start + tl.arange(0, _BLOCK_SIZE)
-            prob_ptrs = probs_ptr + token_ids
-            mask = token_ids < vocab_size
-            probs = tl.load(prob_ptrs, mask=mask, other=0.0)
-            g_values = tl.load(g_values_ptr + token_ids, mask=mask, other=0)
-            lane_sum += probs * g_values
-        expected_g = tl.sum(lane_sum)
-        for block_start in range(0, vocab_size, _BLOCK_SIZE):
-            token_ids = block_start + tl.arange(0, _BLOCK_SIZE)
-            g_value_ptrs = g_values_ptr + token_ids
-            mask = token_ids < vocab_size
-            factors = 1 + tl.load(g_value_ptrs, mask=mask).to(tl.float32) - expected_g
-            probs = tl.load(probs_ptr + token_ids, mask=mask)
-            tl.store(probs_ptr + token_ids, probs * factors, mask=mask)
-        tl.debug_barrier()  # the next round may read what another thread wrote
-        g_values_ptr += vocab_size
+    """Truncate, add the noise unless the row is greedy, and take the argmax. Grid: (num_rows,).
+
+    Finding top-p's threshold takes a dozen passes over the row, so it is not found. If the winner among all tokens is
+    in the nucleus, it is the winner there too, and one pass tells. If it is not, neither is any token that scores
+    lower, so the threshold rises past it and the argmax is taken again.
+    """
+    row = tl.program_id(0)
+    logits_ptr += row.to(tl.int64) * vocab_size
+    _, _, params_ptr, output_index = load_row(rows_ptr, all_params_ptr, num_tokens_ptr, row)
+    has_noise = tl.load(params_ptr + _HAS_NOISE) != 0
+    key_low, key_high = _noise_key(params_ptr, output_index)
+    inv_temperature = tl.full([], 1.0, tl.float32)
+    top_p = tl.full([], 1.0, tl.float32)
+    top_k_threshold = tl.full([], NEG_INF, tl.float32)
+    min_p_threshold = tl.full([], NEG_INF, tl.float32)
+    if is_truncated == 0:
+        inv_temperature = load_inv_temperature(params_ptr)
+        top_p = load_top_p(params_ptr)
+        top_k_threshold, min_p_threshold = top_k_and_min_p_thresholds(
+            logits_ptr, vocab_size, inv_temperature, params_ptr
+        )
+
+    threshold = tl.maximum(top_k_threshold, min_p_threshold)
+    token_id = tl.full([], -1, tl.int32)
+    is_settled = tl.full([], False, tl.int1)
+    while is_settled == 0:
+        winner, row_max = _gumbel_argmax(
+            logits_ptr, vocab_size, inv_temperature, threshold, has_noise, key_low, key_high
+        )
+        token_id = tl.where(tl.abs(row_max) < INF, winner, -1)
+        is_settled = (token_id < 0) | (top_p >= 1)
+        if is_settled == 0:
+            share_above, threshold = _measure_above(
+                logits_ptr, vocab_size, inv_temperature, row_max, top_k_threshold, token_id
+            )
+            is_settled = (share_above < top_p) | (threshold == INF)  # the highest score is always kept
+    tl.store(out_ptr + row, token_id)
 
 
-def synthid_tournament(logits: Tensor, g_values: Tensor) -> Tensor:
-    probs = log_softmax(logits).exp_()
-    _tournament_kernel[(1,)](probs, g_values.contiguous(), len(logits), len(g_values), num_warps=_NUM_WARPS)
-    return probs.clamp_(min=0).log_()  # rounding can leave a probability just below zero
+def sample_rows(table: RequestTable, rows: Tensor, logits: Tensor, is_truncated: bool) -> Tensor:
+    token_ids = torch.empty(len(rows), dtype=torch.int32, device=logits.device)
+    _sample_kernel[(len(rows),)](
+        table.params, table.num_tokens, rows, logits, token_ids, logits.shape[1], int(is_truncated), num_warps=NUM_WARPS
+    )
+    return token_ids
+
+
+@triton.jit(do_not_specialize=["logits_ptr", "top_ids_ptr", "vocab_size", "num_top"])
+def _logprobs_kernel(
+    logits_ptr: tl.tensor,  # [num_rows, vocab_size]
+    queries_ptr: tl.tensor,  # [num_queries, 2]
+    token_ids_ptr: tl.tensor,
+    values_ptr: tl.tensor,  # [num_queries, 1 + num_top]
+    top_ids_ptr: tl.tensor,  # [num_queries, num_top]
+    vocab_size: tl.tensor,
+    num_top: tl.tensor,
+    MAX_NUM_BLOCKS: tl.constexpr,
+) -> None:
+    """Grid: (num_queries,)."""
+    query = tl.program_id(0)
+    logits_ptr += tl.load(queries_ptr + 2 * query).to(tl.int64) * vocab_size
+    values_ptr += query * (1 + num_top)
+    top_ids_ptr += query * num_top
+    row_max, log_row_sum = log_softmax_terms(logits_ptr, vocab_size)
+    token_id = tl.maximum(tl.load(token_ids_ptr + tl.load(queries_ptr + 2 * query + 1)), 0)
+    tl.store(values_ptr, tl.load(logits_ptr + token_id) - row_max - log_row_sum)
+
+    # Lane i holds the best of tokens i, i + BLOCK_SIZE and so on that has not been taken. After the best of all lanes
+    # is taken only its own lane is read again, so the whole row is read once however many tokens are asked for.
+    lanes = tl.arange(0, BLOCK_SIZE)
+    lane_max = tl.full([BLOCK_SIZE], NEG_INF, tl.float32)
+    lane_argmax = lanes
+    for block_start in range(0, vocab_size, BLOCK_SIZE):
+        token_ids, logits = load_scores(logits_ptr, vocab_size, block_start, 1.0)
+        lane_argmax = tl.where(logits > lane_max, token_ids, lane_argmax)
+        lane_max = tl.where(logits > lane_max, logits, lane_max)
+
+    for rank in range(num_top):
+        best = tl.max(lane_max)
+        best_id = tl.min(tl.where(lane_max == best, lane_argmax, vocab_size))
+        tl.store(values_ptr + 1 + rank, best - row_max - log_row_sum)
+        tl.store(top_ids_ptr + rank, best_id)
+
+        lane = best_id % BLOCK_SIZE
+        ids = lane + tl.arange(0, MAX_NUM_BLOCKS) * BLOCK_SIZE
+        rivals = tl.load(logits_ptr + ids, mask=ids < vocab_size, other=NEG_INF)
+        remains = (rivals < best) | ((rivals == best) & (ids > best_id))
+        next_best = tl.max(tl.where(remains, rivals, NEG_INF))
+        next_id = tl.min(tl.where(remains & (rivals == next_best), ids, vocab_size))
+        lane_max = tl.where(lanes == lane, next_best, lane_max)
+        lane_argmax = tl.where(lanes == lane, next_id, lane_argmax)
+
+
+def logprobs(logits: Tensor, queries: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+    vocab_size = logits.shape[1]
+    values = torch.empty(len(queries), 1 + num_top, dtype=torch.float32, device=logits.device)
+    top_ids = torch.empty(len(queries), num_top, dtype=torch.int32, device=logits.device)
+    _logprobs_kernel[(len(queries),)](
+        logits,
+        queries,
+        token_ids,
+        values,
+        top_ids,
+        vocab_size,
+        num_top,
+        MAX_NUM_BLOCKS=triton.next_power_of_2(triton.cdiv(vocab_size, BLOCK_SIZE.value)),
+        num_warps=NUM_WARPS,
+    )
+    return values, top_ids

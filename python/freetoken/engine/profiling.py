@@ -1,0 +1,78 @@
+"""Timing the target and a draft model at start-up, for the planner's first cost models."""
+
+import math
+import time
+
+from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
+from freetoken.kv_cache.sequence import TokenSpan, pages_for
+from freetoken.models.loading import ModelSource
+from freetoken.scheduler.config import SchedulerConfig
+from freetoken.speculative.cost_model import CostModel, MachineSpeed
+
+# Largest first, because the first pass is cold and that distorts the longest pass least.
+_PROFILED_ROWS_CPU = (16, 8, 4, 1)
+_PROFILED_ROWS_GPU = (1024, 256, 128, 64, 32, 16, 8, 1)  # a GPU takes far more rows before they cost much
+_REPROFILE_WITHIN_S = 1.0  # passes are timed twice if that fits in this; longer ones are steady enough
+
+
+def profile_costs(
+    sources: list[ModelSource], runners: list[ModelRunner | AsyncModelRunner], config: SchedulerConfig
+) -> list[CostModel]:
+    """A cost model for each model. The target comes first.
+
+    Profiling uses short sequences, so attention is first priced from the target's matmuls. A one-row pass gives the
+    rate of reading memory, and the largest pass gives the rate of arithmetic.
+    """
+    timings = _time_passes(runners, config)
+    target, target_timings = sources[0], timings[0]
+    num_weights = target.config.num_active_params
+    max_rows = max(target_timings)
+    seconds_per_byte = target_timings[1] / num_weights / target.bytes_per_weight
+    seconds_per_multiply = target_timings[max_rows] / max_rows / num_weights
+
+    padded_rows = []
+    if isinstance(runners[0], AsyncModelRunner):
+        padded_rows = [0, *map(runners[0].kernels.padded_num_rows, range(1, config.max_num_batched_tokens + 1))]
+    machine = MachineSpeed(time.perf_counter)
+    costs = []
+    for source, seconds_by_rows in zip(sources, timings, strict=True):
+        model = source.config
+        multiplies_per_pair = model.kv_elements_per_token * model.num_heads / model.num_kv_heads
+        per_key = source.kv_bytes_per_token * seconds_per_byte
+        per_pair = multiplies_per_pair * seconds_per_multiply
+        costs.append(CostModel(seconds_by_rows, per_key, per_pair, machine, source is target, padded_rows))
+    return costs
+
+
+def _time_passes(runners: list[ModelRunner | AsyncModelRunner], config: SchedulerConfig) -> list[dict[int, float]]:
+    """Each runner's seconds for a pass, by its number of rows. The passes write to pages that nobody holds yet.
+
+    The models take turns, as they will in use, so that neither has the processor's caches to itself.
+    """
+    max_rows = min(config.max_num_batched_tokens, *(runner.decoder.max_seq_len for runner in runners))
+    row_counts = _PROFILED_ROWS_GPU if isinstance(runners[0], AsyncModelRunner) else _PROFILED_ROWS_CPU
+    timings: list[dict[int, float]] = [{} for _ in runners]
+    deadline = time.perf_counter() + _REPROFILE_WITHIN_S
+    for num_rows in 2 * [min(count, max_rows) for count in row_counts]:
+        if num_rows in timings[0] and time.perf_counter() > deadline:
+            continue
+        for runner, seconds_by_rows in zip(runners, timings, strict=True):
+            # Distinct tokens, so that a mixture of experts routes them to different experts, as it will in use.
+            token_ids = [row % runner.decoder.config.vocab_size for row in range(num_rows)]
+            span = TokenSpan(token_ids, 0, list(range(pages_for(num_rows))), num_rows)
+            seconds_by_rows[num_rows] = min(_time_pass(runner, span), seconds_by_rows.get(num_rows, math.inf))
+    return timings
+
+
+def _time_pass(runner: ModelRunner | AsyncModelRunner, span: TokenSpan) -> float:
+    if isinstance(runner, AsyncModelRunner):
+        run = runner.prepare([], [span])
+        start_event = runner.kernels.record_event()
+        run()
+        end_event = runner.kernels.record_event()
+        runner.kernels.download()()
+        return end_event.seconds_since(start_event)
+    start = time.perf_counter()
+    (logits,) = runner.forward([span])
+    logits[0, 0].item()  # torch may have only queued the work, on a GPU
+    return time.perf_counter() - start

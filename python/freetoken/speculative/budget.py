@@ -1,0 +1,45 @@
+"""A limit on what drafting may lose, for when the planner's estimates are wrong or leave a cost out."""
+
+import math
+
+
+class DraftBudget:
+    """An account of seconds. Drafting pays into it the time that it has saved, less all the time that it took.
+
+    When the account runs out, drafting rests until an allowance, a small share of each step, has refilled it. It is
+    then tried again. So drafts that never pay cost the allowance and no more, and drafts that would pay again are
+    noticed.
+    """
+
+    def __init__(self, allowance: float, trial_steps: float, max_steps: float) -> None:
+        """A trial starts with the time of `trial_steps` plain steps, and the account holds at most `max_steps`."""
+        self._allowance = allowance
+        self._trial_steps = trial_steps
+        self._max_steps = max_steps
+        self._balance: float | None = None
+        self._num_resting_steps = 0
+        self._num_requests_at_rest = 0
+
+    @property
+    def is_resting(self) -> bool:
+        return self._num_resting_steps > 0
+
+    def settle(self, gain_seconds: float, step_seconds: float, num_requests: int) -> None:
+        """After a step that drafted. `step_seconds` is what it would have taken without."""
+        max_balance = self._max_steps * step_seconds
+        balance = max_balance / 2 if self._balance is None else self._balance
+        self._balance = min(balance + gain_seconds + self._allowance * step_seconds, max_balance)
+        if self._balance < 0:
+            steps_to_refill = self._trial_steps - self._balance / step_seconds
+            self._num_resting_steps += math.ceil(steps_to_refill / self._allowance)
+            self._num_requests_at_rest = num_requests
+            self._balance = self._trial_steps * step_seconds
+
+    def rest(self, num_requests: int) -> None:
+        """After a step that did not draft. A batch that has halved has more room for drafts, so it ends the rest."""
+        if self._num_resting_steps:
+            self._num_resting_steps -= 1
+            if 2 * num_requests <= self._num_requests_at_rest:
+                self._num_resting_steps = 0
+                assert self._balance is not None
+                self._balance *= num_requests / self._num_requests_at_rest
