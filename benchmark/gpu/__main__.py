@@ -1,4 +1,4 @@
-"""Check the GPU back end with no network: its tests, exactness and speed on a random 8B Llama, and the real server."""
+"""Check the GPU back end with no network: its tests, and exactness and speed on a random 8B Llama, over HTTP too."""
 
 import argparse
 import contextlib
@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -17,18 +16,13 @@ from typing import Any
 
 import torch
 
+from benchmark.gpu.goals import check_goals, print_goals
+
 ROOT = Path(__file__).parents[2]
 TEST_FOLDER = "tests/kernels/cuda"
 TEST_FILES = ("test_model_kernels.py", "test_attention.py", "test_sampling.py", "test_engine.py", "test_check.py")
 TESTS_TIME_FRACTION = 0.4  # of --seconds, so that a test that hangs leaves time for the measurements
 MAX_OUTPUT_CHARS = 20000  # of a failed stage's output, in the report
-
-# The goals for an H100 or H200. Each key names a figure of the `steps` stage.
-GOALS: dict[str, Callable[[float], bool]] = {
-    "decode_share_of_copy_rate": lambda share: share >= 0.8,
-    "cost_of_8_rows": lambda cost: cost <= 1.1,
-    "prefill_share_of_cublas": lambda share: share >= 0.7,
-}
 
 
 class StageRunner:
@@ -68,14 +62,14 @@ class StageRunner:
         self.write_report()
 
     def write_report(self) -> None:
-        figures = {} if self._tiny else self.results.get("steps", {})
+        stages = self.results.copy()  # the tests' threads may be adding to it
         report = {
             "gpu": self._gpu_name,
             "tiny": self._tiny,
             "python": sys.version.split()[0],
             **{package: version(package) for package in ("torch", "triton", "transformers")},
-            "stages": self.results.copy(),  # the tests' threads may be adding to it
-            "goals_met": {name: is_met(figures[name]) for name, is_met in GOALS.items() if name in figures},
+            "stages": stages,
+            "goals": check_goals(stages, judge=not self._tiny),
         }
         self._report_path.write_text(json.dumps(report, indent=2) + "\n")
 
@@ -127,9 +121,12 @@ def main() -> int:
             runner.run_stage("checkpoint")
             for test in tests:
                 test.result()
-        for name in ("exactness", "steps", "transformers", "server"):
+        # transformers is last because no goal needs it, so it is the stage to lose if time runs out.
+        for name in ("exactness", "steps", "serving", "transformers"):
             runner.run_stage(name)
-    print(args.out.read_text())
+    report = args.out.read_text()
+    print(report)
+    print_goals(json.loads(report)["goals"])
     return 0 if all(result["passed"] for result in runner.results.values()) else 1
 
 

@@ -1,15 +1,9 @@
-"""Checks at full size that drafts change no bit, and that a real server runs on these kernels."""
+"""Checks at full size that drafts change no bit."""
 
-import re
-import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-import httpx
-
-from benchmark.common import launch_server
-from benchmark.gpu.size import DEVICE, HAS_GPU, KERNELS, BenchmarkSize
+from benchmark.gpu.size import HAS_GPU, KERNELS, BenchmarkSize
 from freetoken.engine.build import Engine, build_engine
 from freetoken.message import DetokenizeMsg, GenerateMsg, Logprobs, SamplingParams, Totals
 from freetoken.settings import EngineSettings
@@ -67,18 +61,3 @@ def check_exactness(folder: Path, size: BenchmarkSize) -> dict[str, dict[str, in
     counts["predicted"] = predicted = run_batched(3)
     assert 0 < predicted["accepted"] < predicted["drafted"], f"drafts were not both accepted and rejected: {predicted}"
     return counts
-
-
-def ask_server(folder: Path, size: BenchmarkSize) -> dict[str, Any]:
-    """Without a GPU, the server runs on the CPU's own kernels."""
-    body = {"prompt": list(range(size.input_len)), "max_tokens": size.output_len, "ignore_eos": True, "speculation": 4}
-    with tempfile.TemporaryFile("w+") as file:
-        try:
-            with launch_server(str(folder), "--device", str(DEVICE), log=file) as (url, _):
-                reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status().json()
-        finally:
-            file.seek(0)
-            print(log := file.read())
-    assert reply["usage"]["completion_tokens"] == size.output_len, reply
-    assert not HAS_GPU or ("triton kernels" in log and reply["timings"]["draft_n"])
-    return {"log": re.findall(r"(?:Serving|The GPU kernels) .*", log), "timings": reply["timings"]}
