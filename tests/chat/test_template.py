@@ -103,7 +103,7 @@ def test_variables_and_the_effort_reach_the_template_and_a_rejected_effort_is_dr
 
 
 @pytest.mark.parametrize(
-    ("opening", "continued", "opened"),
+    ("opening", "prefill", "opened"),
     [
         ("{# </think> #}", None, False),
         ("<think>\n", None, True),
