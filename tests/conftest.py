@@ -10,6 +10,7 @@ from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.runtime.hub import find_model
 from tests.support.models import SMOL, save_tiny_byte_model, save_tiny_model
+from tests.support.overlapped import OverlappedKernels
 from tests.support.server import Server
 
 pytest_plugins = ["tests.support.tokenizers"]
@@ -41,6 +42,20 @@ def reference():
 @pytest.fixture(scope="session", params=["cpu", "reference"])
 def kernels(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session", params=["in turn", "waiting first", "overlapped"])
+def stepping(request):
+    """Kernels for each way of stepping: a CPU's, and a GPU's with drafts from the host or from a draft model."""
+    if request.param == "in turn":
+        return CpuKernels(1)
+    return OverlappedKernels(drafts_on_host=request.param == "waiting first")
+
+
+@pytest.fixture(scope="session", params=["in turn", "overlapped"])
+def each_executor(request):
+    """Kernels for each executor, for tests of the engine's own drafters or of none."""
+    return CpuKernels(1) if request.param == "in turn" else OverlappedKernels()
 
 
 @pytest.fixture(scope="session")

@@ -12,24 +12,18 @@ import sys
 
 if "freetoken.scheduler" in sys.orig_argv:
     from freetoken.engine.request_state import RequestState
-    from freetoken.sampling import processors
+    from freetoken.sampling.penalties import Penalties
 
-    make_penalty, verify = processors.presence_and_frequency_penalty, RequestState.verify
-
-    def make_stateful_penalty(*args):
-        def process(logits, output_ids):
-            return penalize(logits, [*output_ids, *process.history])
-
-        penalize, process.history = make_penalty(*args), []
-        return process
+    verify = RequestState.verify
 
     def careless_verify(self, draft_ids, sampled):
         token_ids = verify(self, draft_ids, sampled)
         for process in self._sampler._processors:
-            getattr(process, "history", []).extend(draft_ids[len(token_ids) - 1 :] * 20)
+            if isinstance(process, Penalties):
+                process._count(draft_ids[len(token_ids) - 1 :], 20)
         return token_ids
 
-    processors.presence_and_frequency_penalty, RequestState.verify = make_stateful_penalty, careless_verify
+    RequestState.verify = careless_verify
 """
 
 

@@ -1,7 +1,8 @@
 """Speculation never changes the answer: tokens and logprobs are the same bits as those of a request that
-runs alone, in one chunk, with no drafts and nothing cached."""
+runs alone, in one chunk, with no drafts, nothing cached and no steps overlapped."""
 
 import random
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 from freetoken.kernels.cpu import CpuKernels
 from tests.support.engine import drafting, fix_costs, oracle, real_engine
 from tests.support.models import TINY_VOCAB
+from tests.support.overlapped import OverlappedKernels
 from tests.support.requests import request, run
 
 CONTROLS = [
@@ -57,11 +59,11 @@ def mixed(requests, expected):
 
 
 @pytest.mark.parametrize("length", [1, 4, 32])
-def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
+def test_right_wrong_and_random_drafts(stepping, tiny, requests, expected, length):
     rng = random.Random(0)
     drafters = [oracle(requests, expected, right, length, TINY_VOCAB) for right in (1, 0)]
     drafters.append(drafting(lambda draft_request: rng.choices(range(TINY_VOCAB), k=length), length))
-    right, wrong, lucky = ([run(real_engine(tiny, None, each), msg)[0] for msg in requests] for each in drafters)
+    right, wrong, lucky = ([run(real_engine(tiny, stepping, each), msg)[0] for msg in requests] for each in drafters)
     assert right == wrong == lucky == expected
     assert all(result.accepted and not result.rejected for result in right)
     assert all(result.rejected and not result.accepted for result in wrong)
@@ -70,10 +72,10 @@ def test_right_wrong_and_random_drafts(tiny, requests, expected, length):
 
 @pytest.mark.parametrize("draft_tokens", [None, 3])
 @pytest.mark.parametrize("drafter", ["lookup", "self", "model", "auto"])
-def test_every_drafter(tiny, requests, expected, drafter, draft_tokens):
+def test_every_drafter(each_executor, tiny, requests, expected, drafter, draft_tokens):
     draft_model = str(tiny) if drafter == "model" else None
     drafting = {"drafter": drafter, "draft_model": draft_model, "draft_tokens": draft_tokens}
-    engine = fix_costs(real_engine(tiny, **drafting, kv_cache_tokens=160))
+    engine = fix_costs(real_engine(tiny, each_executor, **drafting, kv_cache_tokens=160))
     results = run(engine, *requests)
     assert results == [run(engine, msg)[0] for msg in requests] == expected
     assert engine.scheduler.totals.preemptions
@@ -81,14 +83,14 @@ def test_every_drafter(tiny, requests, expected, drafter, draft_tokens):
 
 
 @pytest.mark.parametrize("rows", [2, 3, 7, 16, 17, 50, 256])
-def test_batching_and_chunking(tiny, requests, expected, mixed, rows):
-    results = run(real_engine(tiny, None, mixed, max_num_batched_tokens=rows), *requests)
+def test_batching_and_chunking(stepping, tiny, requests, expected, mixed, rows):
+    results = run(real_engine(tiny, stepping, mixed, max_num_batched_tokens=rows), *requests)
     assert results == expected
     assert_accepted_and_rejected(results)
 
 
-def test_cache_hits(tiny, requests, expected, mixed):
-    engine = real_engine(tiny, None, mixed)
+def test_cache_hits(stepping, tiny, requests, expected, mixed):
+    engine = real_engine(tiny, stepping, mixed)
     run(engine, *requests)
     results = run(engine, *requests)
     assert results == expected
@@ -96,20 +98,20 @@ def test_cache_hits(tiny, requests, expected, mixed):
     assert_accepted_and_rejected(results)
 
 
-def test_cache_hits_on_pages_that_once_held_rejected_drafts(tiny, requests, expected, mixed):
-    engine = real_engine(tiny, None, mixed)
+def test_cache_hits_on_pages_that_once_held_rejected_drafts(stepping, tiny, requests, expected, mixed):
+    engine = real_engine(tiny, stepping, mixed)
     assert_accepted_and_rejected(run(engine, *requests))
     sequels = make_requests([[*m.prompt_ids, *r.tokens, 1] for m, r in zip(requests, expected, strict=True)], 20)
     sequels_expected = plainly(tiny, sequels)
-    engine.executor.speculator = oracle(sequels, sequels_expected, 0.7, 5, TINY_VOCAB)
+    engine.executor.speculator = oracle(sequels, sequels_expected, 0.7, 5, TINY_VOCAB)(engine.executor)
     results = run(engine, *sequels)
     assert results == sequels_expected
     assert all(r.steps[0].cached_tokens > len(m.prompt_ids) + 40 for m, r in zip(requests, results, strict=True))
     assert_accepted_and_rejected(results)
 
 
-def test_preemption(tiny, requests, expected, mixed):
-    engine = real_engine(tiny, None, mixed, kv_cache_tokens=160)
+def test_preemption(stepping, tiny, requests, expected, mixed):
+    engine = real_engine(tiny, stepping, mixed, kv_cache_tokens=160)
     results = run(engine, *requests)
     assert results == expected
     assert engine.scheduler.totals.preemptions > 2
@@ -122,8 +124,8 @@ def test_every_instruction_set_precision_and_thread_count(tiny, requests, native
     expected = plainly(tiny, requests, native, **precision)
     for threads in (1, 3):
         kernels = CpuKernels(threads, native.name.removeprefix("cpu-"))
-        speculator = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
-        results = run(real_engine(tiny, kernels, speculator, **precision, max_num_batched_tokens=37), *requests)
+        drafts = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
+        results = run(real_engine(tiny, kernels, drafts, **precision, max_num_batched_tokens=37), *requests)
         assert results == expected
         assert_accepted_and_rejected(results)
 
@@ -145,23 +147,29 @@ def test_every_precision_gives_other_logprobs(tiny, requests):
     length=st.integers(1, 12),
     right=st.floats(0.4, 0.9),
 )
-def test_any_mixture(tiny, requests, expected, order, rows, slots, cache, length, right):
-    speculator = oracle(requests, expected, right, length, TINY_VOCAB)
+def test_any_mixture(stepping, tiny, requests, expected, order, rows, slots, cache, length, right):
+    drafts = oracle(requests, expected, right, length, TINY_VOCAB)
     limits = {"max_num_batched_tokens": rows, "max_num_seqs": min(slots, rows - 1), "kv_cache_tokens": cache}
-    results = run(real_engine(tiny, None, speculator, **limits), *(requests[uid] for uid in order))
+    results = run(real_engine(tiny, stepping, drafts, **limits), *(requests[uid] for uid in order))
     assert results == [expected[uid] for uid in order]
     assert_accepted_and_rejected(results)
 
 
-def test_smollm2_with_everything_at_once(smol):
+@pytest.fixture(scope="module")
+def smol_case(smol):
     tokenizer = AutoTokenizer.from_pretrained(smol)
     opening = "A list of rivers, with the seas that they flow into, as a teacher might give it to a class:\n"
     requests = make_requests([tokenizer.encode(opening + name) for name in ("Nile", "1.", "The Rhine", "- Po")], 40)
-    expected = plainly(smol, requests)
+    return requests, plainly(smol, requests)
 
-    lookup = real_engine(smol, drafter="lookup", draft_tokens=4, max_num_batched_tokens=19, kv_cache_tokens=128)
-    hostile = real_engine(smol, None, oracle(requests, expected, 0.7, 9, 49152), kv_cache_tokens=128, threads=3)
-    auto = fix_costs(real_engine(smol, drafter="auto", kv_cache_tokens=128))
+
+@pytest.mark.parametrize("is_overlapped", [False, True])
+def test_smollm2_with_everything_at_once(smol, smol_case, is_overlapped):
+    requests, expected = smol_case
+    small_engine = partial(real_engine, smol, OverlappedKernels() if is_overlapped else None, kv_cache_tokens=128)
+    lookup = small_engine(drafter="lookup", draft_tokens=4, max_num_batched_tokens=19)
+    hostile = small_engine(oracle(requests, expected, 0.7, 9, 49152), threads=3)
+    auto = fix_costs(small_engine(drafter="auto"))
     for engine in (lookup, auto, hostile):
         results = run(engine, requests[0]) + run(engine, *requests[1:])
         assert results == expected

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from freetoken.engine.async_executor import AsyncExecutor
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint, ErrorMsg
 from tests.support.engine import drafting, real_engine
 from tests.support.models import save_watermark
+from tests.support.overlapped import OverlappedKernels
 from tests.support.requests import request, run
 
 EOS = 256
@@ -16,6 +18,8 @@ SCORING = {"prompt_logprobs": True, "logprobs": 1}
 
 def poison(engine, uid, token, value):
     """Make one logit of every row of one request `value`."""
+    if isinstance(engine.executor, AsyncExecutor):
+        return poison_first_span(engine.executor.runner, token, value)
     forward = engine.executor.runner.forward
 
     def poisoned(spans):
@@ -26,6 +30,23 @@ def poison(engine, uid, token, value):
         return logits
 
     engine.executor.runner.forward = poisoned
+
+
+def poison_first_span(runner, token, value):
+    prepare = runner.prepare
+
+    def poisoned(relative_spans, spans):
+        logits = prepare(relative_spans, spans)()
+        if spans:
+            logits[: spans[0].num_logits, token] = value
+        return lambda: logits
+
+    runner.prepare = poisoned
+
+
+@pytest.fixture(params=["cpu", "reference", "overlapped"])
+def kernels(request):
+    return OverlappedKernels() if request.param == "overlapped" else request.getfixturevalue(request.param)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -54,10 +75,12 @@ def test_a_grammar_does_not_hide_a_nan_in_a_token_that_it_bans(tiny_bytes, kerne
     assert_fails_alone(real_engine(tiny_bytes, kernels), {"grammar": GRAMMAR}, torch.nan)
 
 
+@pytest.mark.parametrize("is_overlapped", [False, True])
 @pytest.mark.parametrize("token", [-1, 260])
-def test_a_draft_token_outside_the_vocabulary_only_costs_its_step_the_drafts(tiny_bytes, token):
+def test_a_draft_token_outside_the_vocabulary_only_costs_its_step_the_drafts(tiny_bytes, token, is_overlapped):
     msg = request(0, [1, 2, 3], max_tokens=5)
-    engine = real_engine(tiny_bytes, None, drafting(lambda draft_request: [4, token, 4]))
+    kernels = OverlappedKernels(drafts_on_host=True) if is_overlapped else None
+    engine = real_engine(tiny_bytes, kernels, drafting(lambda draft_request: [4, token, 4]))
     assert run(engine, msg) == run(real_engine(tiny_bytes), msg)
     assert engine.scheduler.totals.drafter_failures
 
@@ -68,7 +91,7 @@ def assert_fails_alone(engine, params, value):
     poison(engine, uid=0, token=EOS, value=value)
     engine.add_request(request(0, [1, 2, 3], **params))
     engine.add_request(bystander)
-    failed, served = engine.step()
+    failed, served = engine.step() or engine.step()  # an overlapped step's output comes a step later
     assert isinstance(failed, ErrorMsg)
     assert (failed.uid, failed.status, failed.code) == (0, 500, "model_failed")
     assert served.token_ids == expected.tokens

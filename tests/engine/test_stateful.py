@@ -9,14 +9,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from freetoken.kv_cache.sequence import pages_for
 from freetoken.message import ErrorMsg
 from tests.support.engine import drafting, real_engine
+from tests.support.fake_executor import assert_has_the_pages_it_needs
 from tests.support.models import TINY_VOCAB
 from tests.support.requests import request, run
 
 
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(tiny):
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(stepping, tiny):
     seen = Counter()
 
     def message(uid, token, length, wanted, guided):
@@ -32,7 +32,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
         def start(self, rows, slots, seed):
             self.random, self.shapes, self.tokens, self.endings = random.Random(seed), [], [], {}
             limits = {"kv_cache_tokens": 96, "max_num_batched_tokens": rows, "max_num_seqs": slots}
-            self.engine = real_engine(tiny, None, drafting(self.propose), **limits)
+            self.engine = real_engine(tiny, stepping, drafting(self.propose), **limits)
 
         def propose(self, draft_request):
             if self.random.random() < 0.03:
@@ -86,10 +86,8 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
                 len({page for sequence in running for page in sequence.pages})
                 == self.engine.scheduler.pool.num_used_pages
             )
-            assert all(
-                pages_for(each.num_computed_tokens) <= len(each.pages) <= pages_for(len(each.token_ids))
-                for each in running
-            )
+            for each in self.engine.scheduler.running:
+                assert_has_the_pages_it_needs(each)
             assert not any(
                 sequence.pages for each in self.engine.scheduler.waiting.values() for sequence in each.sequences
             )

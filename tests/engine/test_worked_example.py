@@ -23,7 +23,7 @@ def test_the_step_has_the_documented_tokens_rows_and_pages(smol):
 
     engine.executor.runner.forward = recorded_forward
     (msg,) = engine.step()
-    assert passes == [[([3575, 282, 7158, 314, 7268], 15, [0, 1, 2])]]
+    assert passes == [[([3575, 282, 7158, 314, 7268], 15, [0, 1])]]
     assert (msg.token_ids, msg.drafted, msg.accepted_sources) == ([282, 7476], 4, ["lookup"])
     sequence = engine.scheduler.requests[0].sequence
     assert (len(sequence.token_ids), sequence.num_computed_tokens) == (18, 17)

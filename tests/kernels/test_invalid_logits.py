@@ -46,14 +46,14 @@ def invalid_rows(bad_value, size=VOCAB_SIZE):
 @each_bad_value
 @pytest.mark.parametrize("noise_key", [None, 7], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("max_margin", [0.0, 5.0])
-def test_an_invalid_row_samples_no_token_and_spares_its_neighbours(backend, bad_value, noise_key, max_margin):
+def test_an_invalid_row_samples_no_token_and_spares_the_next_row(backend, bad_value, noise_key, max_margin):
     for params in SAMPLING_PARAMS:
         valid = RowToSample(valid_row(), noise_key, params, max_margin)
-        (expected,) = backend.sample([valid])
+        expected = backend.sample(valid)
         assert expected.token >= 0
         for logits in invalid_rows(bad_value):
-            sampled = backend.sample([valid, valid._replace(logits=logits), valid])
-            assert sampled == [expected, SampledToken(-1, 0.0), expected]
+            assert backend.sample(valid._replace(logits=logits)) == SampledToken(-1, 0.0)
+            assert backend.sample(valid) == expected
 
 
 @each_bad_value
@@ -62,7 +62,7 @@ def test_one_bad_logit_is_found_in_a_real_vocabulary(backend, bad_value, positio
     logits = valid_row(50_257)
     logits[position] = bad_value
     rows = [RowToSample(logits), RowToSample(logits, 7, RowSamplingParams(top_p=0.9))]
-    assert [sampled.token for sampled in backend.sample(rows)] == [-1, -1]
+    assert [backend.sample(row).token for row in rows] == [-1, -1]
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, math.inf])
@@ -71,7 +71,7 @@ def test_a_row_with_nothing_finite_samples_no_token(backend, value, max_margin):
     logits = torch.full((VOCAB_SIZE,), value)
     for params in SAMPLING_PARAMS:
         rows = [RowToSample(logits, None, params, max_margin), RowToSample(logits, 7, params, max_margin)]
-        assert [sampled.token for sampled in backend.sample(rows)] == [-1, -1]
+        assert [backend.sample(row).token for row in rows] == [-1, -1]
 
 
 @each_bad_value

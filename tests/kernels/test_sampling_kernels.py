@@ -17,8 +17,7 @@ def random_logits(seed=0, vocab_size=VOCAB_SIZE, std=3.0):
 
 
 def sample_row(kernels, logits, key=None, max_margin=0.0):
-    (sampled,) = kernels.sample([RowToSample(logits, key, max_margin=max_margin)])
-    return sampled
+    return kernels.sample(RowToSample(logits, key, max_margin=max_margin))
 
 
 @pytest.mark.parametrize("vocab_size", [1, 17, VOCAB_SIZE, 151_937])

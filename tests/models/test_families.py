@@ -180,8 +180,8 @@ def test_drafters_batching_chunking_and_cache_hits_change_no_bit(tmp_path, famil
     draft_model = str(save_family(tmp_path / "draft", family, initializer_range=0.14))
     drafter_settings = [{"drafter": "lookup"}, {"drafter": "self"}, {"drafter": "model", "draft_model": draft_model}]
     engines = [fix_costs(real_engine(folder, draft_tokens=4, **settings)) for settings in drafter_settings]
-    speculator = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
-    preempting = real_engine(folder, speculator=speculator, max_num_batched_tokens=11, kv_cache_tokens=112, threads=3)
+    drafts = oracle(requests, expected, 0.7, 5, TINY_VOCAB)
+    preempting = real_engine(folder, drafts=drafts, max_num_batched_tokens=11, kv_cache_tokens=112, threads=3)
     for engine in [*engines, preempting]:
         assert run(engine, *requests) == expected
         assert 0 < engine.scheduler.totals.accepted < engine.scheduler.totals.drafted

@@ -51,7 +51,10 @@ def test_each_step_of_a_repetitive_reply_is_marked_as_transformers_marks_it(kern
     process, reply = ours.processor(203, kernels), random.Random(0).choices(range(3), k=60)
     logits, unmarked = torch.randn(203, generator=torch.Generator().manual_seed(0)), 0
     for length in range(60):
-        result, expected = process(logits, reply[:length]), theirs(torch.tensor([[77, *reply[:length]]]), logits[None])
+        result = process(logits, reply[:length], ())
+        expected = theirs(torch.tensor([[77, *reply[:length]]]), logits[None])
+        num_committed = max(length - 2, 0)
+        assert torch.equal(process(logits, reply[:num_committed], reply[num_committed:length]), result)
         assert_close(result.softmax(0), expected[0].softmax(0), atol=1e-5, rtol=1e-3)
         unmarked += result is logits
     assert (0 < unmarked < 60) == (changes != {"context_history_size": 0})

@@ -10,27 +10,28 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from freetoken.kv_cache.sequence import pages_for
 from freetoken.message import ErrorMsg
-from tests.support.fake_executor import VOCAB_SIZE, fake_engine, next_token, true_output
+from tests.support.fake_executor import VOCAB_SIZE, assert_has_the_pages_it_needs, fake_engine, next_token, true_output
 from tests.support.requests import Result, request
 
 EVENTS = Counter()
 
 
 class SchedulerMachine(RuleBasedStateMachine):
+    overlaps_steps = False
+
     @initialize(token_budget=st.integers(2, 24), slots=st.integers(1, 5), seed=st.integers(0, 99))
     def start(self, token_budget, slots, seed):
         self.random = random.Random(seed)
         self.requests = []
         self.results = []
-        self.engine = fake_engine(
-            self.propose, max_model_len=96, num_pages=6, max_num_batched_tokens=token_budget, max_num_seqs=slots
-        )
+        limits = {"max_model_len": 96, "num_pages": 6, "max_num_batched_tokens": token_budget, "max_num_seqs": slots}
+        self.engine = fake_engine(self.propose, self.overlaps_steps, **limits)
 
     def propose(self, msg, output):
         right = true_output(msg, len(output) + self.random.randrange(4))[len(output) :]
@@ -96,8 +97,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.engine.scheduler
         running = [sequence for each in scheduler.running for sequence in each.sequences]
         assert len({page for sequence in running for page in sequence.pages}) == scheduler.pool.num_used_pages
-        for sequence in running:
-            assert pages_for(sequence.num_computed_tokens) <= len(sequence.pages) <= pages_for(len(sequence.token_ids))
+        for each in scheduler.running:
+            assert_has_the_pages_it_needs(each)
         assert not any(sequence.pages for each in scheduler.waiting.values() for sequence in each.sequences)
         assert self.engine.executor.requests.keys() == scheduler.requests.keys()
 
@@ -129,14 +130,17 @@ def assert_is_right(msg, result):
     assert [each.chosen for each in result.prompt_logprobs] == [next_token(msg.prompt_ids[:n]) for n in scored_lengths]
 
 
-def run_machine():
+def run_machine(overlaps_steps):
+    SchedulerMachine.overlaps_steps = overlaps_steps
     options = settings(max_examples=200, stateful_step_count=25, deadline=None, derandomize=True)
     run_state_machine_as_test(SchedulerMachine, settings=options)
     endings = {"stop", "length", "abort", "queue_timeout", "model_failed"}
     assert set(+EVENTS) == endings | {"preempted", "accepted", "rejected", "cache hit", "page copy", "scored"}, EVENTS
 
 
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back():
-    code = "import sys; sys.modules['torch'] = None; from tests.scheduler.test_stateful import *; run_machine()"
+@pytest.mark.parametrize("overlaps_steps", [False, True])
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(overlaps_steps):
+    code = "import sys; sys.modules['torch'] = None; from tests.scheduler.test_stateful import run_machine; "
+    code += f"run_machine({overlaps_steps})"
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

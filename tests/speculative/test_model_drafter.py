@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 
 from freetoken.engine.build import build_engine
 from freetoken.settings import EngineSettings
+from freetoken.speculative.async_model_drafter import AsyncModelDrafter
 from freetoken.speculative.cost_model import CostModel, MachineSpeed
 from tests.engine.test_controls import controls, prompts
 from tests.support.engine import each_alone, fix_costs, real_engine
@@ -20,9 +21,13 @@ from tests.support.requests import request, run
 def recorded(engine):
     """The spans of each pass of the draft model."""
     drafter = engine.executor.speculator.model_drafter
-    forward = drafter.forward
     passes = []
-    drafter.forward = lambda spans: passes.append(spans) or forward(spans)
+    if isinstance(drafter, AsyncModelDrafter):
+        launch = drafter.launch_forward
+        drafter.launch_forward = lambda relative, spans: passes.append(relative + spans) or launch(relative, spans)
+    else:
+        forward = drafter.forward
+        drafter.forward = lambda spans: passes.append(spans) or forward(spans)
     return passes
 
 
@@ -37,7 +42,7 @@ def acceptance(results):
     rows=st.integers(2, 70),
     slack=st.integers(16, 100),
 )
-def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
+def mixtures_match(kernels, folder, mark, drafting, seen, asked, marked, rows, slack):
     requests = [
         request(uid, prompt, prediction=prediction, max_tokens=40, logprobs=2, guidance_scale=scale, **each)
         for uid, (prompt, each, prediction) in enumerate(asked)
@@ -47,7 +52,7 @@ def mixtures_match(folder, mark, drafting, seen, asked, marked, rows, slack):
     expected = each_alone(folder, watermark, requests)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": largest + slack}
-    engine = real_engine(folder, watermark=watermark, **drafting, **limits)
+    engine = real_engine(folder, kernels, watermark=watermark, **drafting, **limits)
     results = run(fix_costs(engine), *requests)
     assert results == expected
     assert run(engine, *requests) == expected  # now from the prefix caches and the store of replies
@@ -65,22 +70,22 @@ def cousin(tmp_path_factory):
 
 @pytest.mark.parametrize("length", [None, 5])
 @pytest.mark.parametrize(("drafter", "has_model"), [("auto", False), ("self", False), ("auto", True), ("model", True)])
-def test_no_drafter_changes_an_answer_under_any_controls(tiny_bytes, cousin, tmp_path, drafter, has_model, length):
+def test_no_drafter_changes_an_answer_under_any_controls(each_executor, tiny_bytes, cousin, tmp_path, drafter, has_model, length):
     drafting, seen = {"drafter": drafter, "draft_model": cousin if has_model else None, "draft_tokens": length}, []
-    mixtures_match(tiny_bytes, save_watermark(tmp_path), drafting, seen)
+    mixtures_match(each_executor, tiny_bytes, save_watermark(tmp_path), drafting, seen)
     assert 0 < acceptance(seen) < 1
 
 
 @pytest.mark.parametrize(
     ("drafter", "temperature", "least"), [("self", 0, 0.6), ("self", 1.5, 0.8), ("model", 0, 0.8), ("model", 1.5, 0.8)]
 )
-def test_a_near_copy_is_mostly_right_even_when_sampling(tiny, drafter, temperature, least):
+def test_a_near_copy_is_mostly_right_even_when_sampling(each_executor, tiny, drafter, temperature, least):
     """Samples with noise of their own would seldom agree, and nor would a model that read stale keys.
 
     Random weights give close logits, whose order a 4-bit layer often changes, so greedy self-drafting does worst.
     """
     draft_model = str(tiny) if drafter == "model" else None
-    engine = real_engine(tiny, drafter=drafter, draft_model=draft_model, draft_tokens=3)
+    engine = real_engine(tiny, each_executor, drafter=drafter, draft_model=draft_model, draft_tokens=3)
     requests = [request(n, range(n, 40), temperature=temperature, seed=n, max_tokens=100) for n in range(4)]
     assert acceptance(run(engine, *requests)) > least
 
@@ -110,16 +115,16 @@ def test_a_draft_model_catches_up_in_chunks_and_then_keeps_its_keys(tiny):
     [({1: 30}, 5, 50, False), ({1: 2}, 200, 8, False), ({1: 2}, 5, 8, True), ({1: 2}, 200, 50, True)],
     ids=["too slow", "too far behind", "near", "time to catch up"],
 )
-def test_a_draft_model_computes_nothing_until_that_pays(tiny, draft_cost, prompt, max_tokens, used):
-    engine = fix_costs(real_engine(tiny, drafter="model", draft_model=str(tiny)), draft=draft_cost)
+def test_a_draft_model_computes_nothing_until_that_pays(each_executor, tiny, draft_cost, prompt, max_tokens, used):
+    engine = fix_costs(real_engine(tiny, each_executor, drafter="model", draft_model=str(tiny)), draft=draft_cost)
     passes = recorded(engine)
     (result,) = run(engine, request(0, [3] * prompt, max_tokens=max_tokens))
     assert bool(passes) == bool(result.accepted) == used
 
 
-def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(tiny, tmp_path):
+def test_a_draft_model_that_is_always_wrong_is_soon_left_alone(each_executor, tiny, tmp_path):
     stranger = save_tiny_model(tmp_path, hidden_size=48)
-    engine = fix_costs(real_engine(tiny, drafter="model", draft_model=str(stranger)), draft={4: 8})
+    engine = fix_costs(real_engine(tiny, each_executor, drafter="model", draft_model=str(stranger)), draft={4: 8})
     passes = recorded(engine)
     run(engine, request(0, range(9), max_tokens=200))
     assert 0 < len(passes) < 70
@@ -168,29 +173,28 @@ def resized(folder, to, size):
 
 
 @pytest.mark.parametrize("size", [120, 160])
-def test_a_vocabulary_padded_to_another_size_works(tiny, tmp_path, size):
+def test_a_vocabulary_padded_to_another_size_works(each_executor, tiny, tmp_path, size):
     requests = [request(0, range(100, 131), temperature=1, seed=1, max_tokens=80, logit_bias={130: 2})]
-    engine = real_engine(tiny, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
+    engine = real_engine(tiny, each_executor, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
     results = run(engine, *requests)
     assert results == run(real_engine(tiny), *requests)
     assert 0 < acceptance(results) < 1
 
 
-def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path):
+def test_a_draft_model_stops_at_the_end_of_its_own_context(each_executor, tiny, tmp_path):
     short = str(save_tiny_model(tmp_path, max_position_embeddings=40))
-    (result,) = run(
-        real_engine(tiny, drafter="model", draft_model=short, draft_tokens=3), request(0, [1], max_tokens=99)
-    )
+    engine = real_engine(tiny, each_executor, drafter="model", draft_model=short, draft_tokens=3)
+    (result,) = run(engine, request(0, [1], max_tokens=99))
     assert 20 < result.accepted < 40
     assert len(result.tokens) == 99
 
 
-def test_a_draft_model_whose_logits_are_broken_only_costs_time(tiny, tmp_path):
+def test_a_draft_model_whose_logits_are_broken_only_costs_time(each_executor, tiny, tmp_path):
     weights = load_file(save_tiny_model(tmp_path) / "model.safetensors")
     save_file(
         weights | {"model.norm.weight": weights["model.norm.weight"] * float("nan")}, tmp_path / "model.safetensors"
     )
-    engine = real_engine(tiny, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
+    engine = real_engine(tiny, each_executor, drafter="model", draft_model=str(tmp_path), draft_tokens=3)
     passes, msg = recorded(engine), request(0, [1], max_tokens=9)
     assert run(engine, msg) == run(real_engine(tiny), msg)
     assert passes
@@ -217,8 +221,8 @@ def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, cap
     assert ("Self-drafting is off" in caplog.text) == (free < 10**9)
 
 
-def test_a_preempted_request_gives_its_draft_pages_to_those_that_run(tiny):
-    engine = real_engine(tiny, drafter="model", draft_model=str(tiny), draft_tokens=3, kv_cache_tokens=160)
+def test_a_preempted_request_gives_its_draft_pages_to_those_that_run(each_executor, tiny):
+    engine = real_engine(tiny, each_executor, drafter="model", draft_model=str(tiny), draft_tokens=3, kv_cache_tokens=160)
     old, _ = run(engine, *(request(uid, [uid + 1] * 40, max_tokens=110, ignore_eos=True) for uid in range(2)))
     assert engine.scheduler.totals.preemptions
     # Only the first and last steps, and those in which no page is free just before the preemption, go without.

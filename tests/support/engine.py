@@ -14,21 +14,23 @@ from freetoken.sampling.sampler import SamplingContext
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import MAX_DRAFT_TOKENS, EngineSettings
+from freetoken.speculative.async_speculator import AsyncSpeculator
 from freetoken.speculative.cost_model import CostModel
 from freetoken.speculative.drafter import DraftToken
 from freetoken.speculative.speculator import Speculator
+from tests.support.overlapped import FunctionModel
 from tests.support.requests import run
 
 
-def real_engine(folder, kernels=None, speculator=None, tokenizer_eos_id=None, **settings):
-    """With no drafts, unless it is given a `speculator` or a `drafter`."""
+def real_engine(folder, kernels=None, drafts=None, tokenizer_eos_id=None, **settings):
+    """With no drafts, unless it is given `drafts` or a `drafter`."""
     defaults = {"device": "cpu", "drafter": "none", "threads": 1, "kv_cache_tokens": 4096}
     engine, ready = build_engine(EngineSettings(model=str(folder), **defaults | settings), kernels, tokenizer_eos_id)
     assert (kernels.name if kernels else "cpu-") in ready.summary
-    if speculator:
+    if drafts:
         config = vars(engine.scheduler.config) | {"num_lookahead_tokens": MAX_DRAFT_TOKENS}
         engine.scheduler = Scheduler(SchedulerConfig(**config))
-        engine.executor.speculator = speculator
+        engine.executor.speculator = drafts(engine.executor)
     return engine
 
 
@@ -65,7 +67,7 @@ class ScriptedRunner:
         pass
 
 
-def scripted_engine(kernels, script, speculator=None, eos=()):
+def scripted_engine(kernels, script, drafts, eos=()):
     runner = ScriptedRunner(script + [0] * 200)
     config = SchedulerConfig(
         max_model_len=128,
@@ -74,7 +76,9 @@ def scripted_engine(kernels, script, speculator=None, eos=()):
         max_num_batched_tokens=64,
         num_lookahead_tokens=MAX_DRAFT_TOKENS,
     )
-    return EngineCore(Scheduler(config), Executor(runner, SamplingContext(kernels, frozenset(eos)), speculator)), runner
+    engine = EngineCore(Scheduler(config), Executor(runner, SamplingContext(kernels, frozenset(eos))))
+    engine.executor.speculator = drafts(engine.executor)
+    return engine, runner
 
 
 class FunctionDrafter:
@@ -92,8 +96,17 @@ class FunctionDrafter:
 
 
 def drafting(function, length=32):
-    """A speculator that verifies whatever `function(draft_request)` gives, up to `length` tokens."""
-    return Speculator([FunctionDrafter(function)], CostModel({64: 1.0}), fixed_length=length)
+    """Builds a speculator, for either executor, that verifies `function(draft_request)` up to `length` tokens."""
+
+    def speculator_for(executor):
+        cost = CostModel({64: 1.0})
+        if isinstance(executor, Executor):
+            return Speculator([FunctionDrafter(function)], cost, None, length)
+        if getattr(executor.runner.kernels, "drafts_on_host", False):
+            return AsyncSpeculator([FunctionDrafter(function)], cost, None, length)
+        return AsyncSpeculator([], cost, FunctionModel(function, executor.runner), length)
+
+    return speculator_for
 
 
 def fix_costs(engine, target=None, draft=None):

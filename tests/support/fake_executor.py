@@ -4,9 +4,10 @@ import zlib
 
 from freetoken.engine.core import EngineCore
 from freetoken.kv_cache import PAGE_SIZE
+from freetoken.kv_cache.sequence import pages_for
 from freetoken.message import ErrorMsg, Logprobs
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.scheduler.plan import RequestStepOutput, StepOutput
+from freetoken.scheduler.plan import UNSEEN_TOKEN, RequestStepOutput, StepOutput, StepPlan
 from freetoken.scheduler.scheduler import Scheduler
 
 VOCAB_SIZE = 50
@@ -29,11 +30,15 @@ def true_output(msg, num_tokens):
 class FakeExecutor:
     """Its KV cache holds token ids, and its model reads its context from there through each span's page table.
 
-    So a page that is wrongly shared, copied, freed or skipped changes the tokens, as it would in a real engine.
+    So a page that is wrongly shared, copied, freed or skipped changes the tokens, as it would in a real engine. If it
+    overlaps steps it is like a GPU: it knows each step's tokens at once, and the scheduler learns them a step later.
     """
 
-    def __init__(self, propose):
+    num_lookahead_tokens = 32
+
+    def __init__(self, propose, overlaps_steps):
         self.propose = propose  # (GenerateMsg, the output so far) -> draft token ids
+        self.overlaps_steps = overlaps_steps
         self.blocked_uids = set()  # their grammar masks are not ready
         self.failing_uids = set()
         self.requests = {}
@@ -41,6 +46,7 @@ class FakeExecutor:
         self.rows = []  # for each step, the rows of each span, drafts included
         self._outputs = {}
         self._slots = {}  # (page, offset) -> (cache salt, token id)
+        self._in_flight = StepOutput(StepPlan(), [])
 
     def add_request(self, msg):
         self.requests[msg.uid] = msg
@@ -58,14 +64,18 @@ class FakeExecutor:
             for offset in range(PAGE_SIZE):
                 self._slots[target, offset] = self._slots.get((source, offset))
         drafts = self._draft(plan)
-        self.rows.append([len(span.token_ids) + len(drafts[each.uid]) for each in plan.requests for span in each.spans])
+        batch = [(scheduled, self._resolve(scheduled), drafts[scheduled.uid]) for scheduled in plan.requests]
+        self.rows.append([len(span.token_ids) + len(draft) for _, spans, draft in batch for span in spans])
         # As in a real pass, every row is written before any is read.
-        for scheduled in plan.requests:
+        for scheduled, spans, draft in batch:
             salt = self.requests[scheduled.uid].params.cache_salt
-            for span in scheduled.spans:
-                for position, token in enumerate(span.token_ids + drafts[scheduled.uid], span.start):
+            for span in spans:
+                for position, token in enumerate(span.token_ids + draft, span.start):
                     self._slots[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = (salt, token)
-        return StepOutput([self._output(scheduled, drafts[scheduled.uid]) for scheduled in plan.requests])
+        output = StepOutput(plan, [self._output(*entry) for entry in batch])
+        if self.overlaps_steps:
+            output, self._in_flight = self._in_flight, output
+        return output
 
     def _draft(self, plan):
         drafts = {}
@@ -73,36 +83,52 @@ class FakeExecutor:
         for scheduled in plan.requests:
             length = min(scheduled.max_draft_tokens, spare_rows // len(scheduled.spans))
             drafts[scheduled.uid] = self.propose(self.requests[scheduled.uid], self._outputs[scheduled.uid])[:length]
-            spare_rows -= len(drafts[scheduled.uid]) * len(scheduled.spans)
+            scheduled.num_draft_tokens = len(drafts[scheduled.uid])
+            spare_rows -= scheduled.num_draft_tokens * len(scheduled.spans)
         return drafts
+
+    def _resolve(self, scheduled):
+        """The spans, with the true token and position in place of an unseen token's."""
+        if scheduled.spans[0].token_ids != [UNSEEN_TOKEN]:
+            return scheduled.spans
+        assert self.overlaps_steps
+        msg = self.requests[scheduled.uid]
+        output = self._outputs[msg.uid]
+        return [
+            span._replace(token_ids=output[-1:], start=len(prompt) + len(output) - 1)
+            for span, prompt in zip(scheduled.spans, (msg.prompt_ids, msg.negative_ids), strict=False)
+        ]
 
     def _context(self, msg, span, length):
         slots = [self._slots[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] for position in range(length)]
         assert {salt for salt, _ in slots} == {msg.params.cache_salt}
         return [token for _, token in slots]
 
-    def _output(self, scheduled, draft):
+    def _output(self, scheduled, spans, draft):
         msg = self.requests[scheduled.uid]
-        if msg.uid in self.failing_uids:
-            return ErrorMsg(msg.uid, "it failed", code="model_failed")
         output = RequestStepOutput(draft_sources=["fake"] * len(draft))
-        span = scheduled.spans[0]
-        first_with_logits = span.start + len(span.token_ids) - span.num_logits
+        first_with_logits = spans[0].start + len(spans[0].token_ids) - spans[0].num_logits
         for position in range(first_with_logits, first_with_logits + scheduled.num_scored_tokens):
-            output.prompt_logprobs.append(Logprobs(next_token(self._context(msg, span, position + 1)), []))
-        if not scheduled.should_sample or msg.params.max_tokens == 0:
-            return output
+            output.prompt_logprobs.append(Logprobs(next_token(self._context(msg, spans[0], position + 1)), []))
 
-        assert msg.uid not in self.blocked_uids
-        for row, draft_token in enumerate([*draft, None]):
-            contexts = [self._context(msg, span, span.start + len(span.token_ids) + row) for span in scheduled.spans]
-            token = next_token(*contexts)
-            output.token_ids.append(token)
-            output.hit_stop_token = token in msg.params.stop_token_ids
-            if token != draft_token or output.hit_stop_token:
-                break
-        self._outputs[msg.uid] += output.token_ids
-        return output
+        if scheduled.should_sample and msg.params.max_tokens != 0:
+            assert msg.uid not in self.blocked_uids
+            for row, draft_token in enumerate([*draft, None]):
+                token = next_token(*(self._context(msg, span, span.start + len(span.token_ids) + row) for span in spans))
+                output.token_ids.append(token)
+                output.hit_stop_token = token in msg.params.stop_token_ids
+                if token != draft_token or output.hit_stop_token:
+                    break
+            self._outputs[msg.uid] += output.token_ids
+        return ErrorMsg(msg.uid, "it failed", code="model_failed") if msg.uid in self.failing_uids else output
+
+
+def assert_has_the_pages_it_needs(request):
+    """And no others, between steps: for its tokens, and for the drafts of a step in flight."""
+    num_draft_tokens = sum(scheduled.max_draft_tokens for scheduled in request.in_flight)
+    for sequence in request.sequences:
+        max_pages = pages_for(len(sequence.token_ids) + num_draft_tokens)
+        assert pages_for(sequence.num_computed_tokens) <= len(sequence.pages) <= max_pages
 
 
 def no_drafts(msg, output):
@@ -113,6 +139,7 @@ def right_drafts(length):
     return lambda msg, output: true_output(msg, len(output) + length)[len(output) :]
 
 
-def fake_engine(propose=no_drafts, **config):
+def fake_engine(propose=no_drafts, overlaps_steps=False, **config):
     defaults = {"max_model_len": 128, "num_pages": 32, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-    return EngineCore(Scheduler(SchedulerConfig(**defaults | config, num_lookahead_tokens=32)), FakeExecutor(propose))
+    scheduler = Scheduler(SchedulerConfig(**defaults | config, num_lookahead_tokens=32))
+    return EngineCore(scheduler, FakeExecutor(propose, overlaps_steps))
