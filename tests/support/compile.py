@@ -1,14 +1,18 @@
 """Compile the kernels for a GPU architecture without a GPU, and print one JSON record for each variant.
 
-    TRITON_INTERPRET=0 python -m tests.support.compile 80
+    TRITON_INTERPRET=0 python -m tests.support.compile 80 101376
+
+The second argument is the GPU's shared memory for one program, in bytes.
 
 It calls the back end on CPU tensors, with every launch replaced by a compilation. So the variants have the signatures,
 constants and specializations that real launches would have.
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -17,7 +21,9 @@ from triton.runtime.jit import JITFunction
 
 from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
-from freetoken.kernels.interface import ForwardBatch, RowToSample
+from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.cuda.tiles import tile_configs
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample
 
 WARP_SIZE = 32
 
@@ -25,16 +31,24 @@ WARP_SIZE = 32
 def launch_matmul_kernels(kernels, dtype):
     n = 128
     k = 1024
-    # Compiling is slow, so the MoE matmul's largest tile is tried in one dtype only.
-    moe_batch_sizes = [1, matmul.TILE_CONFIGS[-1].block_m] if dtype == torch.bfloat16 else [1]
     for bits in (None, 8, 4):
         matrix = kernels.pack(torch.zeros(n, k, dtype=dtype), bits=bits)
+        x = torch.zeros(1, k, dtype=dtype)
         kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, k))
-        for config in matmul.TILE_CONFIGS:
-            kernels.matmul(torch.zeros(config.block_m, k), matrix, torch.zeros(config.block_m, n), accumulate=True)
-        for num_rows in moe_batch_sizes:
+        kernels.moe_matmul(x, matrix, torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, n))
+        configs = tile_configs(matrix, kernels.gpu)
+        # Compiling is slow, and float16 has the tiles of bfloat16, so it tries only the largest and the smallest.
+        for config in (configs[0], configs[-1]) if dtype == torch.float16 else configs:
+            with mock.patch.object(matmul, "select_tile_config", return_value=config):
+                kernels.matmul(x, matrix, torch.zeros(1, n), accumulate=True)
+        if dtype == torch.bfloat16:
+            num_rows = configs[0].block_m
             topk_ids = torch.zeros(num_rows, 1, dtype=torch.int32)
             kernels.moe_matmul(torch.zeros(num_rows, k), matrix, topk_ids, torch.zeros(num_rows, n))
+            kernels.refine_top_logits(x, matrix, 12, torch.zeros(1, 49152))
+
+    with mock.patch.object(kernels, "gpu", kernels.gpu._replace(use_assembly=False)):
+        kernels.matmul(x, kernels.pack(torch.zeros(n, k, dtype=dtype), bits=4), torch.zeros(1, n))
 
 
 def launch_per_row_kernels(kernels, dtype):
@@ -51,15 +65,26 @@ def launch_per_row_kernels(kernels, dtype):
 def launch_attention_kernels(kernels, dtype):
     num_kv_heads = 2
     page_table = torch.zeros(1, 64, dtype=torch.int32)
-    for num_heads, head_dim in [(6, 64), (8, 128), (4, 256)]:
+    parallel = attention.MAX_ROWS_FOR_PARALLEL_SPLITS  # both of these batches launch both tiles
+    looped = parallel + 1
+    cases = {
+        torch.bfloat16: [
+            (8, 128, parallel, NO_WINDOW),
+            (8, 128, looped, NO_WINDOW),
+            (6, 64, looped, 512),
+            (4, 256, parallel, 512),
+        ],
+        torch.float16: [(8, 128, looped, 512)],
+        torch.float32: [(6, 64, parallel, 512), (8, 128, parallel, NO_WINDOW), (4, 256, looped, NO_WINDOW)],
+    }
+    for num_heads, head_dim, num_rows, window in cases[dtype]:
         cache = kernels.new_kv_layer(1, num_kv_heads, head_dim, dtype)
-        for num_rows in (1, attention.MAX_ROWS_FOR_PARALLEL_SPLITS + 1):
-            zeros = torch.zeros(num_rows, dtype=torch.int32)
-            batch = ForwardBatch(zeros, zeros, zeros, page_table)
-            qkv = torch.zeros(num_rows, (num_heads + 2 * num_kv_heads) * head_dim)
-            out = torch.zeros(num_rows, num_heads * head_dim, dtype=dtype)
-            kernels.rope_and_cache(qkv, torch.zeros(1, head_dim), batch, cache)
-            kernels.attention(qkv, batch, cache, 1.0, out)
+        zeros = torch.zeros(num_rows, dtype=torch.int32)
+        batch = ForwardBatch(zeros, zeros, zeros, page_table)
+        qkv = torch.zeros(num_rows, (num_heads + 2 * num_kv_heads) * head_dim)
+        out = torch.zeros(num_rows, num_heads * head_dim, dtype=dtype)
+        kernels.rope_and_cache(qkv, torch.zeros(1, head_dim), batch, cache)
+        kernels.attention(qkv, batch, cache, 1.0, out, window)
 
 
 def launch_sampling_kernels(kernels):
@@ -73,17 +98,24 @@ def launch_sampling_kernels(kernels):
         kernels.sample([RowToSample(logits)])
 
 
-def describe(kernel):
+def describe(kernel, options):
     ptx_lines = kernel.asm["ptx"].splitlines()
+    ttgir = kernel.asm["ttgir"]
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "binary_bytes": len(kernel.asm["cubin"]),
         "bfloat16_tensor_cores": any("mma" in line and ".bf16.bf16" in line for line in ptx_lines),
+        "constants": {name: value for name, value in options.items() if name.isupper()},
+        "unpacking_fmas": sorted(set(re.findall(r"fma\.rn\.(\w+) \S+, pair, one, offset", kernel.asm["ptx"]))),
+        # Weights, scales, keys and values that are loaded straight to registers, and not ahead of their use.
+        "blocking_loads": re.findall(r"tt\.load .* : tensor<([\dx]+)x!tt.ptr<(?:b?f16|i16|i8)>", ttgir),
+        # How many neighbouring inputs a thread holds. Another number would permute them between MMA instructions.
+        "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", ttgir))),
     }
 
 
-def main(architecture):
+def main(architecture, shared_memory_bytes):
     fake_driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", architecture, WARP_SIZE),
         get_current_device=lambda: 0,
@@ -97,12 +129,13 @@ def main(architecture):
     def compile_without_launching(function, *args, **options):
         options["warmup"] = True
         kernel = original_run(function, *args, **options)
-        variants[kernel.hash] = describe(kernel)
+        variants[kernel.hash] = describe(kernel, options)
 
     JITFunction.run = compile_without_launching
     torch.empty = torch.zeros  # `sample` reads back a result that no kernel has written, and int(NaN) would raise
 
     kernels = CudaKernels(torch.device("cpu"))
+    kernels.gpu = Gpu(num_sms=132, shared_memory_bytes=shared_memory_bytes, use_assembly=True)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         launch_matmul_kernels(kernels, dtype)
         launch_per_row_kernels(kernels, dtype)
@@ -112,4 +145,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), int(sys.argv[2]))

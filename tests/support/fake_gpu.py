@@ -4,6 +4,7 @@ A fake tensor has a shape, a dtype and a device but no data, and torch refuses t
 """
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -17,6 +18,7 @@ from freetoken.models.checkpoint import Checkpoint
 
 FAKE_DEVICE = torch.device("cuda:0")
 FAKE_TOKEN = 5  # every number read back from the device, and so every sampled token
+_H100_PROPERTIES = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 * 1024)
 
 
 class _SyncCounter(TorchFunctionMode):
@@ -96,6 +98,7 @@ def fake_gpu(free=80 << 30, total=80 << 30):
         mock.patch.multiple(
             torch.cuda,
             mem_get_info=lambda device: (free, total),
+            get_device_properties=lambda device: _H100_PROPERTIES,
             synchronize=syncs.synchronize,
             graph=mock.DEFAULT,
             CUDAGraph=mock.DEFAULT,

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from freetoken.kernels.cuda.gpu import describe_gpu
 from freetoken.kernels.interface import (
     EXPERT_ALIGN,
     NO_WINDOW,
     ForwardBatch,
     Kernels,
     KvLayer,
+    Matrix,
     RowSamplingParams,
     RowToSample,
 )
@@ -45,15 +47,26 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     reference = ReferenceKernels(kernels.device)
     inputs = _Inputs(kernels.device)
 
-    cases: dict[str, _Case] = {"attention": _AttentionCase(inputs, shape)}
+    # A matmul's tile depends on how many programs it gives each SM. These two widths reach every tile on any GPU.
+    num_sms = describe_gpu(kernels.device).num_sms
+    wide, narrow = 64 * num_sms, 16 * num_sms
+
+    cases: dict[str, _Case] = {
+        "attention": _AttentionCase(inputs, shape, NO_WINDOW),
+        f"matmul of {shape.dtype} with few outputs": _MatmulCase(inputs, shape.dtype, None, narrow),
+    }
+    if shape.windowed:
+        cases["sliding-window attention"] = _AttentionCase(inputs, shape, window=700)
     for bits in (None, 8, 4):
         weight_format = f"int{bits}" if bits else shape.dtype
-        cases[f"matmul of {weight_format}"] = _MatmulCase(inputs, shape.dtype, bits)
+        cases[f"matmul of {weight_format}"] = _MatmulCase(inputs, shape.dtype, bits, wide)
         cases[f"embedding of {weight_format}, activation or norm"] = _PointwiseCase(inputs, shape.dtype, bits)
         if shape.experts:
             cases[f"a mixture of experts of {weight_format}"] = _MoeCase(inputs, shape.dtype, bits)
     for name, case in cases.items():
         _check_case(name, case, kernels, reference)
+    for bits in (None, 8):  # the formats of a target's LM head
+        _check_refine_top_logits(kernels, reference, inputs, shape.dtype, bits)
 
     logits = inputs.randn(3, shape.vocab_size) * 3
     _check_sample(kernels, reference, logits)
@@ -70,8 +83,8 @@ class _Inputs:
     def randn(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator, dtype=torch.float32).to(self._device)
 
-    def arange(self, end: int) -> Tensor:
-        return torch.arange(end, dtype=torch.int32, device=self._device)
+    def int32(self, values: list[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)
 
 
 class _Case(ABC):
@@ -79,7 +92,7 @@ class _Case(ABC):
 
     # Where the rows are cut into batches. Between them, these batches and the whole one reach every tile size of the
     # Triton kernels, and both ways in which those kernels run a split reduction.
-    batch_boundaries: tuple[int, ...] = (0, 100, 200, 233, 250, 251, 272)
+    batch_boundaries: tuple[int, ...] = (0, 130, 200, 233, 250, 251, 260, 272)
 
     @property
     def num_rows(self) -> int:
@@ -107,18 +120,20 @@ def _check_case(name: str, case: _Case, kernels: Kernels, reference: Kernels) ->
 class _MatmulCase(_Case):
     """The matmul, and `capture`."""
 
-    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None, num_outputs: int) -> None:
         self._x = inputs.randn(self.num_rows, 1024)
-        self._weights = inputs.randn(128, 1024).to(dtype)
+        self._weights = inputs.randn(num_outputs, 1024).to(dtype)
         self._bits = bits
+        self._matrix: Matrix = None
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         x = self._x[start:end]
-        matrix = kernels.pack(self._weights, bits=self._bits)
+        if start == 0:
+            self._matrix = kernels.pack(self._weights, bits=self._bits)
         out = x.new_zeros(len(x), len(self._weights))
 
         def step() -> None:
-            kernels.matmul(x, matrix, out, accumulate=True)
+            kernels.matmul(x, self._matrix, out, accumulate=True)
 
         # `out` is filled after the capture, so a replay that does nothing or reads stale data gives a wrong result.
         replay = kernels.capture(step) if start == 0 else step
@@ -175,26 +190,47 @@ class _MoeCase(_Case):
 
 
 class _AttentionCase(_Case):
-    """RoPE and attention, for two sequences whose pages are interleaved. The second begins in the middle of a batch."""
+    """RoPE and attention, for a new sequence, a long span of a long sequence, and a short span of another.
 
-    _FIRST_SEQ_LEN = 240
-    _NUM_PAGES = 2 * _FIRST_SEQ_LEN // PAGE_SIZE
+    The long ones reach into a third split of the Triton kernel's keys. So that those need not all be computed, every
+    page before their rows is one of a few prefix pages. The sequences' own pages are interleaved.
+    """
 
-    def __init__(self, inputs: _Inputs, shape: ModelShape) -> None:
+    _SPANS = (range(30), range(896, 1135), range(1104, 1107))  # each sequence's positions; each starts a page
+    _NUM_PREFIX_PAGES = 3  # does not divide a split, so no two splits are alike
+
+    def __init__(self, inputs: _Inputs, shape: ModelShape, window: int) -> None:
         self._shape = shape
-        self._window = 150 if shape.windowed else NO_WINDOW
-        self._qkv = inputs.randn(self.num_rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        angles = inputs.randn(self.num_rows, shape.head_dim // 2)
+        self._window = window
+        max_seq_len = max(span.stop for span in self._SPANS)
+        row_width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        self._qkv = inputs.randn(self.num_rows, row_width)
+        self._prefix_qkv = inputs.randn(self._NUM_PREFIX_PAGES * PAGE_SIZE, row_width)
+        angles = inputs.randn(max_seq_len, shape.head_dim // 2)
         self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
-        self._positions = inputs.arange(self.num_rows) % self._FIRST_SEQ_LEN
-        self._sequences = inputs.arange(self.num_rows) // self._FIRST_SEQ_LEN
-        self._page_table = inputs.arange(self._NUM_PAGES).view(-1, 2).T.contiguous()
+        self._positions = inputs.int32([position for span in self._SPANS for position in span])
+        self._sequences = inputs.int32([seq for seq, span in enumerate(self._SPANS) for _ in span])
+
+        page_indices = range(max_seq_len // PAGE_SIZE + 1)
+        page_table = [[self._page(seq, index) for index in page_indices] for seq in range(len(self._SPANS))]
+        self._num_pages = max(map(max, page_table)) + 1
+        self._page_table = inputs.int32(page_table)
+        prefix_positions = inputs.int32(list(range(len(self._prefix_qkv))))
+        zeros = torch.zeros_like(prefix_positions)
+        self._prefix_batch = ForwardBatch(zeros, prefix_positions, zeros + 1, self._page_table)
         self._cache: KvLayer = None
+
+    def _page(self, seq: int, index: int) -> int:
+        own_index = index - self._SPANS[seq].start // PAGE_SIZE
+        if own_index < 0:
+            return index % self._NUM_PREFIX_PAGES
+        return self._NUM_PREFIX_PAGES + own_index * len(self._SPANS) + seq
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         shape = self._shape
         if start == 0:
-            self._cache = kernels.new_kv_layer(self._NUM_PAGES, shape.kv_heads, shape.head_dim, shape.dtype)
+            self._cache = kernels.new_kv_layer(self._num_pages, shape.kv_heads, shape.head_dim, shape.dtype)
+            kernels.rope_and_cache(self._prefix_qkv.clone(), self._cos_sin, self._prefix_batch, self._cache)
 
         num_rows = end - start
         num_padding_rows = kernels.padded_num_rows(num_rows) - num_rows
@@ -207,6 +243,24 @@ class _AttentionCase(_Case):
         kernels.rope_and_cache(qkv, self._cos_sin, batch, self._cache)
         kernels.attention(qkv, batch, self._cache, shape.head_dim**-0.5, out, self._window)
         return out[:num_rows].float()
+
+
+def _check_refine_top_logits(
+    kernels: Kernels, reference: Kernels, inputs: _Inputs, dtype: torch.dtype, bits: int | None
+) -> None:
+    count = 6
+    x = inputs.randn(2, 256)
+    weights = inputs.randn(1000, 256).to(dtype)
+    approximate = inputs.randn(len(x), len(weights))
+
+    def run(backend: Kernels) -> Tensor:
+        logits = approximate.clone()
+        backend.refine_top_logits(x, backend.pack(weights, bits=bits), count, logits)
+        return logits.gather(1, approximate.topk(count).indices)
+
+    expected = run(reference)
+    if not (run(kernels) - expected).norm() < _TOLERANCE * expected.norm():
+        raise KernelCheckError("the refined logits differ from the reference")
 
 
 def _check_sample(kernels: Kernels, reference: Kernels, logits: Tensor) -> None:

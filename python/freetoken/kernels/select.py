@@ -51,10 +51,9 @@ def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels | Non
     try:
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise KernelCheckError(f"{torch.cuda.get_device_name(device)} is older than Ampere")
-        from freetoken.kernels.cuda.backend import CudaKernels
-
-        kernels = CudaKernels(device)
-        check_kernels(kernels, shape)
+        kernels = _checked_cuda_kernels(device, shape)
+    except StartupError:
+        raise
     except Exception as error:  # Triton may be missing, or fail in its compiler, in the C compiler or in the driver
         _raise_if_cuda_is_broken(device)
         log.error(
@@ -64,6 +63,25 @@ def _load_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels | Non
         )
         return None
     log.info("The GPU kernels passed in %.1f s.", time.perf_counter() - start)
+    return kernels
+
+
+def _checked_cuda_kernels(device: torch.device, shape: ModelShape) -> Kernels:
+    """The kernels with their inline assembly if they pass the check, and otherwise with its plain form."""
+    from freetoken.kernels.cuda.backend import CudaKernels
+
+    try:
+        kernels = CudaKernels(device, use_assembly=True)
+        check_kernels(kernels, shape)
+    except Exception as error:  # assembly may also fail to compile
+        _raise_if_cuda_is_broken(device)
+        log.warning(
+            "The GPU kernels failed their check with inline assembly (%s). "
+            "Checking them without it, which makes 4-bit weights slower.",
+            error,
+        )
+        kernels = CudaKernels(device, use_assembly=False)
+        check_kernels(kernels, shape)
     return kernels
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from freetoken.kernels.cuda.attention import KV_CHUNK, MAX_ROWS_FOR_PARALLEL_SPLITS, NUM_SPLITS
+from freetoken.kernels.cuda import attention
+from freetoken.kernels.cuda.attention import KV_CHUNK
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kv_cache import PAGE_SIZE
@@ -13,6 +14,15 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 5e-2}
 SCALE = 0.2
 PADDING_ROW = (-1, -1)
+NUM_SPLITS = 4
+MAX_ROWS_FOR_PARALLEL_SPLITS = 64
+
+
+@pytest.fixture(autouse=True)
+def small_thresholds(monkeypatch):
+    """With the real ones, the splits wrap around only after 32,768 keys, which the interpreter is too slow for."""
+    monkeypatch.setattr(attention, "_MAX_SPLITS", NUM_SPLITS)
+    monkeypatch.setattr(attention, "MAX_ROWS_FOR_PARALLEL_SPLITS", MAX_ROWS_FOR_PARALLEL_SPLITS)
 
 
 def rows_of(seq, start, end):
@@ -21,26 +31,27 @@ def rows_of(seq, start, end):
 
 
 class AttentionInputs:
-    """Random queries, keys and values for two sequences, whose pages are shuffled."""
+    """Random queries, keys and values for some sequences, whose pages are shuffled."""
 
-    def __init__(self, num_heads, num_kv_heads, head_dim, dtype, seq_len):
+    def __init__(self, num_heads, num_kv_heads, head_dim, dtype, seq_len, num_seqs=2):
         pages_per_seq = seq_len // PAGE_SIZE + 1
         self.seq_len = seq_len
-        self.kv_layer_args = (2 * pages_per_seq, num_kv_heads, head_dim, dtype)
+        self.kv_layer_args = (num_seqs * pages_per_seq, num_kv_heads, head_dim, dtype)
         self.out_width = num_heads * head_dim
-        self.qkv = randn(2, seq_len, (num_heads + 2 * num_kv_heads) * head_dim)
+        self.qkv = randn(num_seqs, seq_len, (num_heads + 2 * num_kv_heads) * head_dim)
         angles = randn(seq_len, head_dim // 2)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        self.page_table = int32_tensor(torch.randperm(2 * pages_per_seq).tolist()).view(2, pages_per_seq)
+        self.page_table = int32_tensor(torch.randperm(num_seqs * pages_per_seq).tolist()).view(num_seqs, pages_per_seq)
 
     def empty_cache(self, kernels):
         return kernels.new_kv_layer(*self.kv_layer_args)
 
     def full_cache(self, kernels):
-        """Every position of both sequences, and NaN in the unused slots. torch fills it faster than the interpreter."""
+        """Every position of every sequence, and NaN in the unused slots. torch fills it faster than the interpreter."""
         reference = ReferenceKernels(DEVICE)
         reference_cache = self.empty_cache(reference).fill_(torch.nan)
-        self.rope_and_cache(reference, reference_cache, rows_of(0, 0, self.seq_len) + rows_of(1, 0, self.seq_len))
+        for seq in range(len(self.qkv)):
+            self.rope_and_cache(reference, reference_cache, rows_of(seq, 0, self.seq_len))
         if isinstance(kernels, ReferenceKernels):
             return reference_cache
         cache = self.empty_cache(kernels)
@@ -88,7 +99,7 @@ def test_attention_matches_the_reference_from_an_empty_cache(
 
 
 # Inside the first chunk, at its end, where the splits wrap around, and where some splits hold two chunks.
-@pytest.mark.parametrize("boundary", [40, KV_CHUNK, NUM_SPLITS * KV_CHUNK, (NUM_SPLITS + 3) * KV_CHUNK])
+@pytest.mark.parametrize("boundary", [40, KV_CHUNK, NUM_SPLITS * KV_CHUNK, (NUM_SPLITS + 2) * KV_CHUNK])
 @each_dtype
 def test_a_row_gets_the_same_bits_in_prefill_decode_and_verification(triton, reference, dtype, boundary):
     inputs = AttentionInputs(3, 1, 16, dtype, seq_len=boundary + MAX_ROWS_FOR_PARALLEL_SPLITS)
@@ -98,7 +109,7 @@ def test_a_row_gets_the_same_bits_in_prefill_decode_and_verification(triton, ref
     expected = inputs.attend(reference, inputs.full_cache(reference), rows)
     assert_close(prefill, expected, atol=TOLERANCE[dtype], rtol=0)
 
-    for start, end in [(29, 30), (30, 31), (27, 33)]:
+    for start, end in [(29, 30), (30, 31), (27, 33), (20, 40)]:
         assert torch.equal(inputs.attend(triton, cache, rows[start:end]), prefill[start:end])
 
     mixed_batch = [*rows_of(1, boundary, boundary + 19), *rows[28:32], PADDING_ROW]
@@ -114,14 +125,40 @@ def test_sliding_window_attention_is_batch_invariant(triton, reference, boundary
     expected = inputs.attend(reference, inputs.full_cache(reference), rows, window)
     assert_close(prefill, expected, atol=TOLERANCE[torch.float16], rtol=0)
 
-    for start, end in [(29, 30), (50, 51), (32, 38)]:
+    for start, end in [(29, 30), (50, 51), (32, 38), (25, 45)]:
         assert torch.equal(inputs.attend(triton, cache, rows[start:end], window), prefill[start:end])
 
 
-def test_padding_rows_leave_the_cache_alone_and_give_zeros(triton):
+@pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(1, 1), (8, 2), (7, 1), (20, 1)])
+def test_spans_of_every_length_share_a_batch(triton, reference, num_heads, num_kv_heads):
+    """Some spans take the decode tile and some the prefill tile, with the splits looped over and then in parallel."""
+    lengths = [1, 8, 9, 3, 33, 4, 10, 1]
+    inputs = AttentionInputs(num_heads, num_kv_heads, 16, torch.float16, KV_CHUNK + 40, num_seqs=len(lengths))
+    starts = [KV_CHUNK + 5, 0, 3, KV_CHUNK - 1, 20, 60, KV_CHUNK - 4, 0]
+    rows = [row for seq, start in enumerate(starts) for row in rows_of(seq, start, start + lengths[seq])]
+    assert len(rows) > MAX_ROWS_FOR_PARALLEL_SPLITS
+    cache = inputs.full_cache(triton)
+    looped = inputs.attend(triton, cache, rows)
+    expected = inputs.attend(reference, inputs.full_cache(reference), rows)
+    assert_close(looped, expected, atol=TOLERANCE[torch.float16], rtol=0)
+    assert torch.equal(inputs.attend(triton, cache, rows[7:]), looped[7:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("queries_per_kv", [1, 2, 3, 4, 5, 7, 8, 16, 24, 71, 200])
+def test_every_span_has_one_launch_and_an_anchor_for_each_of_its_tiles(dtype, queries_per_kv):
+    for num_rows in range(1, 300):
+        launches = attention._plan_launches(num_rows, queries_per_kv, 128, dtype)
+        (launch,) = (each for each in launches if each.min_span_rows <= num_rows <= each.max_span_rows)
+        fewest_anchors = num_rows // launch.anchor_stride  # wherever the span starts
+        assert fewest_anchors * (launch.block_m // queries_per_kv) >= num_rows
+
+
+@pytest.mark.parametrize("num_rows", [2, MAX_ROWS_FOR_PARALLEL_SPLITS + 1])
+def test_padding_rows_leave_the_cache_alone_and_give_zeros(triton, num_rows):
     inputs = AttentionInputs(2, 1, 16, torch.float16, seq_len=4)
     cache = inputs.empty_cache(triton)
-    out = inputs.attend(triton, cache, [PADDING_ROW] * 2)
+    out = inputs.attend(triton, cache, [PADDING_ROW] * num_rows)
     assert out.eq(0).all()
     assert cache.keys.eq(0).all()
     assert cache.values.eq(0).all()

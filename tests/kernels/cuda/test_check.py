@@ -2,14 +2,19 @@
 
 import logging
 import re
+from itertools import pairwise
 
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
 from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
+from freetoken.kernels import check
 from freetoken.kernels.check import ModelShape, check_kernels
 from freetoken.kernels.cuda import backend
+from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.cuda.tiles import tile_configs
 from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.settings import EngineSettings
@@ -26,7 +31,7 @@ class RowByRowKernels(ReferenceKernels):
     name = "row-by-row"
     batch_invariant = True
 
-    def __init__(self):
+    def __init__(self, device, use_assembly):
         super().__init__(CPU)
 
     def matmul(self, x, matrix, out, accumulate=False):
@@ -69,13 +74,26 @@ class WrongNoise(RowByRowKernels):
         return super().sample(rows)
 
 
-def missing_compiler():
+class NoRefinement(RowByRowKernels):
+    def refine_top_logits(self, x, matrix, count, out):
+        pass
+
+
+class WrongInt4(RowByRowKernels):
+    name = "wrong-int4"
+
+    def pack(self, *parts, bits=None):
+        matrix = super().pack(*parts, bits=bits)
+        return matrix._replace(codes=matrix.codes + 1) if bits == 4 else matrix
+
+
+def missing_compiler(device, use_assembly):
     raise RuntimeError("no C compiler")
 
 
 @pytest.fixture
 def start_engine(one_layer_llama, monkeypatch):
-    """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels()` as its back end."""
+    """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels` for `CudaKernels`."""
 
     def start(make_kernels, capability=(8, 0), synchronize=lambda device: None, **settings):
         monkeypatch.setattr("freetoken.kernels.select._find_device", lambda name: torch.device("cuda"))
@@ -83,7 +101,7 @@ def start_engine(one_layer_llama, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-        monkeypatch.setattr(backend, "CudaKernels", lambda device: make_kernels())
+        monkeypatch.setattr(backend, "CudaKernels", make_kernels)
         return build_engine(EngineSettings(model=str(one_layer_llama), threads=1, kv_cache_tokens=256, **settings))
 
     return start
@@ -94,12 +112,58 @@ def test_the_triton_kernels_pass_the_check(triton):
     check_kernels(triton, SHAPE._replace(windowed=True, experts=True))  # raises if they do not
 
 
+@pytest.mark.parametrize(
+    "gpu", [Gpu(132, 227 * 1024, True), Gpu(108, 163 * 1024, True), Gpu(24, 99 * 1024, True)], ids=str
+)
+def test_the_check_launches_every_tile_that_the_gpu_can_use(monkeypatch, gpu):
+    launched = set()
+
+    def record(kernel, grid):
+        return lambda *args, **options: launched.add(
+            (kernel.__name__, options.get("BITS", 0), options.get("BLOCK_M"), options.get("BLOCK_N"))
+        )
+
+    def run_only(name, case, kernels, reference):
+        for start, end in [*pairwise(case.batch_boundaries), (0, case.num_rows)]:
+            case.run(kernels, start, end)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(check, "describe_gpu", lambda device: gpu)
+    monkeypatch.setattr(check, "_check_case", run_only)
+    kernels = backend.CudaKernels(CPU)
+    kernels.gpu = gpu
+    with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
+        check_kernels(kernels, SHAPE._replace(experts=True))
+
+    for bits in (0, 8, 4):
+        for config in tile_configs(kernels.pack(torch.zeros(1, 1, dtype=SHAPE.dtype), bits=bits), gpu):
+            tile = (bits, config.block_m, config.block_n)
+            assert ("_quantized_matmul_kernel" if bits else "_matmul_kernel", *tile) in launched
+            assert any(each[:3] == ("_moe_matmul_kernel", bits, config.block_m) for each in launched)
+    assert {each[2] for each in launched if each[0] == "_attention_kernel"} == {16, 128}
+
+
 def test_kernels_that_pass_are_used_with_drafts(start_engine, caplog):
     with caplog.at_level(logging.INFO):
         _, ready = start_engine(RowByRowKernels)
     assert "row-by-row kernels" in ready.summary
     assert "drafter lookup + self" in ready.summary
     assert "kernels passed" in caplog.text
+    assert "assembly" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("with_assembly", "reason"), [(WrongInt4, "matmul of int4 differs"), (missing_compiler, "no C compiler")]
+)
+def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, caplog, with_assembly, reason):
+    def make_kernels(device, use_assembly):
+        return (with_assembly if use_assembly else RowByRowKernels)(device, use_assembly)
+
+    _, ready = start_engine(make_kernels)
+    assert f"failed their check with inline assembly ({reason}" in caplog.text
+    assert "FAILED THEIR CHECK" not in caplog.text
+    assert "row-by-row kernels" in ready.summary
+    assert "drafter lookup + self" in ready.summary
 
 
 @pytest.mark.parametrize(
@@ -107,8 +171,9 @@ def test_kernels_that_pass_are_used_with_drafts(start_engine, caplog):
     [
         (WrongNorm, (8, 0), "norm differs from the reference by 10%"),
         (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
-        (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 differs from the reference"),
+        (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
         (WrongNoise, (9, 0), "sampling draws other tokens"),
+        (NoRefinement, (9, 0), "the refined logits differ"),
         (missing_compiler, (9, 0), "no C compiler"),
         (RowByRowKernels, (7, 5), "Test GPU is older than Ampere"),
     ],
@@ -126,7 +191,7 @@ def test_a_failed_check_is_logged_and_torch_serves_without_drafts(
 
 
 def test_a_crash_that_breaks_the_cuda_context_suggests_the_torch_kernels(start_engine):
-    def crash(*args):
+    def crash(*args, **kwargs):
         raise RuntimeError("CUDA error: an illegal memory access\nand advice")
 
     with pytest.raises(StartupError, match=r"illegal memory access\): start with --kernels torch"):

@@ -12,8 +12,10 @@ import pytest
 
 from freetoken.kernels import cuda
 
-ARCHITECTURES = (80, 90)
-CONSUMER_GPU_SHARED_MEMORY_BYTES = 99 * 1024
+# Tiles are chosen by the GPU's shared memory. These are the least and the most: a consumer GPU's, and an H100's.
+SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+ARCHITECTURES = tuple(SHARED_MEMORY_BYTES)
+TENSOR_CORE_KERNELS = {"_matmul_kernel", "_quantized_matmul_kernel", "_moe_matmul_kernel", "_attention_kernel"}
 
 pytestmark = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
@@ -25,6 +27,7 @@ def compiled(tmp_path_factory, pytestconfig):
 
     def compile_for(architecture):
         command = [sys.executable, "-m", "tests.support.compile", str(architecture)]
+        command.append(str(SHARED_MEMORY_BYTES[architecture]))
         return json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath))
 
     with ThreadPoolExecutor() as pool:
@@ -34,7 +37,7 @@ def compiled(tmp_path_factory, pytestconfig):
 def kernels_in_source():
     """The `@triton.jit` functions that are launched with a grid. The others are helpers that kernels call."""
     source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    jit_functions = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    jit_functions = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
     return {name for name in jit_functions if f" {name}[" in source}
 
 
@@ -44,14 +47,39 @@ def test_every_kernel_compiles(compiled, architecture):
     assert all(variant["binary_bytes"] for variant in variants)
 
 
-def test_every_kernel_fits_a_consumer_gpus_shared_memory(compiled, architecture):
+def test_every_kernel_fits_the_gpus_shared_memory(compiled, architecture):
     variants = compiled[architecture]
-    assert [variant for variant in variants if variant["shared_bytes"] > CONSUMER_GPU_SHARED_MEMORY_BYTES] == []
+    assert [variant for variant in variants if variant["shared_bytes"] > SHARED_MEMORY_BYTES[architecture]] == []
 
 
 def test_matmuls_and_attention_use_tensor_cores(compiled, architecture):
     names = {variant["name"] for variant in compiled[architecture] if variant["bfloat16_tensor_cores"]}
-    assert names == {"_matmul_kernel", "_moe_matmul_kernel", "_attention_kernel"}
+    assert names == TENSOR_CORE_KERNELS
+
+
+def test_tensor_core_kernels_pipeline_all_their_loads(compiled, architecture):
+    """A load that Triton cannot prove aligned is not pipelined, which changes nothing but the speed."""
+    variants = [variant for variant in compiled[architecture] if variant["bfloat16_tensor_cores"]]
+    assert [variant for variant in variants if variant["blocking_loads"]] == []
+    assert any(variant["blocking_loads"] for variant in compiled[architecture]), "the embedding has some"
+
+
+def test_every_tile_feeds_the_tensor_cores_in_the_same_order(compiled, architecture):
+    """At 8 bits on Ampere the order is another, but all of those tiles share it."""
+    k_widths = {True: set(), False: set()}
+    for variant in compiled[architecture]:
+        if variant["bfloat16_tensor_cores"]:
+            k_widths[variant["constants"].get("BITS") == 8].add(tuple(variant["k_widths"]))
+    assert k_widths[False] - {()} == {("2",)}  # `wgmma` has none for operands in shared memory, and reads as with 2
+    assert len(k_widths[True]) == 1
+
+
+def test_the_assembly_is_compiled_for_both_dtypes_and_the_plain_form_has_none(compiled, architecture):
+    fmas = {True: set(), False: set()}
+    for variant in compiled[architecture]:
+        if variant["name"] == "_quantized_matmul_kernel" and variant["constants"]["BITS"] == 4:
+            fmas[variant["constants"]["USE_ASSEMBLY"]].add(tuple(variant["unpacking_fmas"]))
+    assert fmas == {True: {("bf16x2",), ("f16x2",), ()}, False: {()}}  # float32 always takes the plain form
 
 
 def test_no_sum_over_the_vocabulary_is_specialized_on_a_rows_alignment(compiled, architecture):

@@ -1,41 +1,53 @@
-"""Paged flash attention with split-KV: one kernel for prefill, decode and verification.
+"""Paged flash attention with split-KV: one kernel, with a small tile for decode and a large one for prefill.
 
-A sequence's keys are cut into chunks of `KV_CHUNK` positions, and chunk i belongs to split `i % NUM_SPLITS`:
+A sequence's keys are cut into chunks of `KV_CHUNK` positions, and chunk i belongs to split `i % num_splits`. With 32:
 
-    positions   0..127   128..255   ...   1920..2047   2048..2175   ...
-    split       0        1          ...   15           0            ...
+    positions   0..511   512..1023   ...   15872..16383   16384..16895   ...
+    split       0        1           ...   31             0              ...
 
-Each split is an online softmax of its own, and the splits are merged in order. A small batch runs each split in its
-own program, to fill the GPU. A large batch loops over the splits in one program. A key's split depends only on its
-absolute position, and merging with an empty state is exact, so both ways give a row the same bits.
+Each split is an online softmax of its own, and the splits are merged in order. A small batch shares the splits between
+programs, to fill the GPU, and a second kernel merges them. A large batch loops over the splits in one program. A key's
+split depends only on its absolute position, and merging with an empty state is exact, so both ways give a row the same
+bits. So do both tiles, since every sum over keys is a `tl.dot` over the same blocks (see `mainloop.py`).
 
-A partial is the state that one program leaves for the merge kernel: one split's, or all of them merged. A block is the
-keys of one loop iteration, and a tile is the queries of one program.
+A span is one sequence's rows in the batch. A CUDA graph is replayed for any spans, so each tile has a launch of its
+own, and a program finds out on the device whether its span is of the length that its launch serves.
+
+A block is the keys of one loop iteration, and a tile is the queries of one program.
 
 An online softmax's state is `(row_max, row_sum, acc)`: the highest score so far, the sum of `exp2(score - row_max)`,
 and the sum of the values weighted by those terms. Scores are scaled by log2(e), so that exp2 can be used.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
-# None of these sizes was tuned by measurement. NUM_SPLITS and KV_CHUNK set the order of the sums, and so the bits.
-NUM_SPLITS = 16
-KV_CHUNK = 128
-MAX_ROWS_FOR_PARALLEL_SPLITS = 64  # a larger batch is assumed to fill the GPU by its rows alone
-_MAX_KV_BLOCK_BYTES = 16384  # of keys in one iteration; keeps the kernel within a consumer GPU's shared memory
-_MERGE_BLOCK_HEADS = 4
+# These set the order of the sums, and so the bits. The chunk, and the block of 64 keys, were tuned for decode on an
+# H100 with a prototype of this kernel. The number of splits was not tuned.
+KV_CHUNK = 512
+_MAX_KV_BLOCK_SIZE = 64
+_MAX_KV_BLOCK_BYTES = 16384  # keeps the kernel within a consumer GPU's shared memory
+_TARGET_NUM_PROGRAMS = 256  # for one long sequence: about two for each of an H100's 132 SMs
+_MAX_SPLITS = 64
+
+# These do not affect the bits. Only the decode tile's 16 queries were tuned by measurement, with that prototype.
+MAX_ROWS_FOR_PARALLEL_SPLITS = 256  # a larger batch is assumed to fill the GPU by its rows alone
+_MAX_PARTIAL_BYTES = 256 << 20  # and so is one whose splits' states could take more memory than this
+_DECODE_BLOCK_M = 16
+_MIN_PREFILL_ROWS = 9
+_MERGE_BLOCK_HEADS = 2
 
 # A kernel can read a global only if it is a constexpr.
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
-_NUM_SPLITS = tl.constexpr(NUM_SPLITS)
 _KV_CHUNK = tl.constexpr(KV_CHUNK)
 _EMPTY_ROW_MAX = tl.constexpr(-1e30)  # finite, because rescaling an empty state would compute -inf - -inf = NaN
 
@@ -67,10 +79,16 @@ def _merge_states(
 
 
 @triton.jit
-def _num_split_keys_before(position: tl.tensor, split: tl.tensor) -> tl.tensor:
+def _normalize(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """A state's result. A padding row has no keys, and its result is zero."""
+    return acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
+
+
+@triton.jit
+def _num_split_keys_before(position: tl.tensor, split: tl.tensor, NUM_SPLITS: tl.constexpr) -> tl.tensor:
     """How many of the keys at positions below `position` belong to `split`."""
-    num_full_chunks = position // (_NUM_SPLITS * _KV_CHUNK)
-    offset_in_next_chunk = position % (_NUM_SPLITS * _KV_CHUNK) - split * _KV_CHUNK
+    num_full_chunks = position // (NUM_SPLITS * _KV_CHUNK)
+    offset_in_next_chunk = position % (NUM_SPLITS * _KV_CHUNK) - split * _KV_CHUNK
     return num_full_chunks * _KV_CHUNK + tl.minimum(tl.maximum(offset_in_next_chunk, 0), _KV_CHUNK)
 
 
@@ -86,6 +104,7 @@ def _attend_to_split(
     last_key: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -98,38 +117,64 @@ def _attend_to_split(
     Blocks start at multiples of BLOCK_N, so a key has the same place in any batch.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
-    row_max, row_sum, acc = _empty_state(q.shape[0], q.shape[1])
+    row_max, _, acc = _empty_state(q.shape[0], q.shape[1])
+    # The order of `tl.sum` depends on the tile and the warps, so the row sum is a dot with ones, in 16 equal columns.
+    ones = tl.full([BLOCK_N, 16], 1.0, q.dtype)
+    row_sums = tl.zeros([q.shape[0], 16], tl.float32)
 
     # The loop counts this split's keys only. Adding the other splits' chunks turns that count into a position.
-    start = _num_split_keys_before(first_key, split) // BLOCK_N * BLOCK_N
-    end = _num_split_keys_before(last_key + 1, split)
-    for block_start in range(start, end, BLOCK_N):
-        num_skipped_chunks = block_start // _KV_CHUNK * (_NUM_SPLITS - 1) + split
+    start = _num_split_keys_before(first_key, split, NUM_SPLITS) // BLOCK_N * BLOCK_N
+    end = _num_split_keys_before(last_key + 1, split, NUM_SPLITS)
+    # From zero, because with a computed start Triton 3.7 loses the addresses' alignment, and loads single elements.
+    for block in range(tl.cdiv(end - start, BLOCK_N)):
+        block_start = start + block * BLOCK_N
+        num_skipped_chunks = block_start // _KV_CHUNK * (NUM_SPLITS - 1) + split
         k_positions = block_start + num_skipped_chunks * _KV_CHUNK + tl.arange(0, BLOCK_N)
         page_ptrs = pages_ptr + k_positions // _PAGE_SIZE
         k_mask = k_positions <= last_key
         pages = tl.load(page_ptrs, mask=k_mask, other=0).to(tl.int64)
-        slots = pages * NUM_KV_HEADS * _PAGE_SIZE + k_positions % _PAGE_SIZE
+        slots = pages * NUM_KV_HEADS * _PAGE_SIZE + tl.arange(0, BLOCK_N) % _PAGE_SIZE  # a block starts a page
         kv_offsets = slots[:, None] * HEAD_DIM + dims
         kv_mask = k_mask[:, None] & (dims < HEAD_DIM)
 
         k = tl.load(k_cache_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [BLOCK_N, BLOCK_D]
         scores = tl.dot(q, k.trans(), input_precision="ieee")  # [BLOCK_M, BLOCK_N]
-        distance = q_positions[:, None] - k_positions[None, :]
-        visible = (distance >= 0) & (distance < window)
+        visible = k_positions[None, :] <= q_positions[:, None]
+        if window is not None:
+            visible &= k_positions[None, :] > q_positions[:, None] - window
         scores = tl.where(visible, scores * scale, float("-inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
+        probs = tl.exp2(scores - new_max[:, None]).to(q.dtype)
+        rescale = tl.exp2(row_max - new_max)[:, None]
         row_max = new_max
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        row_sums = tl.dot(probs, ones, row_sums * rescale, input_precision="ieee")
         v = tl.load(v_cache_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [BLOCK_N, BLOCK_D]
-        acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-    return row_max, row_sum, acc
+        acc = tl.dot(probs, v, acc * rescale, input_precision="ieee")
+    return row_max, tl.max(row_sums, 1), acc
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_partials", "page_table_stride", "window"])
+@triton.jit
+def _find_span(
+    seq_indices_ptr: tl.tensor, row: tl.tensor, num_rows: tl.tensor, radius: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The start and the end of the span that holds `row`, as far as it lies within `radius` rows on either side."""
+    seq = tl.load(seq_indices_ptr + row)
+    search_end = tl.minimum(row + radius + 1, num_rows)
+    rows_before = tl.zeros([BLOCK_SIZE], tl.int32)
+    rows_in_span = tl.zeros([BLOCK_SIZE], tl.int32)
+    for block_start in range(tl.maximum(row - radius, 0), search_end, BLOCK_SIZE):
+        rows = block_start + tl.arange(0, BLOCK_SIZE)
+        in_span = tl.load(seq_indices_ptr + rows, mask=rows < search_end, other=-1) == seq
+        rows_before += (in_span & (rows < row)).to(tl.int32)
+        rows_in_span += in_span.to(tl.int32)
+    start = row - tl.sum(rows_before)
+    return start, start + tl.sum(rows_in_span)
+
+
+@triton.jit(
+    do_not_specialize=["num_rows", "min_span_rows", "max_span_rows", "anchor_stride", "page_table_stride", "window"]
+)
 def _attention_kernel(
     qkv_ptr: tl.tensor,  # [num_rows, num_heads + 2 * NUM_KV_HEADS, HEAD_DIM]
     positions_ptr: tl.tensor,  # [num_rows]
@@ -137,13 +182,16 @@ def _attention_kernel(
     page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
     k_cache_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE, HEAD_DIM]
     v_cache_ptr: tl.tensor,  # as k_cache_ptr
-    partial_stats_ptr: tl.tensor,  # [num_partials, num_rows, num_heads, 2]: row max and row sum
-    partial_acc_ptr: tl.tensor,  # [num_partials, num_rows, num_heads, HEAD_DIM]
+    partial_stats_ptr: tl.tensor,  # [splits, num_rows, num_heads, 2]: row max and row sum; None to merge here
+    out_ptr: tl.tensor,  # [splits, num_rows, num_heads, HEAD_DIM]: each split's acc; or the result, if merged here
     num_rows: tl.tensor,
-    num_partials: tl.tensor,  # programs that share the splits: NUM_SPLITS or 1
+    min_span_rows: tl.tensor,  # this launch serves the spans of this many rows,
+    max_span_rows: tl.tensor,  # up to this many
+    anchor_stride: tl.tensor,
     page_table_stride: tl.tensor,
-    window: tl.tensor,
+    window: tl.tensor,  # None for full attention, which saves a tenth of the prefill loop's instructions
     scale: tl.tensor,
+    NUM_SPLITS: tl.constexpr,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -151,49 +199,53 @@ def _attention_kernel(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     BLOCK_N: tl.constexpr,  # keys in one iteration
 ) -> None:
-    """Grid: (num_rows, NUM_KV_HEADS, num_partials).
+    """Grid: (anchors * NUM_KV_HEADS, programs that share a tile's splits).
 
-    A tile holds consecutive rows of one sequence. It starts at each multiple of ROWS_PER_TILE and at each sequence's
-    first row. A CUDA graph needs a grid that is independent of the sequences' lengths, so every row is given programs,
-    and those whose row does not start a tile exit at once.
+    Every `anchor_stride`-th row is an anchor. The i-th anchor within a span computes the span's i-th tile, and exits at
+    once if there is none. The last rows come first, since in prefill they have the most keys.
     """
     ROWS_PER_TILE: tl.constexpr = BLOCK_M // QUERIES_PER_KV
-    first_row = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    partial = tl.program_id(2)
-    seq = tl.load(seq_indices_ptr + first_row)
-    previous_seq_ptr = seq_indices_ptr + first_row - 1
-    previous_seq = tl.load(previous_seq_ptr, mask=first_row % ROWS_PER_TILE != 0, other=-1)
-    if seq < 0 or seq == previous_seq:  # a padding row, or a row inside a tile
-        return
-
-    rows = first_row + tl.arange(0, BLOCK_M) // QUERIES_PER_KV
+    anchor = (tl.num_programs(0) - 1 - tl.program_id(0)) // NUM_KV_HEADS * anchor_stride
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
     heads = kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M) % QUERIES_PER_KV
-    row_seq_ptrs = seq_indices_ptr + rows
-    before_next_tile = (rows < num_rows) & (rows // ROWS_PER_TILE == first_row // ROWS_PER_TILE)
-    row_mask = tl.load(row_seq_ptrs, mask=before_next_tile, other=-1) == seq
-    q_positions = tl.load(positions_ptr + rows, mask=row_mask, other=-1)
-    first_key = tl.maximum(tl.load(positions_ptr + first_row) + 1 - window, 0)
-    last_key = tl.max(q_positions)
+    rows_in_tile = tl.arange(0, BLOCK_M) // QUERIES_PER_KV
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    num_heads = QUERIES_PER_KV * NUM_KV_HEADS
 
-    # A short sequence does not reach the later splits. The merge kernel does not read their partial states.
-    start_split = partial * _NUM_SPLITS // num_partials
-    end_split = tl.minimum((partial + 1) * _NUM_SPLITS // num_partials, last_key // _KV_CHUNK + 1)
-    if start_split >= end_split:
+    seq = tl.load(seq_indices_ptr + anchor)
+    if seq < 0:  # a padding row, whose output is zero; in the decode launch every row is an anchor
+        if partial_stats_ptr is None:
+            padding_ptrs = out_ptr + (anchor * num_heads + heads)[:, None] * HEAD_DIM + dims
+            tl.store(padding_ptrs, 0.0, mask=(rows_in_tile == 0)[:, None] & (dims < HEAD_DIM))
+        return
+    # No row of a span is further on than its last, so this bound rules out most programs of a short sequence early.
+    if tl.load(positions_ptr + anchor) + max_span_rows <= tl.program_id(1) * _KV_CHUNK:
+        return
+    span_start, span_end = _find_span(seq_indices_ptr, anchor, num_rows, max_span_rows, 8 * BLOCK_M)
+    span_rows = span_end - span_start
+    first_row = span_start + (anchor - span_start) // anchor_stride * ROWS_PER_TILE
+    if (span_rows < min_span_rows) | (span_rows > max_span_rows) | (first_row >= span_end):
         return
 
-    dims = tl.arange(0, BLOCK_D)[None, :]
+    end_row = tl.minimum(first_row + ROWS_PER_TILE, span_end)
+    rows = first_row + rows_in_tile
+    row_mask = rows < end_row
+    q_positions = tl.load(positions_ptr + rows, mask=row_mask, other=-1)
+    first_key = 0 if window is None else tl.maximum(tl.load(positions_ptr + first_row) + 1 - window, 0)
+    last_key = tl.load(positions_ptr + end_row - 1)
+
     q_mask = row_mask[:, None] & (dims < HEAD_DIM)
-    heads_per_row = (QUERIES_PER_KV + 2) * NUM_KV_HEADS  # each KV head has its queries, one key and one value
-    q_indices = rows * heads_per_row + heads
+    q_indices = rows * (num_heads + 2 * NUM_KV_HEADS) + heads
     q = tl.load(qkv_ptr + q_indices[:, None] * HEAD_DIM + dims, mask=q_mask, other=0.0)
     q = q.to(k_cache_ptr.dtype.element_ty)
     pages_ptr = page_table_ptr + seq * page_table_stride
     k_cache_ptr += kv_head * _PAGE_SIZE * HEAD_DIM
     v_cache_ptr += kv_head * _PAGE_SIZE * HEAD_DIM
 
+    # A short sequence does not reach the later splits, and the merge kernel does not read their states.
+    end_split = tl.minimum(last_key // _KV_CHUNK + 1, NUM_SPLITS)
     row_max, row_sum, acc = _empty_state(BLOCK_M, BLOCK_D)
-    for split in range(start_split, end_split):
+    for split in range(tl.program_id(1), end_split, tl.num_programs(1)):
         split_max, split_sum, split_acc = _attend_to_split(
             q,
             q_positions,
@@ -205,111 +257,177 @@ def _attention_kernel(
             last_key,
             window,
             scale,
+            NUM_SPLITS,
             NUM_KV_HEADS,
             HEAD_DIM,
             BLOCK_N,
         )
-        row_max, row_sum, acc = _merge_states(row_max, row_sum, acc, split_max, split_sum, split_acc)
+        if partial_stats_ptr is None:
+            row_max, row_sum, acc = _merge_states(row_max, row_sum, acc, split_max, split_sum, split_acc)
+        else:
+            state_indices = (split * num_rows + rows) * num_heads + heads
+            tl.store(partial_stats_ptr + 2 * state_indices, split_max, mask=row_mask)
+            tl.store(partial_stats_ptr + 2 * state_indices + 1, split_sum, mask=row_mask)
+            tl.store(out_ptr + state_indices[:, None] * HEAD_DIM + dims, split_acc, mask=q_mask)
+    if partial_stats_ptr is None:
+        out_ptrs = out_ptr + (rows * num_heads + heads)[:, None] * HEAD_DIM + dims
+        tl.store(out_ptrs, _normalize(row_sum, acc), mask=q_mask)
 
-    state_indices = (partial * num_rows + rows) * QUERIES_PER_KV * NUM_KV_HEADS + heads
-    tl.store(partial_stats_ptr + 2 * state_indices, row_max, mask=row_mask)
-    tl.store(partial_stats_ptr + 2 * state_indices + 1, row_sum, mask=row_mask)
-    tl.store(partial_acc_ptr + state_indices[:, None] * HEAD_DIM + dims, acc, mask=q_mask)
 
-
-@triton.jit(do_not_specialize=["num_rows", "num_partials"])
-def _merge_partials_kernel(
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+def _merge_splits_kernel(
     positions_ptr: tl.tensor,  # [num_rows]
-    partial_stats_ptr: tl.tensor,  # [num_partials, num_rows, num_heads, 2]
-    partial_acc_ptr: tl.tensor,  # [num_partials, num_rows, num_heads, HEAD_DIM]
+    partial_stats_ptr: tl.tensor,  # [num_splits, num_rows, num_heads, 2]
+    partial_acc_ptr: tl.tensor,  # [num_splits, num_rows, num_heads, HEAD_DIM]
     out_ptr: tl.tensor,  # [num_rows, num_heads, HEAD_DIM]
     num_rows: tl.tensor,
-    num_partials: tl.tensor,
+    num_splits: tl.tensor,
     num_heads: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """Merge a row's partial states in order, and normalize. Grid: (num_rows, blocks of heads)."""
+    """Merge the states of a row's splits in order, and normalize. Grid: (num_rows, blocks of heads)."""
     row = tl.program_id(0)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     dims = tl.arange(0, BLOCK_D)[None, :]
     num_chunks = (tl.load(positions_ptr + row) + _KV_CHUNK) // _KV_CHUNK  # 0 for a padding row, at position -1
-    num_written = tl.minimum(num_chunks, num_partials)
     head_mask = heads < num_heads
 
     row_max, row_sum, acc = _empty_state(BLOCK_HEADS, BLOCK_D)
-    for partial in tl.range(num_written, loop_unroll_factor=4):
-        state_indices = (partial * num_rows + row) * num_heads + heads
-        partial_max = tl.load(partial_stats_ptr + 2 * state_indices, mask=head_mask, other=_EMPTY_ROW_MAX)
-        partial_sum = tl.load(partial_stats_ptr + 2 * state_indices + 1, mask=head_mask, other=0.0)
+    for split in tl.range(tl.minimum(num_chunks, num_splits), loop_unroll_factor=8):
+        state_indices = (split * num_rows + row) * num_heads + heads
+        split_max = tl.load(partial_stats_ptr + 2 * state_indices, mask=head_mask, other=_EMPTY_ROW_MAX)
+        split_sum = tl.load(partial_stats_ptr + 2 * state_indices + 1, mask=head_mask, other=0.0)
         acc_ptrs = partial_acc_ptr + state_indices[:, None] * HEAD_DIM + dims
-        partial_acc = tl.load(acc_ptrs, mask=head_mask[:, None] & (dims < HEAD_DIM), other=0.0)
-        row_max, row_sum, acc = _merge_states(row_max, row_sum, acc, partial_max, partial_sum, partial_acc)
+        split_acc = tl.load(acc_ptrs, mask=head_mask[:, None] & (dims < HEAD_DIM), other=0.0)
+        row_max, row_sum, acc = _merge_states(row_max, row_sum, acc, split_max, split_sum, split_acc)
 
-    acc /= tl.where(row_sum == 0, 1.0, row_sum)[:, None]  # a padding row has no keys, and its output is zero
     out_ptrs = out_ptr + (row * num_heads + heads)[:, None] * HEAD_DIM + dims
-    tl.store(out_ptrs, acc, mask=head_mask[:, None] & (dims < HEAD_DIM))
+    tl.store(out_ptrs, _normalize(row_sum, acc), mask=head_mask[:, None] & (dims < HEAD_DIM))
 
 
-def _block_sizes(head_dim: int, queries_per_kv: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """BLOCK_M, BLOCK_N and BLOCK_D. They depend on the model and never on the batch. 16 is tl.dot's smallest size."""
-    block_d = max(16, triton.next_power_of_2(head_dim))
-    key_bytes = block_d * dtype.itemsize
-    block_n = min(64, max(16, _MAX_KV_BLOCK_BYTES // key_bytes))
-    # float32 and very wide heads take the smallest query tile, since they need more registers for each query.
-    block_m = 64 if dtype.itemsize == 2 and key_bytes <= 512 else 16
-    block_m = max(block_m, triton.next_power_of_2(queries_per_kv))
-    return block_m, block_n, block_d
+class _Launch(NamedTuple):
+    """One launch of `_attention_kernel`: its tile, and the spans that it serves."""
+
+    block_m: int
+    num_warps: int
+    num_stages: int  # Triton spends half of them on the page table, so 5 keep two blocks of keys in flight
+    min_span_rows: int
+    max_span_rows: int
+    anchor_stride: int
+    programs_per_sm: int  # splits are shared out only up to this, since even an idle program takes a moment
+
+
+def _plan_launches(num_rows: int, queries_per_kv: int, block_d: int, dtype: torch.dtype) -> list[_Launch]:
+    """The decode launch, and the prefill launch too if the batch has room for a long span.
+
+    The warps, the stages and the prefill tile were chosen by their registers and shared memory, and were not timed.
+    """
+    min_block_m = triton.next_power_of_2(queries_per_kv)
+    decode_block_m = max(_DECODE_BLOCK_M, min_block_m)
+    # A span of several decode tiles reads its keys several times, but that beats a mostly empty prefill tile.
+    min_prefill_rows = max(_MIN_PREFILL_ROWS, 2 * (decode_block_m // queries_per_kv) + 1)
+    decode = _Launch(
+        decode_block_m,
+        num_warps=4,
+        num_stages=5,
+        min_span_rows=1,
+        max_span_rows=min_prefill_rows - 1,
+        anchor_stride=1,
+        programs_per_sm=16,
+    )
+    if num_rows < min_prefill_rows:
+        return [decode]
+
+    # float32 and very wide heads take a smaller tile, since they need more registers for each query.
+    block_m, num_warps = (128, 8) if dtype.itemsize == 2 and block_d <= 128 else (32, 4)
+    block_m = max(block_m, min_block_m)
+    prefill = _Launch(
+        block_m,
+        num_warps,
+        num_stages=3,
+        min_span_rows=min_prefill_rows,
+        max_span_rows=num_rows,
+        # With this stride, every span that the launch serves holds at least as many anchors as it has tiles.
+        anchor_stride=max(1, min(min_prefill_rows, block_m // queries_per_kv // 2)),
+        programs_per_sm=2,
+    )
+    return [decode, prefill]
+
+
+def num_kv_splits(num_kv_heads: int) -> int:
+    """Enough for one long sequence to fill the GPU. The batch must play no part in this."""
+    return min(math.ceil(_TARGET_NUM_PROGRAMS / num_kv_heads), _MAX_SPLITS)
 
 
 def attention(
-    qkv: Tensor, batch: ForwardBatch, k_cache: Tensor, v_cache: Tensor, scale: float, out: Tensor, window: int
+    qkv: Tensor, batch: ForwardBatch, k_cache: Tensor, v_cache: Tensor, scale: float, out: Tensor, window: int, gpu: Gpu
 ) -> None:
     num_rows = len(qkv)
     _, num_kv_heads, _, head_dim = k_cache.shape
     num_heads = out.shape[1] // head_dim
     queries_per_kv = num_heads // num_kv_heads
-    block_m, block_n, block_d = _block_sizes(head_dim, queries_per_kv, k_cache.dtype)
+    max_pages = batch.page_table.shape[1]
+    block_d = max(16, triton.next_power_of_2(head_dim))  # 16 is the least depth of a tl.dot
+    block_n = min(_MAX_KV_BLOCK_SIZE, max(16, _MAX_KV_BLOCK_BYTES // (block_d * k_cache.dtype.itemsize)))
 
-    num_partials = NUM_SPLITS if num_rows <= MAX_ROWS_FOR_PARALLEL_SPLITS else 1
-    partial_stats = torch.empty(num_partials, num_rows, num_heads, 2, dtype=torch.float32, device=out.device)
-    partial_acc = torch.empty(num_partials, num_rows, num_heads, head_dim, dtype=torch.float32, device=out.device)
+    num_splits = num_kv_splits(num_kv_heads)
+    num_reachable_splits = min(num_splits, triton.cdiv(max_pages * PAGE_SIZE, KV_CHUNK))
+    partial_shape = (num_reachable_splits, num_rows, num_heads)
+    partial_bytes = math.prod(partial_shape) * head_dim * torch.float32.itemsize
+    parallel_splits = num_rows <= MAX_ROWS_FOR_PARALLEL_SPLITS and partial_bytes <= _MAX_PARTIAL_BYTES
+    if parallel_splits:
+        partial_stats = torch.empty(*partial_shape, 2, dtype=torch.float32, device=out.device)
+        partial_acc = torch.empty(*partial_shape, head_dim, dtype=torch.float32, device=out.device)
+    else:
+        partial_stats = None
+        partial_acc = out
 
     # Both kernels merge states. With FMA fusion on, the compiler could round that differently in each of them.
-    _attention_kernel[num_rows, num_kv_heads, num_partials](
-        qkv,
-        batch.positions,
-        batch.sequences,
-        batch.page_table,
-        k_cache,
-        v_cache,
-        partial_stats,
-        partial_acc,
-        num_rows,
-        num_partials,
-        batch.page_table.shape[1],
-        window,
-        scale * math.log2(math.e),
-        QUERIES_PER_KV=queries_per_kv,
-        NUM_KV_HEADS=num_kv_heads,
-        HEAD_DIM=head_dim,
-        BLOCK_M=block_m,
-        BLOCK_D=block_d,
-        BLOCK_N=block_n,
-        num_stages=2,
-        enable_fp_fusion=False,
-    )
-    _merge_partials_kernel[num_rows, triton.cdiv(num_heads, _MERGE_BLOCK_HEADS)](
-        batch.positions,
-        partial_stats,
-        partial_acc,
-        out,
-        num_rows,
-        num_partials,
-        num_heads,
-        HEAD_DIM=head_dim,
-        BLOCK_D=block_d,
-        BLOCK_HEADS=_MERGE_BLOCK_HEADS,
-        enable_fp_fusion=False,
-    )
+    for launch in _plan_launches(num_rows, queries_per_kv, block_d, k_cache.dtype):
+        num_programs = triton.cdiv(num_rows, launch.anchor_stride) * num_kv_heads
+        wanted_programs_per_tile = triton.cdiv(launch.programs_per_sm * gpu.num_sms, num_programs)
+        programs_per_tile = min(wanted_programs_per_tile, num_reachable_splits) if parallel_splits else 1
+        _attention_kernel[num_programs, programs_per_tile](
+            qkv,
+            batch.positions,
+            batch.sequences,
+            batch.page_table,
+            k_cache,
+            v_cache,
+            partial_stats,
+            partial_acc,
+            num_rows,
+            launch.min_span_rows,
+            launch.max_span_rows,
+            launch.anchor_stride,
+            max_pages,
+            None if window == NO_WINDOW else window,
+            scale * math.log2(math.e),
+            NUM_SPLITS=num_splits,
+            QUERIES_PER_KV=queries_per_kv,
+            NUM_KV_HEADS=num_kv_heads,
+            HEAD_DIM=head_dim,
+            BLOCK_M=launch.block_m,
+            BLOCK_D=block_d,
+            BLOCK_N=block_n,
+            num_warps=launch.num_warps,
+            num_stages=launch.num_stages,
+            enable_fp_fusion=False,
+        )
+    if parallel_splits:
+        _merge_splits_kernel[num_rows, triton.cdiv(num_heads, _MERGE_BLOCK_HEADS)](
+            batch.positions,
+            partial_stats,
+            partial_acc,
+            out,
+            num_rows,
+            num_reachable_splits,
+            num_heads,
+            HEAD_DIM=head_dim,
+            BLOCK_D=block_d,
+            BLOCK_HEADS=_MERGE_BLOCK_HEADS,
+            num_warps=2,
+            enable_fp_fusion=False,
+        )

@@ -7,7 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from freetoken.kernels.cuda import attention, matmul, matrix, moe, pointwise, sampling
+from freetoken.kernels.cuda import attention, matmul, matrix, moe, pointwise, refine, sampling
+from freetoken.kernels.cuda.gpu import describe_gpu
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample, SampledToken
 from freetoken.kv_cache import PAGE_SIZE
@@ -27,8 +28,9 @@ class CudaKernels:
     batch_invariant = True
     asynchronous = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, use_assembly: bool = True) -> None:
         self.device = device
+        self.gpu = describe_gpu(device, use_assembly and not triton.knobs.runtime.interpret)
         # Every graph shares the first one's memory pool. That is safe because graphs are replayed one at a time, and
         # none keeps a result in the pool.
         self._first_graph: torch.cuda.CUDAGraph | None = None
@@ -78,29 +80,22 @@ class CudaKernels:
         return graph.replay
 
     embed = staticmethod(matrix.embed)
+    refine_top_logits = staticmethod(refine.refine_top_logits)
     affine = staticmethod(pointwise.affine)
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
     glu = staticmethod(pointwise.glu)
     topk_softmax = staticmethod(moe.topk_softmax)
-    moe_matmul = staticmethod(moe.moe_matmul)
     moe_sum = staticmethod(moe.moe_sum)
     log_softmax = staticmethod(sampling.log_softmax)
     truncate = staticmethod(sampling.truncate)
     synthid_tournament = staticmethod(sampling.synthid_tournament)
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
-        matmul.matmul(x, matrix, out, accumulate)
+        matmul.matmul(x, matrix, out, accumulate, self.gpu)
 
-    def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
-        if len(x) == 0:
-            return
-        top_ids = out.topk(min(count, matrix.num_outputs), sorted=False).indices  # [num_rows, count]
-        weights = torch.empty(*top_ids.shape, matrix.num_inputs, dtype=torch.float32, device=self.device)
-        self.embed(top_ids.flatten(), matrix, weights)
-        exact_logits = (weights * x[:, None]).sum(-1)
-        approximate_logits = out.gather(1, top_ids)
-        out.scatter_(1, top_ids, torch.where(approximate_logits.isnan(), approximate_logits, exact_logits))
+    def moe_matmul(self, x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
+        moe.moe_matmul(x, matrix, topk_ids, out, self.gpu)
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
         pointwise.rope_and_cache(qkv, cos_sin, batch, cache.keys, cache.values)
@@ -108,7 +103,7 @@ class CudaKernels:
     def attention(
         self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
     ) -> None:
-        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window)
+        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window, self.gpu)
 
     def top_tokens(self, logits: Tensor, count: int) -> list[int]:
         """torch's stable sort is batch-invariant, since it does no arithmetic."""

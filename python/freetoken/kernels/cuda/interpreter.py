@@ -12,6 +12,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+_MMA_DEPTH = 16
+
 _original_patch_lang = interpreter._patch_lang
 _original_patch_lang_tensor = interpreter._patch_lang_tensor
 _original_launch = interpreter.GridExecutor.__call__
@@ -22,10 +24,17 @@ _modules_patched_in_this_launch: set[str] = set()
 
 
 def _create_dot(builder: Any, a: Any, b: Any, acc: Any, *options: Any) -> Any:
-    """A tensor core sums every element of a tile in the same order. BLAS does not, so this uses einsum's plain loop."""
-    lhs = np.ascontiguousarray(a.data, acc.data.dtype)
-    rhs = np.ascontiguousarray(b.data, acc.data.dtype)
-    return interpreter.TensorHandle(np.einsum("ik,kj->ij", lhs, rhs) + acc.data, acc.dtype.scalar)
+    """A tensor core adds 16 products at a time to the accumulator, in the same order for every element of any tile.
+
+    BLAS does not, so this uses einsum's plain loop.
+    """
+    num_rows, depth = a.data.shape
+    lhs = np.ascontiguousarray(a.data, acc.data.dtype).reshape(num_rows, depth // _MMA_DEPTH, _MMA_DEPTH)
+    rhs = np.ascontiguousarray(b.data, acc.data.dtype).reshape(depth // _MMA_DEPTH, _MMA_DEPTH, -1)
+    total = acc.data
+    for step_sum in np.einsum("isk,skj->sij", lhs, rhs):
+        total = total + step_sum
+    return interpreter.TensorHandle(total, acc.dtype.scalar)
 
 
 def _create_maxnumf(builder: Any, lhs: Any, rhs: Any) -> Any:

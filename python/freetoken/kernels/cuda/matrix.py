@@ -1,6 +1,15 @@
-"""The layout of a weight matrix on the GPU: packing it, loading a tile of it, and the embedding lookup.
+"""The layouts of a weight matrix on the GPU: packing it, reading one output's weights, and the embedding lookup.
 
-As in a GEMM, N counts a matrix's outputs and K its inputs.
+As in a GEMM, N counts a matrix's outputs and K its inputs. A quantized matrix is stored one K block after another, so
+that each `[BLOCK_N, block_k]` tile is contiguous.
+
+    bits   weights                                     scales, in bfloat16
+    0      [N, K], in the model's dtype                none
+    8      int8 [num_k_blocks, padded_n, block_k]      [num_k_blocks, padded_n, block_k / GROUP_SIZE]
+    4      int16 [num_k_blocks, padded_n, GROUP_SIZE]  the same
+
+At 4 bits a K block is four groups, and nibble g of word i holds `code + 8` for input i of group g. So one shift and one
+mask yield a whole group, already in the order in which the tensor cores take it.
 """
 
 from dataclasses import dataclass
@@ -14,73 +23,82 @@ from torch import Tensor
 from freetoken.kernels.interface import GROUP_SIZE
 from freetoken.kernels.reference import Quantized
 
-_N_ALIGNMENT = 128  # a multiple of every tile's BLOCK_N, so that no load of weights needs a mask
+_N_ALIGNMENT = 128  # a multiple of every quantized tile's BLOCK_N, so that no load of quantized weights needs a mask
 _MAX_WEIGHTS_PER_UPLOAD = 1 << 24  # bounds scratch memory, since quantizing makes several float32 copies
+_NIBBLES_PER_WORD = 4
 
-# Not tuned by measurement. The bytes are counted in the matmul's dtype: at 16 bits BLOCK_K is 64, or 128 if quantized.
-_K_BLOCK_BYTES = 128
-_QUANTIZED_K_BLOCK_BYTES = 256
-_EMBED_K_BLOCKS_PER_PROGRAM = 16
+# Not tuned by measurement.
+_INT8_K_BLOCK_BYTES = 256  # counted in the matmul's dtype, so block_k is 128 at 16 bits
+_EMBED_BLOCK_SIZE = 1024
 
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """`[N, K]` weights, stored one K block after another, so that each `[BLOCK_N, BLOCK_K]` tile is contiguous."""
+    """`[N, K]` weights, in one of the layouts above."""
 
-    weights: Tensor  # [num_k_blocks, padded_n, block_k]; at 4 bits [..., block_k / 2], even inputs in the low nibbles
-    scales: Tensor | None  # bfloat16 [num_k_blocks, padded_n, block_k / GROUP_SIZE], if quantized
+    weights: Tensor
+    scales: Tensor | None
     bits: int  # 4, 8, or 0 if not quantized
-    block_k: int
+    block_k: int  # 0 if not quantized
     num_outputs: int  # N
     num_inputs: int  # K
     dtype: torch.dtype  # of the matmul's operands; quantized weights are dequantized to it
 
     @property
     def num_k_blocks(self) -> int:
-        return self.weights.shape[0]
+        return self.weights.shape[0] if self.bits else 1
 
     @property
     def padded_n(self) -> int:
-        return self.weights.shape[1]
+        return self.weights.shape[-2]
 
 
 def pack(parts: tuple[Tensor, ...], bits: int, device: torch.device) -> Matrix:
     """Concatenate `[outputs, inputs]` weights along their outputs, and quantize them unless `bits` is 0."""
-    dtype = parts[0].dtype
     num_outputs = sum(len(part) for part in parts)
     num_inputs = parts[0].shape[1]
-    block_k = (_QUANTIZED_K_BLOCK_BYTES if bits else _K_BLOCK_BYTES) // dtype.itemsize
-    num_k_blocks = triton.cdiv(num_inputs, block_k)
-    padded_n = triton.cdiv(num_outputs, _N_ALIGNMENT) * _N_ALIGNMENT
-
-    if bits:
-        weights = torch.zeros(num_k_blocks, padded_n, block_k * bits // 8, dtype=torch.int8, device=device)
-        scales = torch.zeros(num_k_blocks, padded_n, block_k // GROUP_SIZE, dtype=torch.bfloat16, device=device)
-    else:
-        weights = torch.zeros(num_k_blocks, padded_n, block_k, dtype=dtype, device=device)
-        scales = None
-
+    matrix = _allocate(num_outputs, num_inputs, bits, parts[0].dtype, device)
     start = 0
     for part in parts:
         for chunk in part.split(triton.cdiv(_MAX_WEIGHTS_PER_UPLOAD, num_inputs)):
-            end = start + len(chunk)
-            chunk = F.pad(chunk.to(device), (0, num_k_blocks * block_k - num_inputs))
-            if scales is not None:
-                codes, group_scales, _ = Quantized.of(chunk, bits)
-                chunk = _pack_nibbles(codes) if bits == 4 else codes
-                scales[:, start:end] = _split_into_k_blocks(group_scales, num_k_blocks)
-            weights[:, start:end] = _split_into_k_blocks(chunk, num_k_blocks)
-            start = end
+            _write_outputs(matrix, slice(start, start + len(chunk)), chunk.to(device))
+            start += len(chunk)
+    return matrix
+
+
+def _allocate(num_outputs: int, num_inputs: int, bits: int, dtype: torch.dtype, device: torch.device) -> Matrix:
+    if not bits:
+        weights = torch.empty(num_outputs, num_inputs, dtype=dtype, device=device)
+        return Matrix(weights, None, bits, 0, num_outputs, num_inputs, dtype)
+
+    block_k = _NIBBLES_PER_WORD * GROUP_SIZE if bits == 4 else _INT8_K_BLOCK_BYTES // dtype.itemsize
+    num_k_blocks = triton.cdiv(num_inputs, block_k)
+    padded_n = triton.cdiv(num_outputs, _N_ALIGNMENT) * _N_ALIGNMENT
+    if bits == 4:
+        weights = torch.zeros(num_k_blocks, padded_n, GROUP_SIZE, dtype=torch.int16, device=device)
+    else:
+        weights = torch.zeros(num_k_blocks, padded_n, block_k, dtype=torch.int8, device=device)
+    scales = torch.zeros(num_k_blocks, padded_n, block_k // GROUP_SIZE, dtype=torch.bfloat16, device=device)
     return Matrix(weights, scales, bits, block_k, num_outputs, num_inputs, dtype)
 
 
+def _write_outputs(matrix: Matrix, outputs: slice, weights: Tensor) -> None:
+    if matrix.scales is None:
+        matrix.weights[outputs] = weights
+        return
+    padding = matrix.num_k_blocks * matrix.block_k - matrix.num_inputs
+    codes, scales, _ = Quantized.of(F.pad(weights, (0, padding)), matrix.bits)
+    stored = _pack_nibbles(codes) if matrix.bits == 4 else codes
+    matrix.weights[:, outputs] = _split_into_k_blocks(stored, matrix.num_k_blocks)
+    matrix.scales[:, outputs] = _split_into_k_blocks(scales, matrix.num_k_blocks)
+
+
 def _pack_nibbles(codes: Tensor) -> Tensor:
-    """Two int8 codes in -8..7 to a byte, along the last dimension."""
-    low = codes[..., 0::2] & 0x0F
-    high = codes[..., 1::2] * 16
-    return low | high
+    """Codes in -8..7, `[outputs, num_groups, GROUP_SIZE]`, to int16 words, `[outputs, num_groups / 4, GROUP_SIZE]`."""
+    first, second, third, fourth = (codes.int() + 8).unflatten(1, (-1, _NIBBLES_PER_WORD)).unbind(2)
+    return (first + second * 0x10 + third * 0x100 + fourth * 0x1000).to(torch.int16)
 
 
 def _split_into_k_blocks(rows: Tensor, num_k_blocks: int) -> Tensor:
@@ -89,29 +107,31 @@ def _split_into_k_blocks(rows: Tensor, num_k_blocks: int) -> Tensor:
 
 
 @triton.jit
-def load_weight_tile(
+def load_output_weights(
     weights_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    tile_offsets: tl.tensor,  # [BLOCK_N], each `k_block * padded_n + output`
+    output: tl.tensor,  # a scalar
+    offs_k: tl.tensor,
+    padded_n: tl.tensor,
+    K: tl.tensor,
     BITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # Matrix.block_k
 ) -> tl.tensor:
-    """Load `[BLOCK_N, BLOCK_K]` weights. Quantized ones are dequantized to float32."""
-    BLOCK_N: tl.constexpr = tile_offsets.shape[0]
-    STORED_K: tl.constexpr = BLOCK_K // 2 if BITS == 4 else BLOCK_K
-    tile = tl.load(weights_ptr + tile_offsets[:, None] * STORED_K + tl.arange(0, STORED_K)[None, :])
-    if BITS == 4:
-        # The bytes are signed, so a right shift extends a nibble's sign.
-        low_nibbles = (tile << 4) >> 4
-        high_nibbles = tile >> 4
-        tile = tl.join(low_nibbles, high_nibbles)  # [BLOCK_N, BLOCK_K / 2, 2]
-    if BITS != 0:
-        NUM_GROUPS: tl.constexpr = BLOCK_K // _GROUP_SIZE
-        scale_ptrs = scales_ptr + tile_offsets[:, None] * NUM_GROUPS + tl.arange(0, NUM_GROUPS)[None, :]
-        scales = tl.load(scale_ptrs).to(tl.float32)  # [BLOCK_N, NUM_GROUPS]
-        scales = tl.broadcast_to(scales[:, :, None], BLOCK_N, NUM_GROUPS, _GROUP_SIZE)
-        tile = tile.reshape(BLOCK_N, BLOCK_K).to(tl.float32) * scales.reshape(BLOCK_N, BLOCK_K)
-    return tile
+    """One output's weights for the inputs `offs_k`, in float32. They are zero from K on."""
+    mask = offs_k < K
+    if BITS == 0:
+        weights = tl.load(weights_ptr + output.to(tl.int64) * K + offs_k, mask=mask, other=0.0).to(tl.float32)
+    else:
+        block_index = (offs_k // BLOCK_K).to(tl.int64) * padded_n + output
+        group = offs_k % BLOCK_K // _GROUP_SIZE
+        if BITS == 8:
+            codes = tl.load(weights_ptr + block_index * BLOCK_K + offs_k % BLOCK_K, mask=mask, other=0)
+        else:
+            words = tl.load(weights_ptr + block_index * _GROUP_SIZE + offs_k % _GROUP_SIZE, mask=mask, other=0)
+            codes = ((words >> 4 * group) & 15) - 8
+        scales = tl.load(scales_ptr + block_index * (BLOCK_K // _GROUP_SIZE) + group, mask=mask, other=0.0)
+        weights = codes.to(tl.float32) * scales.to(tl.float32)
+    return weights
 
 
 @triton.jit
@@ -120,35 +140,29 @@ def _embed_kernel(
     weights_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [num_rows, K]
-    num_k_blocks: tl.tensor,
     padded_n: tl.tensor,
     K: tl.tensor,
     BITS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    K_BLOCKS_PER_PROGRAM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: (num_rows, groups of K blocks)."""
+    """Grid: (num_rows, blocks of columns)."""
     row = tl.program_id(0)
-    k_blocks = tl.program_id(1) * K_BLOCKS_PER_PROGRAM + tl.arange(0, K_BLOCKS_PER_PROGRAM)
-    # Weights are loaded without a mask, so blocks past the end read the last one, and the store drops them.
-    clamped_k_blocks = tl.minimum(k_blocks, num_k_blocks - 1).to(tl.int64)
-    tile_offsets = clamped_k_blocks * padded_n + tl.load(token_ids_ptr + row)
-    columns = k_blocks[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    out_ptrs = out_ptr + row * K + columns
-    embedding = load_weight_tile(weights_ptr, scales_ptr, tile_offsets, BITS, BLOCK_K)
-    tl.store(out_ptrs, embedding, mask=columns < K)
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    token_id = tl.load(token_ids_ptr + row)
+    embedding = load_output_weights(weights_ptr, scales_ptr, token_id, columns, padded_n, K, BITS, BLOCK_K)
+    tl.store(out_ptr + row * K + columns, embedding, mask=columns < K)
 
 
 def embed(tokens: Tensor, table: Matrix, out: Tensor) -> None:
-    _embed_kernel[len(tokens), triton.cdiv(table.num_k_blocks, _EMBED_K_BLOCKS_PER_PROGRAM)](
+    _embed_kernel[len(tokens), triton.cdiv(table.num_inputs, _EMBED_BLOCK_SIZE)](
         tokens,
         table.weights,
         table.scales,
         out,
-        table.num_k_blocks,
         table.padded_n,
         table.num_inputs,
         BITS=table.bits,
         BLOCK_K=table.block_k,
-        K_BLOCKS_PER_PROGRAM=_EMBED_K_BLOCKS_PER_PROGRAM,
+        BLOCK_SIZE=_EMBED_BLOCK_SIZE,
     )

@@ -3,19 +3,27 @@
 An assignment is one (row, expert) pair, numbered `row * top_k + rank`. Grids are sized for the worst routing and the
 host never reads the routing, so a CUDA graph can replay these kernels. An assignment's sums run in one order whichever
 other rows chose its expert, so they are batch-invariant.
+
+A large batch groups its assignments by expert, so that an expert's weights are read once. In a small batch few rows
+share an expert, so each assignment gets programs of its own, which saves the launch that groups them.
 """
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.cuda.matmul import select_tile_config
-from freetoken.kernels.cuda.matrix import Matrix, load_weight_tile
+from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.cuda.mainloop import quantized_mainloop, unquantized_mainloop
+from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.cuda.sampling import nan_to_inf
+from freetoken.kernels.cuda.tiles import tile_configs, tiles_for_rows
 from freetoken.kernels.interface import EXPERT_ALIGN
 
-# Not tuned by measurement. Neither affects the results.
+# Not tuned by measurement. None affects the results.
+_MAX_UNGROUPED_ROWS_PER_EXPERT = 1 / 4  # with even routing, about a tenth of the assignments then repeat an expert
 _GROUPING_BLOCK_SIZE = 512
 _SUM_BLOCK_SIZE = 1024
 
@@ -97,8 +105,9 @@ def _moe_matmul_kernel(
     x_ptr: tl.tensor,  # [num_assignments / assignments_per_x_row, K]
     weights_ptr: tl.tensor,  # Matrix.weights, with the experts stacked along N
     scales_ptr: tl.tensor,  # Matrix.scales
-    assignments_ptr: tl.tensor,  # [num_experts, num_rows]
-    counts_ptr: tl.tensor,  # [num_experts]
+    topk_ids_ptr: tl.tensor,  # [num_assignments]
+    assignments_ptr: tl.tensor,  # [num_experts, num_rows], or None if the assignments are not grouped
+    counts_ptr: tl.tensor,  # [num_experts], or None likewise
     out_ptr: tl.tensor,  # [num_assignments, N]
     num_rows: tl.tensor,
     assignments_per_x_row: tl.tensor,  # top_k for the gate and up projection, 1 for the down projection
@@ -108,51 +117,86 @@ def _moe_matmul_kernel(
     padded_n: tl.tensor,  # of the whole matrix
     num_k_blocks: tl.tensor,
     BITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_ASSEMBLY: tl.constexpr,
 ) -> None:
-    """Grid: (M tiles, N tiles, num_experts). M runs over one expert's list, and tiles past its end exit at once."""
-    expert = tl.program_id(2)
-    start_m = tl.program_id(0) * BLOCK_M
-    count = tl.load(counts_ptr + expert)
-    if start_m >= count:
-        return
-    offs_m = start_m + tl.arange(0, BLOCK_M)[None, :]
+    """Grid: (M tiles, N tiles, num_experts). M runs over one expert's list, and tiles past its end exit at once.
+
+    Without the lists the grid is (1, N tiles, num_assignments), and a tile has a single row.
+    """
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    if assignments_ptr is None:
+        expert = tl.load(topk_ids_ptr + tl.program_id(2))
+        row_mask = offs_m == 0
+        assignments = tl.full([BLOCK_M], tl.program_id(2), tl.int64)
+    else:
+        expert = tl.program_id(2)
+        count = tl.load(counts_ptr + expert)
+        if tl.program_id(0) * BLOCK_M >= count:
+            return
+        row_mask = offs_m < count
+        assignments = tl.load(assignments_ptr + expert * num_rows + offs_m, mask=row_mask, other=0).to(tl.int64)
+
+    x_row_ptrs = x_ptr + assignments // assignments_per_x_row * K
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    assignment_ptrs = assignments_ptr + expert * num_rows + offs_m
-    assignments = tl.load(assignment_ptrs, mask=offs_m < count, other=0).to(tl.int64)
+    stacked_offs_n = expert * expert_stride + offs_n
+    if BITS == 0:
+        acc = unquantized_mainloop(x_row_ptrs, row_mask, weights_ptr, stacked_offs_n, padded_n, K, BLOCK_K)
+    else:
+        acc = quantized_mainloop(
+            x_row_ptrs,
+            row_mask,
+            weights_ptr,
+            scales_ptr,
+            stacked_offs_n,
+            padded_n,
+            K,
+            0,
+            num_k_blocks,
+            BITS,
+            BLOCK_K,
+            USE_ASSEMBLY,
+        ).trans()
+    out_ptrs = out_ptr + assignments[:, None] * N + offs_n[None, :]
+    tl.store(out_ptrs, acc, mask=row_mask[:, None] & (offs_n[None, :] < N))
 
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)  # transposed, as in matmul.py
-    for k_block in range(num_k_blocks):
-        offs_k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        x_ptrs = x_ptr + assignments // assignments_per_x_row * K + offs_k
-        x = tl.load(x_ptrs, mask=(offs_m < count) & (offs_k < K), other=0.0)  # [BLOCK_K, BLOCK_M]
-        tile_offsets = (k_block * padded_n + expert * expert_stride + offs_n).to(tl.int64)
-        w = load_weight_tile(weights_ptr, scales_ptr, tile_offsets, BITS, BLOCK_K)  # [BLOCK_N, BLOCK_K]
-        acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
-    out_ptrs = out_ptr + assignments * N + offs_n[:, None]
-    tl.store(out_ptrs, acc, mask=(offs_m < count) & (offs_n[:, None] < N))
+
+def _group_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """Each expert's list of assignments, and its length."""
+    num_rows = len(topk_ids)
+    assignments = torch.empty(num_experts, num_rows, dtype=torch.int32, device=topk_ids.device)
+    counts = torch.empty(num_experts, dtype=torch.int32, device=topk_ids.device)
+    _group_by_expert_kernel[(num_experts,)](
+        topk_ids, assignments, counts, topk_ids.numel(), num_rows, BLOCK_SIZE=_GROUPING_BLOCK_SIZE
+    )
+    return assignments, counts
 
 
-def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
+def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor, gpu: Gpu) -> None:
     num_rows = len(topk_ids)
     num_assignments, num_outputs = out.shape
     expert_stride = triton.cdiv(num_outputs, EXPERT_ALIGN) * EXPERT_ALIGN
     num_experts = matrix.num_outputs // expert_stride
 
-    assignments = torch.empty(num_experts, num_rows, dtype=torch.int32, device=out.device)
-    counts = torch.empty(num_experts, dtype=torch.int32, device=out.device)
-    _group_by_expert_kernel[(num_experts,)](
-        topk_ids, assignments, counts, num_assignments, num_rows, BLOCK_SIZE=_GROUPING_BLOCK_SIZE
-    )
+    # The experts give enough programs for any tile, so this takes the largest that stays within one expert's outputs.
+    mean_rows_per_expert = num_assignments / num_experts
+    configs = tiles_for_rows(tile_configs(matrix, gpu), math.ceil(mean_rows_per_expert))
+    config = next(config for config in configs if config.block_n <= EXPERT_ALIGN)
+    num_n_tiles = triton.cdiv(num_outputs, config.block_n)
 
-    mean_rows_per_expert = triton.cdiv(num_assignments, num_experts)
-    config = select_tile_config(mean_rows_per_expert, matrix)
-    _moe_matmul_kernel[triton.cdiv(num_rows, config.block_m), triton.cdiv(num_outputs, config.block_n), num_experts](
+    if num_rows == 1 or mean_rows_per_expert <= _MAX_UNGROUPED_ROWS_PER_EXPERT:
+        assignments, counts = None, None
+        grid = (1, num_n_tiles, num_assignments)
+    else:
+        assignments, counts = _group_by_expert(topk_ids, num_experts)
+        grid = (triton.cdiv(num_rows, config.block_m), num_n_tiles, num_experts)
+    _moe_matmul_kernel[grid](
         x.to(matrix.dtype),
         matrix.weights,
         matrix.scales,
+        topk_ids,
         assignments,
         counts,
         out,
@@ -164,9 +208,10 @@ def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None
         matrix.padded_n,
         matrix.num_k_blocks,
         BITS=matrix.bits,
-        BLOCK_K=matrix.block_k,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        USE_ASSEMBLY=gpu.use_assembly,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
