@@ -18,7 +18,7 @@ from torch import Tensor
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.mainloop import quantized_mainloop, unquantized_mainloop
 from freetoken.kernels.cuda.matrix import Matrix
-from freetoken.kernels.cuda.sampling import nan_to_inf
+from freetoken.kernels.cuda.scores import nan_to_inf
 from freetoken.kernels.cuda.tiles import tile_configs, tiles_for_rows
 from freetoken.kernels.interface import EXPERT_ALIGN
 
