@@ -23,7 +23,8 @@ from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.tiles import tile_configs
-from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, RowToSample
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
+from freetoken.kernels.step import DeviceWatermark, RequestTable, SamplingRow
 
 WARP_SIZE = 32
 
@@ -87,15 +88,24 @@ def launch_attention_kernels(kernels, dtype):
         kernels.attention(qkv, batch, cache, 1.0, out, window)
 
 
-def launch_sampling_kernels(kernels):
-    vocab_size = 49152
-    aligned = torch.zeros(vocab_size)
-    unaligned = torch.zeros(vocab_size + 1)[1:]
-    for logits in (aligned, unaligned):
-        kernels.truncate(logits, 5, 0.9, 0.1)
-        kernels.log_softmax(logits)
-        kernels.synthid_tournament(logits, torch.zeros(2, vocab_size, dtype=torch.uint8))
-        kernels.sample([RowToSample(logits)])
+def launch_step_kernels(kernels):
+    """With integers that are 1, a multiple of 16 or neither, and addresses that are aligned or not."""
+    for size, vocab_size, misalignment in [(16, 49152, 0), (1, 49157, 1), (3, 49153, 3)]:
+        table = RequestTable.allocate(size, size, vocab_size, kernels.device)
+        rows = torch.zeros(size, len(SamplingRow._fields), dtype=torch.int32)
+        logits = torch.zeros(misalignment + size * vocab_size)[misalignment:].view(size, vocab_size)
+        token_ids = torch.zeros(size, dtype=torch.int32)
+        inputs = torch.zeros(misalignment + size, dtype=torch.int32)[misalignment:]
+        g_table = torch.zeros(size, dtype=torch.uint8)
+        watermark = DeviceWatermark(torch.zeros(size, dtype=torch.int64), g_table, size, size, size)
+
+        kernels.resolve_inputs(table, inputs, inputs, inputs, size)
+        kernels.process_logits(table, rows, logits, torch.zeros(size, size, dtype=torch.uint8))
+        kernels.apply_watermark(table, rows, logits, watermark)
+        kernels.sample_rows(table, rows, logits, is_truncated=size == 1)
+        kernels.store_drafts(table, rows, token_ids)
+        kernels.accept(table, rows, token_ids, torch.zeros(size + 1, dtype=torch.int32))
+        kernels.logprobs(logits, torch.zeros(size, 2, dtype=torch.int32), token_ids, num_top=size)
 
 
 def describe(kernel, options):
@@ -132,7 +142,6 @@ def main(architecture, shared_memory_bytes):
         variants[kernel.hash] = describe(kernel, options)
 
     JITFunction.run = compile_without_launching
-    torch.empty = torch.zeros  # `sample` reads back a result that no kernel has written, and int(NaN) would raise
 
     kernels = CudaKernels(torch.device("cpu"))
     kernels.gpu = Gpu(num_sms=132, shared_memory_bytes=shared_memory_bytes, use_assembly=True)
@@ -140,7 +149,7 @@ def main(architecture, shared_memory_bytes):
         launch_matmul_kernels(kernels, dtype)
         launch_per_row_kernels(kernels, dtype)
         launch_attention_kernels(kernels, dtype)
-    launch_sampling_kernels(kernels)
+    launch_step_kernels(kernels)
     print(json.dumps(list(variants.values())))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step_reference import ReferenceStepKernels
 from tests.support.device import DEVICE, DTYPES
 from tests.support.models import save_tiny_byte_model
 
@@ -25,6 +26,30 @@ def triton():
 @pytest.fixture(scope="session")
 def reference():
     return ReferenceKernels(DEVICE)
+
+
+@pytest.fixture(scope="session")
+def step_reference():
+    return ReferenceStepKernels(ReferenceKernels(torch.device("cpu")))
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((0, torch.nan), id="NaN first"),
+        pytest.param((4100, torch.nan), id="NaN in the second block"),
+        pytest.param((4999, torch.nan), id="NaN last"),
+        pytest.param((4100, torch.inf), id="one inf"),
+        pytest.param((slice(None), torch.nan), id="all NaN"),
+        pytest.param((slice(None), torch.inf), id="all inf"),
+        pytest.param((slice(None), -torch.inf), id="all -inf"),
+    ]
+)
+def invalid_logits(request, seed_torch):
+    index, value = request.param
+    logits = torch.randn(5000)
+    logits[7] = -torch.inf
+    logits[index] = value
+    return logits
 
 
 @pytest.fixture(scope="session")

@@ -34,16 +34,17 @@ def compiled(tmp_path_factory, pytestconfig):
         return dict(zip(ARCHITECTURES, pool.map(compile_for, ARCHITECTURES), strict=True))
 
 
-def kernels_in_source():
+def kernels_in_source(*patterns):
     """The `@triton.jit` functions that are launched with a grid. The others are helpers that kernels call."""
-    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    folder = Path(cuda.__file__).parent
+    source = "".join(path.read_text() for pattern in patterns for path in folder.glob(pattern))
     jit_functions = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
     return {name for name in jit_functions if f" {name}[" in source}
 
 
 def test_every_kernel_compiles(compiled, architecture):
     variants = compiled[architecture]
-    assert {variant["name"] for variant in variants} == kernels_in_source()
+    assert {variant["name"] for variant in variants} == kernels_in_source("*.py")
     assert all(variant["binary_bytes"] for variant in variants)
 
 
@@ -82,8 +83,9 @@ def test_the_assembly_is_compiled_for_both_dtypes_and_the_plain_form_has_none(co
     assert fmas == {True: {("bf16x2",), ("f16x2",), ()}, False: {()}}  # float32 always takes the plain form
 
 
-def test_no_sum_over_the_vocabulary_is_specialized_on_a_rows_alignment(compiled, architecture):
-    """An aligned variant would sum in another order. The interpreter cannot show that, so count the variants."""
+def test_each_step_kernel_has_one_variant_whatever_its_arguments(compiled, architecture):
+    """A second would be compiled while requests wait, and one for aligned rows would sum them in another order."""
     names = [variant["name"] for variant in compiled[architecture]]
-    assert names.count("_log_softmax_kernel") == 1
-    assert names.count("_truncate_kernel") == 1
+    step_kernels = kernels_in_source("request_table.py", "processors.py", "sampling.py")
+    assert len(step_kernels) == 7
+    assert {name: names.count(name) for name in step_kernels} == dict.fromkeys(step_kernels, 1)
