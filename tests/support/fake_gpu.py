@@ -4,9 +4,11 @@ A fake tensor has a shape, a dtype and a device but no data, and torch refuses t
 """
 
 import contextlib
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -17,17 +19,29 @@ from triton.runtime.jit import KernelInterface
 from freetoken.models.checkpoint import Checkpoint
 
 FAKE_DEVICE = torch.device("cuda:0")
-FAKE_TOKEN = 5  # every number read back from the device, and so every sampled token
+FAKE_TOKEN = 1  # every number read back from the device: each step samples this token, and gains just one
 _H100_PROPERTIES = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 * 1024)
 
 
-class _SyncCounter(TorchFunctionMode):
-    """Counts the calls that would make the host wait for the GPU."""
+class _FakeStream(TorchFunctionMode):
+    """Counts the calls that would make the host wait for the GPU, and refuses to read what has not been waited for."""
 
-    waits = 0
+    def __init__(self):
+        super().__init__()
+        self.num_syncs = 0
+        self._num_queued = 0  # events and downloads
+        self._num_done = 0  # of those, as far as the host knows
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function is Tensor.pin_memory:
+            pinned = args[0].clone()
+            pinned.is_fake_pinned = True
+            return pinned
+        if function is Tensor.numpy and hasattr(args[0], "queue_index"):
+            self.assert_done(args[0].queue_index)
+            return np.full(args[0].shape, FAKE_TOKEN, np.float32 if args[0].is_floating_point() else np.int32)
+
         on_gpu = len(args) > 0 and isinstance(args[0], Tensor) and args[0].is_cuda
         if on_gpu and function in _DRIVERLESS_REPLACEMENTS:
             result = _DRIVERLESS_REPLACEMENTS[function](*args, **kwargs)
@@ -36,27 +50,52 @@ class _SyncCounter(TorchFunctionMode):
 
         if isinstance(result, Tensor) and function in (Tensor.to, Tensor.cpu, Tensor.copy_, torch.tensor):
             source = args[1] if function is Tensor.copy_ else args[0]
-            source_on_gpu = isinstance(source, Tensor) and source.is_cuda
-            is_download = source_on_gpu and not result.is_cuda
-            is_blocking_upload = result.is_cuda and not source_on_gpu and not kwargs.get("non_blocking")
-            if is_download or is_blocking_upload:
-                self.num_syncs += 1
+            self._copy(source, result, kwargs.get("non_blocking", False))
         return result
 
-    def synchronize(self, device=None):
+    def _copy(self, source, target, non_blocking):
+        source_on_gpu = isinstance(source, Tensor) and source.is_cuda
+        if source_on_gpu == target.is_cuda:
+            return
+        if source_on_gpu and non_blocking:
+            target.queue_index = self.enqueue()
+        elif not (non_blocking and hasattr(source, "is_fake_pinned")):
+            self.synchronize()
+
+    def enqueue(self):
+        self._num_queued += 1
+        return self._num_queued
+
+    def wait_for(self, queue_index):
         self.num_syncs += 1
+        self._num_done = max(self._num_done, queue_index)
+
+    def assert_done(self, queue_index):
+        assert queue_index <= self._num_done, "the host read a result that it has not waited for"
+
+    def synchronize(self, device=None):
+        self.wait_for(self._num_queued)
 
     def read(self, tensor):
         """Stands in for `tolist` and `item`."""
         if tensor.is_cuda:
-            self.num_syncs += 1
-        return _nested_list(tensor.shape)
+            self.synchronize()
+        return np.full(tensor.shape, FAKE_TOKEN).tolist()
 
 
-def _nested_list(shape):
-    if not shape:
-        return FAKE_TOKEN
-    return [_nested_list(shape[1:])] * shape[0]
+class _FakeEvent:
+    def __init__(self, stream, enable_timing):
+        self._stream = stream
+
+    def record(self):
+        self._queue_index = self._stream.enqueue()
+
+    def synchronize(self):
+        self._stream.wait_for(self._queue_index)
+
+    def elapsed_time(self, later):
+        self._stream.assert_done(later._queue_index)
+        return later._queue_index - self._queue_index
 
 
 def _getitem(tensor, index):
@@ -92,22 +131,23 @@ def _fake_launch(*args, **kwargs):
 
 @contextlib.contextmanager
 def fake_gpu(free=80 << 30, total=80 << 30):
-    """Fake a GPU with `free` of `total` bytes available. Yields the sync counter. Checkpoints read as zeros."""
-    syncs = _SyncCounter()
+    """Fake a GPU with `free` of `total` bytes available. Yields its stream. Checkpoints read as zeros."""
+    stream = _FakeStream()
     with (
         mock.patch.multiple(
             torch.cuda,
             mem_get_info=lambda device: (free, total),
             get_device_properties=lambda device: _H100_PROPERTIES,
-            synchronize=syncs.synchronize,
+            synchronize=stream.synchronize,
+            Event=partial(_FakeEvent, stream),
             graph=mock.DEFAULT,
             CUDAGraph=mock.DEFAULT,
         ),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: _fake_launch),
         mock.patch.object(Checkpoint, "read", lambda checkpoint, name, *shape: torch.zeros(shape)),
-        mock.patch.object(FakeTensor, "tolist", lambda tensor: syncs.read(tensor)),
-        mock.patch.object(FakeTensor, "item", lambda tensor: syncs.read(tensor)),
+        mock.patch.object(FakeTensor, "tolist", lambda tensor: stream.read(tensor)),
+        mock.patch.object(FakeTensor, "item", lambda tensor: stream.read(tensor)),
         FakeTensorMode(allow_non_fake_inputs=True),
-        syncs,
+        stream,
     ):
-        yield syncs
+        yield stream

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -12,11 +13,14 @@ from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import check
 from freetoken.kernels.check import ModelShape, check_kernels
+from freetoken.kernels.check_step import check_drafted_step
 from freetoken.kernels.cuda import backend
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.tiles import tile_configs
 from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step import COUNT_UNIT, SlotParams
+from freetoken.kernels.step_reference import ReferenceStepKernels
 from freetoken.settings import EngineSettings
 from tests.support.device import DTYPES
 from tests.support.requests import request, run
@@ -25,14 +29,16 @@ CPU = torch.device("cpu")
 SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)
 
 
-class RowByRowKernels(ReferenceKernels):
+class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
     """The reference, made batch-invariant by running one row at a time. It is much faster than the interpreter."""
 
     name = "row-by-row"
     batch_invariant = True
+    asynchronous = True
 
-    def __init__(self, device, use_assembly):
-        super().__init__(CPU)
+    def __init__(self, device=CPU, use_assembly=False):
+        ReferenceKernels.__init__(self, CPU)
+        ReferenceStepKernels.__init__(self, ReferenceKernels(CPU))
 
     def matmul(self, x, matrix, out, accumulate=False):
         weights = matrix if isinstance(matrix, torch.Tensor) else matrix.weights()
@@ -69,9 +75,57 @@ class GraphsThatDoNotReplay(RowByRowKernels):
 
 
 class WrongNoise(RowByRowKernels):
-    def sample(self, rows):
-        rows = [row if row.noise_key is None else row._replace(noise_key=row.noise_key + 1) for row in rows]
-        return super().sample(rows)
+    def sample_rows(self, table, rows, logits, is_truncated):
+        return super().sample_rows(with_params(table, seed_low=8), rows, logits, is_truncated)
+
+
+class NoTruncation(RowByRowKernels):
+    def sample_rows(self, table, rows, logits, is_truncated):
+        return super().sample_rows(table, rows, logits, is_truncated=True)
+
+
+class NoWatermark(RowByRowKernels):
+    def apply_watermark(self, table, rows, logits, watermark):
+        super().apply_watermark(table, rows, logits, watermark._replace(first_marked=99))
+
+
+class NoPenalty(RowByRowKernels):
+    def process_logits(self, table, rows, logits, masks):
+        return super().process_logits(with_params(table, frequency_penalty=0), rows, logits, masks)
+
+
+class StaleInputs(RowByRowKernels):
+    def resolve_inputs(self, table, slots, token_ids, positions, vocab_size):
+        super().resolve_inputs(table, slots, token_ids.clone(), positions, vocab_size)
+
+
+class LostDrafts(RowByRowKernels):
+    def store_drafts(self, table, rows, token_ids):
+        pass
+
+
+class AcceptsEveryDraft(RowByRowKernels):
+    def accept(self, table, rows, token_ids, row_starts):
+        self.store_drafts(table, rows, token_ids)
+        return super().accept(table, rows, token_ids, row_starts)
+
+
+class WrongCounts(RowByRowKernels):
+    def accept(self, table, rows, token_ids, row_starts):
+        table.token_stats[0, 0] += COUNT_UNIT
+        return super().accept(table, rows, token_ids, row_starts)
+
+
+class WrongLogprobs(RowByRowKernels):
+    def logprobs(self, logits, queries, token_ids, num_top):
+        values, top_ids = super().logprobs(logits, queries, token_ids, num_top)
+        return values - 0.01, top_ids
+
+
+class BatchDependentLogprobs(RowByRowKernels):
+    def logprobs(self, logits, queries, token_ids, num_top):
+        values, top_ids = super().logprobs(logits, queries, token_ids, num_top)
+        return values * (1 + 2**-23 * len(queries)), top_ids
 
 
 class NoRefinement(RowByRowKernels):
@@ -85,6 +139,13 @@ class WrongInt4(RowByRowKernels):
     def pack(self, *parts, bits=None):
         matrix = super().pack(*parts, bits=bits)
         return matrix._replace(codes=matrix.codes + 1) if bits == 4 else matrix
+
+
+def with_params(table, **values):
+    params = table.params.clone()
+    for name, value in values.items():
+        params[:, SlotParams._fields.index(name)] = value
+    return replace(table, params=params)
 
 
 def missing_compiler(device, use_assembly):
@@ -110,6 +171,32 @@ def start_engine(one_layer_llama, monkeypatch):
 @pytest.mark.gpu
 def test_the_triton_kernels_pass_the_check(triton):
     check_kernels(triton, SHAPE._replace(windowed=True, experts=True))  # raises if they do not
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab_size", [SHAPE.vocab_size, 32001])
+def test_the_triton_step_kernels_pass_the_check(triton, vocab_size):
+    check_drafted_step(triton, vocab_size)  # raises if they do not
+
+
+@pytest.mark.parametrize("vocab_size", [SHAPE.vocab_size, 128256])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        WrongNoise,
+        NoTruncation,
+        NoWatermark,
+        NoPenalty,
+        StaleInputs,
+        LostDrafts,
+        AcceptsEveryDraft,
+        WrongCounts,
+        WrongLogprobs,
+    ],
+)
+def test_the_check_catches_each_broken_step_kernel(broken, vocab_size):
+    with pytest.raises(check.KernelCheckError, match="a drafted step differs from the reference"):
+        check_drafted_step(broken(), vocab_size)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +259,8 @@ def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, cap
         (WrongNorm, (8, 0), "norm differs from the reference by 10%"),
         (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
         (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
-        (WrongNoise, (9, 0), "sampling draws other tokens"),
+        (WrongNoise, (9, 0), "a drafted step differs from the reference"),
+        (BatchDependentLogprobs, (9, 0), "gives a request other logprobs in another batch"),
         (NoRefinement, (9, 0), "the refined logits differ"),
         (missing_compiler, (9, 0), "no C compiler"),
         (RowByRowKernels, (7, 5), "Test GPU is older than Ampere"),

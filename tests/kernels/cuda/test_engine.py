@@ -5,19 +5,23 @@ from functools import partial
 import pytest
 import torch
 
-from freetoken.engine.model_runner import ModelRunner
+from freetoken.engine.model_runner import AsyncModelRunner
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
+from freetoken.kernels.step import RequestTable
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
+from freetoken.speculative.async_speculator import AsyncSpeculator
+from freetoken.speculative.cost_model import CostModel
 from tests.support.device import DEVICE, DTYPES
-from tests.support.engine import drafting, fix_costs, real_engine
+from tests.support.engine import FunctionDrafter, fix_costs, real_engine
 from tests.support.models import FAMILIES, save_tiny_model, save_watermark
 from tests.support.requests import request, run
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 PLAIN = [ask(0, [1, 2, 3] * 6), ask(1, [4, 5] * 6, temperature=0.9, top_k=4, logit_bias={4: 5.0, 5: 5.0})]
 
 
@@ -39,21 +43,31 @@ def alone(engine, requests):
 
 def right_then_wrong(requests, results):
     texts = {msg.uid: msg.prompt_ids + result.tokens for msg, result in zip(requests, results, strict=True)}
-    return drafting(
-        lambda draft_request: [
-            t ^ (i == 2) for i, t in enumerate(texts[draft_request.uid][len(draft_request.token_ids) :][:3])
-        ]
-    )
+
+    def propose(draft_request):
+        right_ids = texts[draft_request.uid][len(draft_request.token_ids) :][:3]
+        return [token ^ (index == 2) for index, token in enumerate(right_ids)]
+
+    return AsyncSpeculator([FunctionDrafter(propose)], CostModel({64: 1.0}), fixed_length=3)
 
 
 def test_replies_are_those_of_the_reference(one_layer_llama, engine, reference):
-    ours, theirs = (
-        run(engine(dtype="float32"), *PLAIN),
-        run(real_engine(one_layer_llama, reference, dtype="float32"), *PLAIN),
-    )
+    """The reference derives its noise from the seed in another way, so here every request is greedy."""
+    greedy = [PLAIN[0], ask(1, [4, 5] * 6, logit_bias={4: 0.5}, min_tokens=3, **PENALTIES)]
+    ours = run(engine(dtype="float32"), *greedy)
+    theirs = run(real_engine(one_layer_llama, reference, dtype="float32"), *greedy)
     for our, their in zip(ours, theirs, strict=True):
         assert our.tokens == their.tokens
         assert [each.chosen for each in our.logprobs] == pytest.approx([e.chosen for e in their.logprobs], abs=1e-4)
+
+
+def test_sampled_replies_are_those_of_the_reference_step_kernels(one_layer_llama, expected, step_reference):
+    class HostSampling(CudaKernels):
+        def sample_rows(self, table, rows, logits, is_truncated):
+            host_table = RequestTable(*(tensor.cpu() for tensor in vars(table).values()))
+            return step_reference.sample_rows(host_table, rows.cpu(), logits.cpu(), is_truncated).to(DEVICE)
+
+    assert run(real_engine(one_layer_llama, HostSampling(DEVICE)), PLAIN[1]) == expected[1:]
 
 
 @pytest.mark.parametrize(("drafter", "length"), [("lookup", 3), ("self", 3), ("model", 3), ("auto", None)])
@@ -62,6 +76,7 @@ def test_no_drafter_changes_a_bit(one_layer_llama, engine, expected, drafter, le
     drafted = fix_costs(engine(drafter=drafter, draft_model=draft_model, draft_tokens=length))
     assert run(drafted, *PLAIN) == expected
     assert drafted.scheduler.totals.accepted
+    assert not drafted.scheduler.totals.drafter_failures
 
 
 def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(engine, expected):
@@ -76,10 +91,9 @@ def test_nor_do_wrong_drafts_preemption_or_the_prefix_cache(engine, expected):
 
 @pytest.mark.parametrize("marked", [False, True])
 def test_every_processor_is_exact_with_drafts(engine, tmp_path, marked):
-    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5}
     grammar = constraint_to_grammar(Constraint("regex", "([a-f]{2} and ){9}", "regex"))
     requests = [
-        ask(0, [1, 2, 3], [9], guidance_scale=1.7, temperature=0.8, top_p=0.9, min_p=0.02, **penalties),
+        ask(0, [1, 2, 3], [9], guidance_scale=1.7, temperature=0.8, top_p=0.9, min_p=0.02, **PENALTIES),
         ask(1, [4, 5, 6], temperature=1.0, grammar=grammar, min_tokens=4, logit_bias={64: 1.0}, prompt_logprobs=True),
     ]
     watermark = save_watermark(tmp_path) if marked else None
@@ -87,6 +101,23 @@ def test_every_processor_is_exact_with_drafts(engine, tmp_path, marked):
     results = run(engine(right_then_wrong(requests, expected), watermark=watermark), *requests)
     assert results == expected
     assert all(result.accepted and result.rejected for result in results)
+
+    self_drafted = engine(drafter="self", draft_tokens=2, watermark=watermark)
+    assert run(self_drafted, *requests) == expected
+    assert 0 < self_drafted.scheduler.totals.accepted < self_drafted.scheduler.totals.drafted
+
+
+def test_a_stop_token_or_the_context_limit_ends_a_reply_while_the_next_step_is_queued(engine, expected):
+    stop_id = expected[0].tokens[3]
+    stopped = ask(0, PLAIN[0].prompt_ids, stop_token_ids=[stop_id])
+    max_model_len = len(PLAIN[1].prompt_ids) + 7
+    full = run(engine(drafter="self", draft_tokens=3, max_model_len=max_model_len), PLAIN[1])[0]
+    assert (full.tokens, full.logprobs) == (expected[1].tokens[:7], expected[1].logprobs[:7])
+
+    # With one slot, the second request takes over the first one's while a step still uses it.
+    first, second = run(engine(drafter="self", draft_tokens=3, max_num_seqs=1), stopped, PLAIN[1])
+    assert first.tokens == expected[0].tokens[: expected[0].tokens.index(stop_id) + 1]
+    assert second == expected[1]
 
 
 def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
@@ -141,10 +172,11 @@ def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(one_layer_lla
 
     def logits(kernels):
         decoder = ModelSource(one_layer_llama).load(kernels, 32)
-        runner = ModelRunner(decoder, decoder.new_kv_cache(4), 7)
+        table = RequestTable.allocate(1, 32, decoder.config.vocab_size, DEVICE)
+        runner = AsyncModelRunner(decoder, decoder.new_kv_cache(4), 7, 2, kernels, table)
         for buffer in vars(runner._activations).values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
-        return torch.cat([torch.cat(runner.forward(spans)) for spans in steps]), runner
+        return torch.cat([runner.launch([], spans) for spans in steps]), runner
 
     (padded, runner), (exact, _) = logits(triton), logits(Unpadded(DEVICE))
     assert sorted(runner._captured) == [1, 2, 4, 8]

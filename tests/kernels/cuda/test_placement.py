@@ -9,9 +9,11 @@ from freetoken.errors import StartupError
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache import PAGE_SIZE
-from freetoken.message import Constraint, DetokenizeMsg, ErrorMsg
+from freetoken.message import Constraint, DetokenizeMsg
 from freetoken.sampling.synthid import Watermark
-from tests.support.engine import drafting, fix_costs, real_engine
+from freetoken.speculative.async_speculator import AsyncSpeculator
+from freetoken.speculative.cost_model import CostModel
+from tests.support.engine import FunctionDrafter, fix_costs, real_engine
 from tests.support.fake_gpu import FAKE_DEVICE, FAKE_TOKEN, fake_gpu
 from tests.support.models import save_watermark
 from tests.support.requests import request, run
@@ -30,6 +32,11 @@ def on_gpu(folder, speculator=None, **settings):
     return real_engine(folder, CudaKernels(FAKE_DEVICE), speculator, **settings)
 
 
+def drafting(draft_ids):
+    drafter = FunctionDrafter(lambda draft_request: draft_ids)
+    return AsyncSpeculator([drafter], CostModel({64: 1.0}), fixed_length=len(draft_ids))
+
+
 def test_the_fake_gpu_catches_host_tensors():
     with fake_gpu():
         kernels, there, here = CudaKernels(FAKE_DEVICE), torch.ones(1, 4, device=FAKE_DEVICE), torch.ones(1, 4)
@@ -46,51 +53,80 @@ def test_no_host_tensor_strays_into_a_device_operation(one_layer_llama, tmp_path
     monkeypatch.setattr(Watermark, "load", lambda path: watermark)
     grammar = constraint_to_grammar(Constraint("regex", "(?s).*", "regex"))
     requests = [
-        request(0, [1] * 20, [2], guidance_scale=2.0, max_tokens=9, **CONTROLS),
+        request(0, [1] * 20, [2], guidance_scale=2.0, max_tokens=9, speculation=2, **CONTROLS),
         request(1, [1] * 20, prediction=[FAKE_TOKEN] * 9, max_tokens=9, logprobs=2, prompt_logprobs=True),
-        request(2, [1] * 20, max_tokens=9, grammar=grammar),
+        request(2, [1] * 20, max_tokens=9, speculation=2, grammar=grammar),
     ]
     settings = {"drafter": drafter, "draft_model": str(one_layer_llama) if drafter == "model" else None}
     with fake_gpu():
         engine = on_gpu(one_layer_llama, **settings, quantization=quantization, watermark="loaded")
         results = run(fix_costs(engine), *requests)
-    assert all(result.tokens == [FAKE_TOKEN] * 9 and result.accepted for result in results)
+    assert not engine.scheduler.totals.drafter_failures
+    assert all(result.tokens == [FAKE_TOKEN] * 9 and result.rejected for result in results)
 
 
-def test_a_verify_step_waits_for_the_gpu_once(one_layer_llama):
+@pytest.mark.parametrize(
+    ("drafter", "has_grammar", "num_syncs"),
+    [
+        ("none", False, 1),
+        ("none", True, 1),
+        ("on the host", False, 1),
+        ("on the host", True, 1),
+        ("self", False, 1),
+        ("model", False, 1),
+        ("self", True, 2),  # the grammar needs the drafts on the host
+    ],
+)
+def test_a_step_waits_for_the_gpu_once(one_layer_llama, drafter, has_grammar, num_syncs):
+    grammar = constraint_to_grammar(Constraint("regex", "(?s).*", "regex")) if has_grammar else None
+    num_drafts = 0 if drafter == "none" else 3
+    requests = [
+        request(0, [1, 2], logprobs=2, grammar=grammar),
+        request(1, [3], **CONTROLS),
+        request(2, [4], [5], guidance_scale=2.0),
+    ]
     with fake_gpu() as gpu:
-        engine = on_gpu(one_layer_llama, drafting(lambda draft_request: [FAKE_TOKEN, FAKE_TOKEN, 0]))
-        for msg in [request(0, [1, 2]), request(1, [3], **CONTROLS), request(2, [4], [5], guidance_scale=2.0)]:
+        if drafter == "on the host":
+            engine = on_gpu(one_layer_llama, drafting([FAKE_TOKEN] * num_drafts))
+        else:
+            draft_model = str(one_layer_llama) if drafter == "model" else None
+            engine = on_gpu(one_layer_llama, drafter=drafter, draft_model=draft_model, draft_tokens=num_drafts or None)
+        for msg in requests:
             engine.add_request(msg)
-        engine.step()
+        for _ in range(4):
+            engine.step()
+        engine.add_request(request(3, [6] * 20, prompt_logprobs=True, **CONTROLS))  # nor does admitting a request wait
         before = gpu.num_syncs
         messages = engine.step()
-        assert gpu.num_syncs - before == 1
-    assert [(type(msg), msg.drafted, len(msg.token_ids)) for msg in messages] == [(DetokenizeMsg, 3, 3)] * 3
+        assert gpu.num_syncs - before == num_syncs
+    assert [(type(msg), msg.drafted) for msg in messages] == [(DetokenizeMsg, num_drafts)] * 3
 
 
-def test_the_fake_gpu_counts_a_blocking_upload_as_a_wait():
+def test_the_fake_gpu_counts_a_copy_that_blocks_as_a_wait():
     with fake_gpu() as gpu:
-        torch.ones(1).to(FAKE_DEVICE, non_blocking=True)
+        there = torch.ones(1).pin_memory().to(FAKE_DEVICE, non_blocking=True)
+        there.to("cpu", non_blocking=True)
         assert gpu.num_syncs == 0
-        torch.ones(1).to(FAKE_DEVICE)
+        torch.ones(1).to(FAKE_DEVICE, non_blocking=True)  # from pageable memory
+        torch.ones(1).pin_memory().to(FAKE_DEVICE)
         torch.tensor([1], device=FAKE_DEVICE)
-        assert gpu.num_syncs == 2
+        there.cpu()
+        there.tolist()
+        assert gpu.num_syncs == 5
 
 
-def test_a_processor_that_fails_ends_its_own_request_and_only_if_its_row_is_reached(one_layer_llama, monkeypatch):
-    def failing(by_token, device):
-        return lambda logits, reply: 1 / 0 if by_token.keys() & reply else logits
-
-    monkeypatch.setattr("freetoken.sampling.processors.logit_bias", failing)
+def test_the_fake_gpu_refuses_to_read_what_has_not_been_waited_for():
     with fake_gpu():
-        engine = on_gpu(one_layer_llama, drafting(lambda draft_request: [9, 9]))
-        engine.add_request(request(0, [1], logit_bias={FAKE_TOKEN: 1.0}))
-        engine.add_request(request(1, [2], logit_bias={9: 1.0}))
-        engine.step()
-        failed, spared = engine.step()
-    assert isinstance(failed, ErrorMsg)
-    assert (spared.token_ids, spared.drafted) == ([FAKE_TOKEN], 2)
+        kernels = CudaKernels(FAKE_DEVICE)
+        start, end = kernels.record_event(), kernels.record_event()
+        copy = torch.ones(1, device=FAKE_DEVICE).to("cpu", non_blocking=True)
+        with pytest.raises(AssertionError, match="not waited for"):
+            end.seconds_since(start)
+        with pytest.raises(AssertionError, match="not waited for"):
+            copy.numpy()
+        kernels.download()()
+        assert end.seconds_since(start) > 0
+        assert copy.numpy().tolist() == [FAKE_TOKEN]
 
 
 def test_every_graph_is_captured_before_the_first_request(one_layer_llama):
