@@ -2,16 +2,25 @@
 
 import logging
 import re
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
 from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
+from freetoken.kernels import check
 from freetoken.kernels.check import ModelShape, check_kernels
+from freetoken.kernels.check_step import check_drafted_step
 from freetoken.kernels.cuda import backend
+from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.cuda.tiles import tile_configs
 from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.step import COUNT_UNIT, SlotParams
+from freetoken.kernels.step_reference import ReferenceStepKernels
 from freetoken.settings import EngineSettings
 from tests.support.device import DTYPES
 from tests.support.requests import request, run
@@ -20,14 +29,16 @@ CPU = torch.device("cpu")
 SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)
 
 
-class RowByRowKernels(ReferenceKernels):
+class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
     """The reference, made batch-invariant by running one row at a time. It is much faster than the interpreter."""
 
     name = "row-by-row"
     batch_invariant = True
+    asynchronous = True
 
-    def __init__(self):
-        super().__init__(CPU)
+    def __init__(self, device=CPU, use_assembly=False):
+        ReferenceKernels.__init__(self, CPU)
+        ReferenceStepKernels.__init__(self, ReferenceKernels(CPU))
 
     def matmul(self, x, matrix, out, accumulate=False):
         weights = matrix if isinstance(matrix, torch.Tensor) else matrix.weights()
@@ -64,18 +75,86 @@ class GraphsThatDoNotReplay(RowByRowKernels):
 
 
 class WrongNoise(RowByRowKernels):
-    def sample(self, rows):
-        rows = [row if row.noise_key is None else row._replace(noise_key=row.noise_key + 1) for row in rows]
-        return super().sample(rows)
+    def sample_rows(self, table, rows, logits, is_truncated):
+        return super().sample_rows(with_params(table, seed_low=8), rows, logits, is_truncated)
 
 
-def missing_compiler():
+class NoTruncation(RowByRowKernels):
+    def sample_rows(self, table, rows, logits, is_truncated):
+        return super().sample_rows(table, rows, logits, is_truncated=True)
+
+
+class NoWatermark(RowByRowKernels):
+    def apply_watermark(self, table, rows, logits, watermark):
+        super().apply_watermark(table, rows, logits, watermark._replace(first_marked=99))
+
+
+class NoPenalty(RowByRowKernels):
+    def process_logits(self, table, rows, logits, masks):
+        return super().process_logits(with_params(table, frequency_penalty=0), rows, logits, masks)
+
+
+class StaleInputs(RowByRowKernels):
+    def resolve_inputs(self, table, slots, token_ids, positions, vocab_size):
+        super().resolve_inputs(table, slots, token_ids.clone(), positions, vocab_size)
+
+
+class LostDrafts(RowByRowKernels):
+    def store_drafts(self, table, rows, token_ids):
+        pass
+
+
+class AcceptsEveryDraft(RowByRowKernels):
+    def accept(self, table, rows, token_ids, row_starts):
+        self.store_drafts(table, rows, token_ids)
+        return super().accept(table, rows, token_ids, row_starts)
+
+
+class WrongCounts(RowByRowKernels):
+    def accept(self, table, rows, token_ids, row_starts):
+        table.token_stats[0, 0] += COUNT_UNIT
+        return super().accept(table, rows, token_ids, row_starts)
+
+
+class WrongLogprobs(RowByRowKernels):
+    def logprobs(self, logits, queries, token_ids, num_top):
+        values, top_ids = super().logprobs(logits, queries, token_ids, num_top)
+        return values - 0.01, top_ids
+
+
+class BatchDependentLogprobs(RowByRowKernels):
+    def logprobs(self, logits, queries, token_ids, num_top):
+        values, top_ids = super().logprobs(logits, queries, token_ids, num_top)
+        return values * (1 + 2**-23 * len(queries)), top_ids
+
+
+class NoRefinement(RowByRowKernels):
+    def refine_top_logits(self, x, matrix, count, out):
+        pass
+
+
+class WrongInt4(RowByRowKernels):
+    name = "wrong-int4"
+
+    def pack(self, *parts, bits=None):
+        matrix = super().pack(*parts, bits=bits)
+        return matrix._replace(codes=matrix.codes + 1) if bits == 4 else matrix
+
+
+def with_params(table, **values):
+    params = table.params.clone()
+    for name, value in values.items():
+        params[:, SlotParams._fields.index(name)] = value
+    return replace(table, params=params)
+
+
+def missing_compiler(device, use_assembly):
     raise RuntimeError("no C compiler")
 
 
 @pytest.fixture
 def start_engine(one_layer_llama, monkeypatch):
-    """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels()` as its back end."""
+    """Start as if `--device cuda` had found a GPU of this compute capability, with `make_kernels` for `CudaKernels`."""
 
     def start(make_kernels, capability=(8, 0), synchronize=lambda device: None, **settings):
         monkeypatch.setattr("freetoken.kernels.select._find_device", lambda name: torch.device("cuda"))
@@ -83,7 +162,7 @@ def start_engine(one_layer_llama, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test GPU")
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-        monkeypatch.setattr(backend, "CudaKernels", lambda device: make_kernels())
+        monkeypatch.setattr(backend, "CudaKernels", make_kernels)
         return build_engine(EngineSettings(model=str(one_layer_llama), threads=1, kv_cache_tokens=256, **settings))
 
     return start
@@ -94,12 +173,84 @@ def test_the_triton_kernels_pass_the_check(triton):
     check_kernels(triton, SHAPE._replace(windowed=True, experts=True))  # raises if they do not
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab_size", [SHAPE.vocab_size, 32001])
+def test_the_triton_step_kernels_pass_the_check(triton, vocab_size):
+    check_drafted_step(triton, vocab_size)  # raises if they do not
+
+
+@pytest.mark.parametrize("vocab_size", [SHAPE.vocab_size, 128256])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        WrongNoise,
+        NoTruncation,
+        NoWatermark,
+        NoPenalty,
+        StaleInputs,
+        LostDrafts,
+        AcceptsEveryDraft,
+        WrongCounts,
+        WrongLogprobs,
+    ],
+)
+def test_the_check_catches_each_broken_step_kernel(broken, vocab_size):
+    with pytest.raises(check.KernelCheckError, match="a drafted step differs from the reference"):
+        check_drafted_step(broken(), vocab_size)
+
+
+@pytest.mark.parametrize(
+    "gpu", [Gpu(132, 227 * 1024, True), Gpu(108, 163 * 1024, True), Gpu(24, 99 * 1024, True)], ids=str
+)
+def test_the_check_launches_every_tile_that_the_gpu_can_use(monkeypatch, gpu):
+    launched = set()
+
+    def record(kernel, grid):
+        return lambda *args, **options: launched.add(
+            (kernel.__name__, options.get("BITS", 0), options.get("BLOCK_M"), options.get("BLOCK_N"))
+        )
+
+    def run_only(name, case, kernels, reference):
+        for start, end in [*pairwise(case.batch_boundaries), (0, case.num_rows)]:
+            case.run(kernels, start, end)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(check, "describe_gpu", lambda device: gpu)
+    monkeypatch.setattr(check, "_check_case", run_only)
+    kernels = backend.CudaKernels(CPU)
+    kernels.gpu = gpu
+    with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
+        check_kernels(kernels, SHAPE._replace(experts=True))
+
+    for bits in (0, 8, 4):
+        for config in tile_configs(kernels.pack(torch.zeros(1, 1, dtype=SHAPE.dtype), bits=bits), gpu):
+            tile = (bits, config.block_m, config.block_n)
+            assert ("_quantized_matmul_kernel" if bits else "_matmul_kernel", *tile) in launched
+            assert any(each[:3] == ("_moe_matmul_kernel", bits, config.block_m) for each in launched)
+    assert {each[2] for each in launched if each[0] == "_attention_kernel"} == {16, 128}
+
+
 def test_kernels_that_pass_are_used_with_drafts(start_engine, caplog):
     with caplog.at_level(logging.INFO):
         _, ready = start_engine(RowByRowKernels)
     assert "row-by-row kernels" in ready.summary
     assert "drafter lookup + self" in ready.summary
     assert "kernels passed" in caplog.text
+    assert "assembly" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("with_assembly", "reason"), [(WrongInt4, "matmul of int4 differs"), (missing_compiler, "no C compiler")]
+)
+def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, caplog, with_assembly, reason):
+    def make_kernels(device, use_assembly):
+        return (with_assembly if use_assembly else RowByRowKernels)(device, use_assembly)
+
+    _, ready = start_engine(make_kernels)
+    assert f"failed their check with inline assembly ({reason}" in caplog.text
+    assert "FAILED THEIR CHECK" not in caplog.text
+    assert "row-by-row kernels" in ready.summary
+    assert "drafter lookup + self" in ready.summary
 
 
 @pytest.mark.parametrize(
@@ -107,8 +258,10 @@ def test_kernels_that_pass_are_used_with_drafts(start_engine, caplog):
     [
         (WrongNorm, (8, 0), "norm differs from the reference by 10%"),
         (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
-        (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 differs from the reference"),
-        (WrongNoise, (9, 0), "sampling draws other tokens"),
+        (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
+        (WrongNoise, (9, 0), "a drafted step differs from the reference"),
+        (BatchDependentLogprobs, (9, 0), "gives a request other logprobs in another batch"),
+        (NoRefinement, (9, 0), "the refined logits differ"),
         (missing_compiler, (9, 0), "no C compiler"),
         (RowByRowKernels, (7, 5), "Test GPU is older than Ampere"),
     ],
@@ -126,7 +279,7 @@ def test_a_failed_check_is_logged_and_torch_serves_without_drafts(
 
 
 def test_a_crash_that_breaks_the_cuda_context_suggests_the_torch_kernels(start_engine):
-    def crash(*args):
+    def crash(*args, **kwargs):
         raise RuntimeError("CUDA error: an illegal memory access\nand advice")
 
     with pytest.raises(StartupError, match=r"illegal memory access\): start with --kernels torch"):

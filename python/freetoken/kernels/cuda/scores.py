@@ -125,7 +125,8 @@ def top_k_and_min_p_thresholds(
                 logits_ptr, vocab_size, inv_temperature, row_max, min_kept, top_k, BY_PROBABILITY=False
             )
         if min_p > 0:
-            min_p_threshold = row_max + tl.log(min_p)
+            # However the logarithm is rounded, a min_p of 1 must keep the highest score.
+            min_p_threshold = row_max + tl.minimum(tl.log(min_p), 0.0)
     return top_k_threshold, min_p_threshold
 
 
