@@ -70,7 +70,9 @@ def cousin(tmp_path_factory):
 
 @pytest.mark.parametrize("length", [None, 5])
 @pytest.mark.parametrize(("drafter", "has_model"), [("auto", False), ("self", False), ("auto", True), ("model", True)])
-def test_no_drafter_changes_an_answer_under_any_controls(each_executor, tiny_bytes, cousin, tmp_path, drafter, has_model, length):
+def test_no_drafter_changes_an_answer_under_any_controls(
+    each_executor, tiny_bytes, cousin, tmp_path, drafter, has_model, length
+):
     drafting, seen = {"drafter": drafter, "draft_model": cousin if has_model else None, "draft_tokens": length}, []
     mixtures_match(each_executor, tiny_bytes, save_watermark(tmp_path), drafting, seen)
     assert 0 < acceptance(seen) < 1
@@ -175,7 +177,9 @@ def resized(folder, to, size):
 @pytest.mark.parametrize("size", [120, 160])
 def test_a_vocabulary_padded_to_another_size_works(each_executor, tiny, tmp_path, size):
     requests = [request(0, range(100, 131), temperature=1, seed=1, max_tokens=80, logit_bias={130: 2})]
-    engine = real_engine(tiny, each_executor, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3)
+    engine = real_engine(
+        tiny, each_executor, drafter="model", draft_model=resized(tiny, tmp_path, size), draft_tokens=3
+    )
     results = run(engine, *requests)
     assert results == run(real_engine(tiny), *requests)
     assert 0 < acceptance(results) < 1
@@ -222,7 +226,9 @@ def test_the_choice_of_drafters_is_in_the_ready_line(tiny, cpu, monkeypatch, cap
 
 
 def test_a_preempted_request_gives_its_draft_pages_to_those_that_run(each_executor, tiny):
-    engine = real_engine(tiny, each_executor, drafter="model", draft_model=str(tiny), draft_tokens=3, kv_cache_tokens=160)
+    engine = real_engine(
+        tiny, each_executor, drafter="model", draft_model=str(tiny), draft_tokens=3, kv_cache_tokens=160
+    )
     old, _ = run(engine, *(request(uid, [uid + 1] * 40, max_tokens=110, ignore_eos=True) for uid in range(2)))
     assert engine.scheduler.totals.preemptions
     # Only the first and last steps, and those in which no page is free just before the preemption, go without.

@@ -114,7 +114,9 @@ class FakeExecutor:
         if scheduled.should_sample and msg.params.max_tokens != 0:
             assert msg.uid not in self.blocked_uids
             for row, draft_token in enumerate([*draft, None]):
-                token = next_token(*(self._context(msg, span, span.start + len(span.token_ids) + row) for span in spans))
+                token = next_token(
+                    *(self._context(msg, span, span.start + len(span.token_ids) + row) for span in spans)
+                )
                 output.token_ids.append(token)
                 output.hit_stop_token = token in msg.params.stop_token_ids
                 if token != draft_token or output.hit_stop_token:
