@@ -4,11 +4,12 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freetoken.speculative.suffix_index import MAX_MATCH_LENGTH, Match, SuffixIndex
+from freetoken.speculative.suffix_index import MAX_MATCH_LENGTH, MAX_OCCURRENCES, Match, SuffixIndex
 
 # Few letters in repeated phrases, so that matches run past the longest that is counted.
 phrases = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 12))
 texts = st.lists(phrases, max_size=6).map(lambda parts: [token for each, times in parts for token in each * times])
+texts = texts.map(lambda text: text[:MAX_OCCURRENCES])
 
 
 def by_brute_force(text, context):
@@ -35,15 +36,16 @@ def test_a_continuation_goes_on_through_its_own_tokens():
     assert [match.token for match in islice(index.continuation([9, 1, 2, 3, 1]), 8)] == [2, 3, 1, 2, 3, 1, 2, 3]
 
 
-def test_the_work_for_a_token_does_not_grow_with_a_text_that_only_repeats():
-    class Counting(list):
-        reads = 0
-
-        def __getitem__(self, index):
-            self.reads += 1
-            return super().__getitem__(index)
-
+def test_only_the_latest_occurrences_count_in_a_text_that_only_repeats():
     index = SuffixIndex()
-    index._suffix_link = Counting(index._suffix_link)
+    index.extend(([7] * 40 + [8]) * 10)
     index.extend([7] * 5000)
-    assert index._suffix_link.reads < 5000 * 3 * MAX_MATCH_LENGTH
+    assert next(index.continuation([7] * 40)) == Match(MAX_MATCH_LENGTH, MAX_OCCURRENCES, False, 7)
+
+
+def test_a_text_that_arrives_in_pieces_is_searched_whole():
+    index = SuffixIndex()
+    for token in range(1000):
+        index.extend([token])
+    assert index.num_tokens == 1000
+    assert [match.token for match in index.continuation([0])] == list(range(1, 1000))

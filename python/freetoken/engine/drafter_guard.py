@@ -23,10 +23,8 @@ class DrafterGuard:
         if not isinstance(error, Exception):
             return False
         self.num_failures += 1
-        if (
-            self.num_failures.bit_count() == 1
-        ):  # failures 1, 2, 4, 8, ..., so that a broken drafter cannot flood the log
-            log_exception(
-                log, f"A drafter failed (failure {self.num_failures}), and the step goes on without drafts", error
-            )
+        # Only failures 1, 2, 4, 8 and so on are logged, so that a broken drafter cannot flood the log.
+        if self.num_failures.bit_count() == 1:
+            summary = f"A drafter failed (failure {self.num_failures}), and the step goes on without drafts"
+            log_exception(log, summary, error)
         return True
