@@ -11,12 +11,13 @@ serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
 
 test: install
-	$(PYTEST) --ignore tests/kernels/cuda $(ARGS)
+	$(PYTEST) --ignore tests/kernels/cuda -m "not overlapped" $(ARGS)
 
 test-newest:  ## the same tests on the newest supported Python, in an environment of its own
 	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=$(VENV)/newest
 
-test-gpu: install  ## the Triton back end's tests, which need no GPU
+test-gpu: install  ## the Triton back end's tests, and the engine's with steps overlapped; none needs a GPU
+	$(PYTEST) --ignore tests/kernels/cuda -m overlapped $(ARGS)
 	$(PYTEST) tests/kernels/cuda $(ARGS)
 
 lint: install

@@ -15,6 +15,9 @@ from tests.support.server import Server
 
 pytest_plugins = ["tests.support.tokenizers"]
 
+WAITING_FIRST = pytest.param("waiting first", marks=pytest.mark.overlapped)
+OVERLAPPED = pytest.param("overlapped", marks=pytest.mark.overlapped)
+
 settings.register_profile("default", deadline=None, derandomize=True)
 settings.load_profile("default")
 torch.set_num_threads(1)
@@ -44,7 +47,7 @@ def kernels(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="session", params=["in turn", "waiting first", "overlapped"])
+@pytest.fixture(scope="session", params=["in turn", WAITING_FIRST, OVERLAPPED])
 def stepping(request):
     """Kernels for each way of stepping: a CPU's, and a GPU's with drafts from the host or from a draft model."""
     if request.param == "in turn":
@@ -52,7 +55,7 @@ def stepping(request):
     return OverlappedKernels(drafts_on_host=request.param == "waiting first")
 
 
-@pytest.fixture(scope="session", params=["in turn", "overlapped"])
+@pytest.fixture(scope="session", params=["in turn", OVERLAPPED])
 def each_executor(request):
     """Kernels for each executor, for tests of the engine's own drafters or of none."""
     return CpuKernels(1) if request.param == "in turn" else OverlappedKernels()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Timeline:
@@ -11,15 +11,16 @@ class Timeline:
     So a wait costs the simulation nothing, and other programs on the machine hardly affect it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cpu_clock: Callable[[], float] = time.thread_time) -> None:
         self.gpu_busy_seconds = 0.0
         self.host_waiting_seconds = 0.0
         self.num_waits = 0
+        self._cpu_clock = cpu_clock
         self._offset = 0.0
         self._stream_end = 0.0
 
     def now(self) -> float:
-        return time.thread_time() + self._offset
+        return self._cpu_clock() + self._offset
 
     @property
     def stream_end(self) -> float:
@@ -29,9 +30,9 @@ class Timeline:
     @contextlib.contextmanager
     def simulating(self) -> Iterator[None]:
         """Stop the host's clock while the simulator itself works."""
-        start = time.thread_time()
+        start = self._cpu_clock()
         yield
-        self._offset -= time.thread_time() - start
+        self._offset -= self._cpu_clock() - start
 
     def launch(self, host_seconds: float, gpu_seconds: float) -> None:
         """The host pays for the launch and goes on. The GPU starts the work once it has ended all earlier work."""

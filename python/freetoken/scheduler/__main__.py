@@ -28,9 +28,11 @@ def serve(settings: EngineSettings, context: ChildContext) -> None:
     gc.freeze()  # a full collection would otherwise walk all of torch's objects, and stall a step for 0.1 s or more
     tokenizers.broadcast(ready)
 
+    step_end = time.monotonic()
     while True:
         heartbeat.beat()
-        for msg in inbox.receive(timeout_s=0 if engine.has_unfinished_requests else HEARTBEAT_INTERVAL_S):
+        was_busy = engine.has_unfinished_requests
+        for msg in inbox.receive(timeout_s=0 if was_busy else HEARTBEAT_INTERVAL_S):
             match msg:
                 case GenerateMsg():
                     tokenizers.send(engine.add_request(msg))
@@ -39,10 +41,11 @@ def serve(settings: EngineSettings, context: ChildContext) -> None:
         stats.report_queue()
 
         if engine.has_unfinished_requests:
-            start = time.monotonic()
+            start = step_end if was_busy else time.monotonic()  # the messages between steps take time too
             messages = engine.expire_requests(arrived_before=start - settings.queue_timeout)
             messages += engine.step()  # schedule, execute, update
-            stats.report_step(time.monotonic() - start)  # first, so that /metrics counts every reply that has ended
+            step_end = time.monotonic()
+            stats.report_step(step_end - start)  # first, so that /metrics counts every reply that has ended
             tokenizers.send(messages)
 
         stats.log_status_if_due()
