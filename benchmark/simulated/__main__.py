@@ -4,6 +4,7 @@ A case is STREAMSxPROMPTxREPLY[,NAME...], where a name is sample, logprobs or pe
 """
 
 import argparse
+import copy
 import gc
 import random
 import tempfile
@@ -47,12 +48,30 @@ _LONG_PROMPT = 1024  # after a longer one the rate is that of decoding alone, as
 
 @dataclass
 class Result:
-    tokens_per_second: float
-    host_seconds_per_step: float  # not counting its waits
-    gpu_idle_share: float
-    waits_per_step: float
-    drafted: int
-    accepted: int
+    seconds: float = 0.0
+    host_waiting_seconds: float = 0.0
+    gpu_busy_seconds: float = 0.0
+    num_steps: int = 0
+    num_waits: int = 0
+    num_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.num_tokens / self.seconds
+
+    @property
+    def host_seconds_per_step(self) -> float:
+        return (self.seconds - self.host_waiting_seconds) / self.num_steps
+
+    @property
+    def gpu_idle_share(self) -> float:
+        return max(1 - self.gpu_busy_seconds / self.seconds, 0)
+
+    @property
+    def waits_per_step(self) -> float:
+        return self.num_waits / self.num_steps
 
 
 def start_engine(folder: Path, kernels: SimulatedKernels, drafter: DrafterName) -> Engine:
@@ -68,42 +87,40 @@ def start_engine(folder: Path, kernels: SimulatedKernels, drafter: DrafterName) 
     return engine
 
 
-def run_case(engine: Engine, timeline: Timeline, case: str) -> Result:
+def run_case(engine: Engine, timeline: Timeline, case: str, min_tokens: int = 1) -> Result:
+    """Repeats the case with new prompts until it has `min_tokens`, since acceptance varies from reply to reply."""
     size, *names = case.split(",")
     num_streams, prompt_length, reply_length = map(int, size.split("x"))
     fields: dict[str, Any] = {"temperature": 0.0}
     for name in names:
         fields |= FIELDS[name]
     rng = random.Random(size)
-    for uid in range(num_streams):
-        params = SamplingParams(max_tokens=reply_length, seed=1, cache_salt=uuid.uuid4().hex, **fields)
-        engine.add_request(GenerateMsg(uid, rng.choices(range(300, 1000), k=prompt_length), params))
+    result = Result()
+    while result.num_tokens < min_tokens:
+        for uid in range(num_streams):
+            params = SamplingParams(max_tokens=reply_length, seed=1, cache_salt=uuid.uuid4().hex, **fields)
+            engine.add_request(GenerateMsg(uid, rng.choices(range(300, 1000), k=prompt_length), params))
+        while prompt_length > _LONG_PROMPT and not engine.step():
+            pass
+        _run_to_the_end(engine, timeline, result)
+    return result
 
-    def step() -> list[DetokenizeMsg]:
-        messages = engine.step()
-        msgspec.msgpack.encode(messages)  # as the scheduler process does
-        return cast(list[DetokenizeMsg], messages)
 
-    while prompt_length > _LONG_PROMPT and not step():
-        pass
-    start, before = timeline.now(), vars(timeline).copy()
-    num_steps = num_tokens = drafted = accepted = 0
+def _run_to_the_end(engine: Engine, timeline: Timeline, result: Result) -> None:
+    start = timeline.now()
+    before = copy.copy(timeline)
     while engine.has_unfinished_requests:
-        messages = step()
+        messages = cast(list[DetokenizeMsg], engine.step())
+        msgspec.msgpack.encode(messages)  # as the scheduler process does
         with timeline.simulating():
-            num_steps += 1
-            num_tokens += sum(len(msg.token_ids) for msg in messages)
-            drafted += sum(msg.drafted for msg in messages)
-            accepted += sum(len(msg.accepted_sources) for msg in messages)
-    seconds = timeline.now() - start
-    return Result(
-        tokens_per_second=num_tokens / seconds,
-        host_seconds_per_step=(seconds - timeline.host_waiting_seconds + before["host_waiting_seconds"]) / num_steps,
-        gpu_idle_share=max(1 - (timeline.gpu_busy_seconds - before["gpu_busy_seconds"]) / seconds, 0),
-        waits_per_step=(timeline.num_waits - before["num_waits"]) / num_steps,
-        drafted=drafted,
-        accepted=accepted,
-    )
+            result.num_steps += 1
+            result.num_tokens += sum(len(msg.token_ids) for msg in messages)
+            result.drafted += sum(msg.drafted for msg in messages)
+            result.accepted += sum(len(msg.accepted_sources) for msg in messages)
+    result.seconds += timeline.now() - start
+    result.host_waiting_seconds += timeline.host_waiting_seconds - before.host_waiting_seconds
+    result.gpu_busy_seconds += timeline.gpu_busy_seconds - before.gpu_busy_seconds
+    result.num_waits += timeline.num_waits - before.num_waits
 
 
 def main() -> None:
@@ -111,6 +128,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES)
     parser.add_argument("--acceptance", type=float, default=0.9, help="how often the self-draft's token is right")
     parser.add_argument("--costs", choices=COSTS, default="prototypes", help="whose kernel timings to use")
+    parser.add_argument("--min-tokens", type=int, default=8192, help="a case is repeated until it has so many")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -126,7 +144,7 @@ def main() -> None:
         engines = [start_engine(Path(folder), kernels, "none"), start_engine(Path(folder), kernels, "auto")]
         gc.freeze()  # as the scheduler process does
         for case in args.cases:
-            off, on = (run_case(engine, timeline, case) for engine in engines)
+            off, on = (run_case(engine, timeline, case, args.min_tokens) for engine in engines)
             table.add_row(
                 case,
                 f"{off.tokens_per_second:,.0f}",

@@ -163,7 +163,7 @@ def smol_case(smol):
     return requests, plainly(smol, requests)
 
 
-@pytest.mark.parametrize("is_overlapped", [False, True])
+@pytest.mark.parametrize("is_overlapped", [False, pytest.param(True, marks=pytest.mark.overlapped)])
 def test_smollm2_with_everything_at_once(smol, smol_case, is_overlapped):
     requests, expected = smol_case
     small_engine = partial(real_engine, smol, OverlappedKernels() if is_overlapped else None, kv_cache_tokens=128)
