@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,9 +21,14 @@ from benchmark.gpu.goals import check_goals, print_goals
 
 ROOT = Path(__file__).parents[2]
 TEST_FOLDER = "tests/kernels/cuda"
-TEST_FILES = ("test_model_kernels.py", "test_attention.py", "test_sampling.py", "test_engine.py", "test_check.py")
 TESTS_TIME_FRACTION = 0.4  # of --seconds, so that a test that hangs leaves time for the measurements
 MAX_OUTPUT_CHARS = 20000  # of a failed stage's output, in the report
+
+
+def gpu_test_files() -> list[str]:
+    """The names of the files that have tests marked `gpu`."""
+    paths = sorted((ROOT / TEST_FOLDER).glob("test_*.py"))
+    return [path.name for path in paths if re.search(r"pytest\.mark\.gpu\b", path.read_text())]
 
 
 class StageRunner:
@@ -113,11 +119,12 @@ def main() -> int:
         runner = StageRunner(Path(model_folder), args.out, args.seconds, args.tiny)
         runner.write_report()
         # The tests spend their time compiling on the CPU, so they overlap each other and the writing of the checkpoint.
-        with ThreadPoolExecutor(len(TEST_FILES)) as pool:
+        test_files = gpu_test_files()
+        with ThreadPoolExecutor(len(test_files)) as pool:
             if args.tiny:
                 tests = [pool.submit(runner.run_tests, "test_model_kernels.py", "-k", "refine_top_logits")]
             else:
-                tests = [pool.submit(runner.run_tests, file_name) for file_name in TEST_FILES]
+                tests = [pool.submit(runner.run_tests, file_name) for file_name in test_files]
             runner.run_stage("checkpoint")
             for test in tests:
                 test.result()

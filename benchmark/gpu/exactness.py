@@ -23,7 +23,11 @@ def _run(engine: Engine, *requests: GenerateMsg) -> Replies:
 
 
 def check_exactness(folder: Path, size: BenchmarkSize) -> dict[str, dict[str, int]]:
-    """Random weights are hard to draft for, so the replies are also given as predictions, with mistakes."""
+    """A greedy and a sampled reply, each alone without drafts, against both in one batch with drafts.
+
+    The drafts are the 4-bit copy's at a fixed length, the planner's choice, and last a prediction with mistakes, which
+    is drafted on the host and is sure to be both accepted and rejected.
+    """
     settings = EngineSettings(model=str(folder), max_num_batched_tokens=size.prefill_len)
     engine, _ = build_engine(settings, KERNELS)
     prompts = [
@@ -34,6 +38,7 @@ def check_exactness(folder: Path, size: BenchmarkSize) -> dict[str, dict[str, in
         sampling = SamplingParams(
             temperature=0.8 * uid,
             top_p=0.9,
+            presence_penalty=0.5 * uid,
             seed=1,
             max_tokens=size.output_len,
             ignore_eos=True,

@@ -12,15 +12,18 @@ import torch.nn.functional as F
 
 from benchmark.common import seconds_per_token
 from benchmark.gpu.size import DEVICE, DTYPE, HAS_GPU, KERNELS, BenchmarkSize
+from freetoken.engine.async_executor import AsyncExecutor
 from freetoken.engine.core import EngineCore
-from freetoken.engine.executor import Executor
-from freetoken.engine.model_runner import ModelRunner
+from freetoken.engine.model_runner import AsyncModelRunner
+from freetoken.kernels.step import RequestTable
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.models.loading import ModelSource
-from freetoken.sampling.sampler import SamplingContext
+from freetoken.sampling.device_sampler import DeviceSampler
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
+
+_MIN_RUNNER_ROWS = 4  # fewer would leave a runner's inputs unaligned, and so time other kernel variants than a server's
 
 
 def median_seconds(action: Callable[[], object], rounds: int) -> float:
@@ -40,22 +43,25 @@ def time_steps(folder: Path, size: BenchmarkSize) -> dict[str, Any]:
     pages = list(range(pages_for(context)))
     weight_bytes = ModelSource(folder).config.num_active_params * DTYPE.itemsize
     copy_rate = _copy_rate(min(weight_bytes, 2 << 30), size.num_repeats)
+    table = RequestTable.allocate(1, context, size.vocab_size, DEVICE)
 
-    def time_step(runner: ModelRunner, start: int, rows: int, logits: int) -> float:
-        return median_seconds(
-            partial(runner.forward, [TokenSpan(list(range(rows)), start, pages, logits)]), size.num_repeats
-        )
+    def time_step(runner: AsyncModelRunner, start: int, num_rows: int, num_logits: int) -> float:
+        """On an idle GPU, so it includes the host's time to queue the pass, which the engine would overlap."""
+        span = TokenSpan(list(range(num_rows)), start, pages, num_logits)
+        return median_seconds(partial(runner.launch, [], [span]), size.num_repeats)
 
-    def load_runner(bits: int | None, rows: int) -> ModelRunner:
+    def load_runner(bits: int | None, max_rows: int) -> AsyncModelRunner:
         decoder = ModelSource(folder, bits=bits).load(KERNELS, context)
-        return ModelRunner(decoder, decoder.new_kv_cache(len(pages)), rows)
+        return AsyncModelRunner(decoder, decoder.new_kv_cache(len(pages)), max_rows, 1, KERNELS, table)
 
-    quantized = {f"int{bits}": time_step(load_runner(bits, 1), size.input_len, 1, 1) * 1000 for bits in (8, 4)}
+    quantized = {
+        f"int{bits}": 1000 * time_step(load_runner(bits, _MIN_RUNNER_ROWS), size.input_len, 1, 1) for bits in (8, 4)
+    }
     runner = load_runner(None, size.prefill_len)
     prefill = time_step(runner, 0, size.prefill_len, 1)
     by_rows = {rows: time_step(runner, size.input_len, rows, rows) for rows in size.batch_sizes}
     config = SchedulerConfig(context, len(pages), max_num_seqs=1, max_num_batched_tokens=size.prefill_len)
-    engine = EngineCore(Scheduler(config), Executor(runner, SamplingContext(KERNELS)))
+    engine = EngineCore(Scheduler(config), AsyncExecutor(runner, DeviceSampler(KERNELS, table)))
 
     def time_decode(temperature: float) -> float:
         sampling = SamplingParams(temperature=temperature, top_p=0.9, max_tokens=size.output_len)

@@ -48,7 +48,7 @@ def right_then_wrong(requests, results):
         right_ids = texts[draft_request.uid][len(draft_request.token_ids) :][:3]
         return [token ^ (index == 2) for index, token in enumerate(right_ids)]
 
-    return AsyncSpeculator([FunctionDrafter(propose)], CostModel({64: 1.0}), fixed_length=3)
+    return lambda executor: AsyncSpeculator([FunctionDrafter(propose)], CostModel({64: 1.0}), fixed_length=3)
 
 
 def test_replies_are_those_of_the_reference(one_layer_llama, engine, reference):

@@ -28,13 +28,13 @@ CONTROLS = {
 }
 
 
-def on_gpu(folder, speculator=None, **settings):
-    return real_engine(folder, CudaKernels(FAKE_DEVICE), speculator, **settings)
+def on_gpu(folder, drafts=None, **settings):
+    return real_engine(folder, CudaKernels(FAKE_DEVICE), drafts, **settings)
 
 
 def drafting(draft_ids):
     drafter = FunctionDrafter(lambda draft_request: draft_ids)
-    return AsyncSpeculator([drafter], CostModel({64: 1.0}), fixed_length=len(draft_ids))
+    return lambda executor: AsyncSpeculator([drafter], CostModel({64: 1.0}), fixed_length=len(draft_ids))
 
 
 def test_the_fake_gpu_catches_host_tensors():

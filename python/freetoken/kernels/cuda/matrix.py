@@ -98,7 +98,8 @@ def _write_outputs(matrix: Matrix, outputs: slice, weights: Tensor) -> None:
 def _pack_nibbles(codes: Tensor) -> Tensor:
     """Codes in -8..7, `[outputs, num_groups, GROUP_SIZE]`, to int16 words, `[outputs, num_groups / 4, GROUP_SIZE]`."""
     first, second, third, fourth = (codes.int() + 8).unflatten(1, (-1, _NIBBLES_PER_WORD)).unbind(2)
-    return (first + second * 0x10 + third * 0x100 + fourth * 0x1000).to(torch.int16)
+    words: Tensor = first + second * 0x10 + third * 0x100 + fourth * 0x1000
+    return words.to(torch.int16)
 
 
 def _split_into_k_blocks(rows: Tensor, num_k_blocks: int) -> Tensor:
