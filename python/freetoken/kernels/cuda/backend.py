@@ -1,6 +1,8 @@
 """The `AsyncKernels` interface, implemented in Triton. With TRITON_INTERPRET=1 it also runs on a CPU, for tests."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -35,6 +37,18 @@ _MAX_GRAPH_SIZE_STEP = 128
 class KvLayer(NamedTuple):
     keys: Tensor  # [num_pages, num_kv_heads, PAGE_SIZE, head_dim]
     values: Tensor  # the same shape
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """Destroying a CUDA graph while another is captured fails that capture, and the collector may do so at any time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CudaKernels:
@@ -88,7 +102,7 @@ class CudaKernels:
         step()  # a warm-up, because kernels cannot be compiled or loaded during a capture
         graph = torch.cuda.CUDAGraph()
         pool = None if self._first_graph is None else self._first_graph.pool()
-        with torch.cuda.graph(graph, pool):
+        with _garbage_collection_paused(), torch.cuda.graph(graph, pool):
             step()
         if self._first_graph is None:
             self._first_graph = graph
