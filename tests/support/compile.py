@@ -11,6 +11,7 @@ constants and specializations that real launches would have.
 import json
 import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from freetoken.kernels import cuda
 from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.cuda.gpu import Gpu
@@ -27,6 +29,14 @@ from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kernels.step import DeviceWatermark, RequestTable, SamplingRow
 
 WARP_SIZE = 32
+
+
+def kernels_in_source(*patterns):
+    """The `@triton.jit` functions that are launched with a grid. The others are helpers that kernels call."""
+    folder = Path(cuda.__file__).parent
+    source = "".join(path.read_text() for pattern in patterns for path in folder.glob(pattern))
+    jit_functions = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
+    return {name for name in jit_functions if f" {name}[" in source}
 
 
 def launch_matmul_kernels(kernels, dtype):

@@ -4,6 +4,7 @@ A fake tensor has a shape, a dtype and a device but no data, and torch refuses t
 """
 
 import contextlib
+import inspect
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITFunction, KernelInterface
 
 from freetoken.models.checkpoint import Checkpoint
 
@@ -29,6 +30,7 @@ class _FakeStream(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.num_syncs = 0
+        self.kernel_variants = set()  # that have been launched, and so would have been compiled
         self._num_queued = 0  # events and downloads
         self._num_done = 0  # of those, as far as the host knows
 
@@ -61,6 +63,12 @@ class _FakeStream(TorchFunctionMode):
             target.queue_index = self.enqueue()
         elif not (non_blocking and hasattr(source, "is_fake_pinned")):
             self.synchronize()
+
+    def launch(self, kernel, *args, **options):
+        for argument in [*args, *options.values()]:
+            if isinstance(argument, Tensor):
+                assert argument.device == FAKE_DEVICE, "a kernel got a host tensor"
+        self.kernel_variants.add((kernel.__name__, *_specialization(kernel, args), *options.items()))
 
     def enqueue(self):
         self._num_queued += 1
@@ -123,10 +131,17 @@ _DRIVERLESS_REPLACEMENTS = {
 }
 
 
-def _fake_launch(*args, **kwargs):
-    for argument in [*args, *kwargs.values()]:
+def _specialization(kernel, args):
+    """What Triton compiles into a variant, apart from the alignment of tensors, since fake ones have no address."""
+    decorator_options = vars(kernel) if isinstance(kernel, JITFunction) else kernel.kwargs
+    unspecialized = decorator_options["do_not_specialize"] or ()
+    for name, argument in zip(inspect.signature(kernel.fn).parameters, args, strict=False):
         if isinstance(argument, Tensor):
-            assert argument.device == FAKE_DEVICE, "a kernel got a host tensor"
+            yield argument.dtype
+        elif isinstance(argument, int) and name not in unspecialized:
+            yield argument == 1, argument % 16 == 0
+        else:
+            yield type(argument)
 
 
 @contextlib.contextmanager
@@ -143,7 +158,7 @@ def fake_gpu(free=80 << 30, total=80 << 30):
             graph=mock.DEFAULT,
             CUDAGraph=mock.DEFAULT,
         ),
-        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: _fake_launch),
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(stream.launch, kernel)),
         mock.patch.object(Checkpoint, "read", lambda checkpoint, name, *shape: torch.zeros(shape)),
         mock.patch.object(FakeTensor, "tolist", lambda tensor: stream.read(tensor)),
         mock.patch.object(FakeTensor, "item", lambda tensor: stream.read(tensor)),

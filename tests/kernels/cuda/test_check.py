@@ -22,6 +22,7 @@ from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.step import COUNT_UNIT, SlotParams
 from freetoken.kernels.step_reference import ReferenceStepKernels
 from freetoken.settings import EngineSettings
+from tests.support.compile import kernels_in_source
 from tests.support.device import DTYPES
 from tests.support.requests import request, run
 
@@ -202,7 +203,7 @@ def test_the_check_catches_each_broken_step_kernel(broken, vocab_size):
 @pytest.mark.parametrize(
     "gpu", [Gpu(132, 227 * 1024, True), Gpu(108, 163 * 1024, True), Gpu(24, 99 * 1024, True)], ids=str
 )
-def test_the_check_launches_every_tile_that_the_gpu_can_use(monkeypatch, gpu):
+def test_the_check_launches_every_kernel_and_every_tile_that_the_gpu_can_use(monkeypatch, gpu):
     launched = set()
 
     def record(kernel, grid):
@@ -221,7 +222,10 @@ def test_the_check_launches_every_tile_that_the_gpu_can_use(monkeypatch, gpu):
     kernels.gpu = gpu
     with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
         check_kernels(kernels, SHAPE._replace(experts=True))
+    with pytest.raises(check.KernelCheckError, match="a drafted step differs"):
+        check_drafted_step(kernels, SHAPE.vocab_size)
 
+    assert {each[0] for each in launched} == kernels_in_source("*.py")
     for bits in (0, 8, 4):
         for config in tile_configs(kernels.pack(torch.zeros(1, 1, dtype=SHAPE.dtype), bits=bits), gpu):
             tile = (bits, config.block_m, config.block_n)

@@ -2,15 +2,13 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from freetoken.kernels import cuda
+from tests.support.compile import kernels_in_source
 
 # Tiles are chosen by the GPU's shared memory. These are the least and the most: a consumer GPU's, and an H100's.
 SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -32,14 +30,6 @@ def compiled(tmp_path_factory, pytestconfig):
 
     with ThreadPoolExecutor() as pool:
         return dict(zip(ARCHITECTURES, pool.map(compile_for, ARCHITECTURES), strict=True))
-
-
-def kernels_in_source(*patterns):
-    """The `@triton.jit` functions that are launched with a grid. The others are helpers that kernels call."""
-    folder = Path(cuda.__file__).parent
-    source = "".join(path.read_text() for pattern in patterns for path in folder.glob(pattern))
-    jit_functions = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
-    return {name for name in jit_functions if f" {name}[" in source}
 
 
 def test_every_kernel_compiles(compiled, architecture):

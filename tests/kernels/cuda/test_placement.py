@@ -1,5 +1,6 @@
 """What stays on the device and how often the host waits for it, seen on a fake gpu."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from freetoken.errors import StartupError
 from freetoken.grammar.constraint import constraint_to_grammar
+from freetoken.kernels import check_step
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import Constraint, DetokenizeMsg
@@ -80,10 +82,10 @@ def test_no_host_tensor_strays_into_a_device_operation(one_layer_llama, tmp_path
 def test_a_step_waits_for_the_gpu_once(one_layer_llama, drafter, has_grammar, num_syncs):
     grammar = constraint_to_grammar(Constraint("regex", "(?s).*", "regex")) if has_grammar else None
     num_drafts = 0 if drafter == "none" else 3
-    requests = [
-        request(0, [1, 2], logprobs=2, grammar=grammar),
-        request(1, [3], **CONTROLS),
-        request(2, [4], [5], guidance_scale=2.0),
+    requests = [  # a draft model sits out the first steps after a prompt of only a few tokens
+        request(0, [1, 2] * 4, logprobs=2, grammar=grammar),
+        request(1, [3] * 8, **CONTROLS),
+        request(2, [4] * 8, [5], guidance_scale=2.0),
     ]
     with fake_gpu() as gpu:
         if drafter == "on the host":
@@ -136,6 +138,30 @@ def test_every_graph_is_captured_before_the_first_request(one_layer_llama):
         run(engine, *(request(uid, [uid] * 41 * uid or [0], max_tokens=3) for uid in range(6)))
         assert torch.cuda.CUDAGraph.call_count == captured == 20  # for 1, 2, 4, 8, 16, 24 ... 256 and 320 rows
         assert torch.cuda.CUDAGraph().replay.called
+
+
+@pytest.mark.parametrize(("drafter", "quantization"), [("self", None), ("model", "int8")])
+def test_every_kernel_variant_is_compiled_before_the_first_request(one_layer_llama, drafter, quantization):
+    grammar = constraint_to_grammar(Constraint("regex", "(?s).*", "regex"))
+    options = [CONTROLS, {"logprobs": 0}, {"logprobs": 16}, {"grammar": grammar}, {"prompt_logprobs": True}]
+    requests = [request(uid, [uid] * (1 + 7 * uid), max_tokens=2 + uid, **options[uid % 5]) for uid in range(18)]
+    settings = {"drafter": drafter, "draft_model": str(one_layer_llama) if drafter == "model" else None}
+    with fake_gpu() as gpu:
+        engine = on_gpu(one_layer_llama, **settings, quantization=quantization, draft_tokens=2)
+        sampler = engine.executor.sampler
+        check_step._ToyEngine(sampler.kernels, FAKE_DEVICE, sampler.vocab_size, [0]).run()  # as the self-check does
+        compiled = gpu.kernel_variants.copy()
+        run(engine, *requests)
+    assert engine.scheduler.totals.drafted
+    assert gpu.kernel_variants == compiled
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    could_collect = []
+    with fake_gpu():
+        CudaKernels(FAKE_DEVICE).capture(lambda: could_collect.append(gc.isenabled()))
+    assert could_collect == [True, False]  # the warm-up, and the capture
+    assert gc.isenabled()
 
 
 def test_the_cache_takes_the_share_of_the_gpu_that_it_is_given(one_layer_llama):
