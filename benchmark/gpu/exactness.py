@@ -57,6 +57,7 @@ def check_exactness(folder: Path, size: BenchmarkSize) -> dict[str, dict[str, in
         totals = engine.scheduler.totals = Totals()
         replies = _run(engine, *(request(uid, speculation, predictions[uid]) for uid in plain))
         assert replies == plain, f"with speculation {speculation}, drafts or the batch changed a reply"
+        assert not totals.drafter_failures, f"with speculation {speculation}, a drafter raised an exception"
         assert totals.drafted or not (speculation or HAS_GPU), "nothing was drafted"  # in the interpreter, nothing pays
         return {"drafted": totals.drafted, "accepted": totals.accepted}
 
