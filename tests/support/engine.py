@@ -1,5 +1,6 @@
 """Engines for tests, with a real model or a scripted one, and drafters whose quality a test sets."""
 
+import dataclasses
 import random
 import uuid
 from functools import cache
@@ -14,11 +15,12 @@ from freetoken.sampling.sampler import SamplingContext
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
 from freetoken.settings import MAX_DRAFT_TOKENS, EngineSettings
+from freetoken.speculative.async_model_drafter import AsyncModelDrafter
 from freetoken.speculative.async_speculator import AsyncSpeculator
 from freetoken.speculative.cost_model import CostModel
+from freetoken.speculative.draft_cache import SharedDraftCache
 from freetoken.speculative.drafter import DraftToken
 from freetoken.speculative.speculator import Speculator
-from tests.support.overlapped import FunctionModel
 from tests.support.requests import run
 
 
@@ -93,6 +95,32 @@ class FunctionDrafter:
 
     def free(self, uid):
         pass
+
+
+class FunctionModel(AsyncModelDrafter):
+    """A draft model that is sure of `function(draft_request)`, given the tokens that the device has by then."""
+
+    def __init__(self, function, runner):
+        super().__init__(self._logits, SharedDraftCache(), CostModel({64: 0.01}), 10**6, runner.decoder.max_seq_len)
+        self.function = function
+        self.runner = runner
+        self.drafts_by_slot = {}
+
+    def launch(self, sampler, drafts):
+        table = self.runner.table
+        lengths = []
+        for request, length in drafts:
+            token_ids = table.token_ids[request.slot, : table.num_tokens[request.slot]].tolist()
+            draft = self.function(dataclasses.replace(request, token_ids=token_ids))[:length]
+            self.drafts_by_slot[request.slot] = draft
+            lengths += [(request, len(draft))] if draft else []
+        return super().launch(sampler, lengths)
+
+    def _logits(self, relative_spans, spans):
+        logits = torch.full((len(relative_spans), self.runner.vocab_size), -1e4)
+        for row, span in enumerate(relative_spans):
+            logits[row, self.drafts_by_slot[span.slot][span.first_offset]] = 1e4
+        return logits
 
 
 def drafting(function, length=32):

@@ -1,17 +1,11 @@
-"""The GPU's executor on a CPU: the C++ model kernels, the reference step kernels, and drafts made on the "device"."""
+"""The GPU's executor on a CPU: the C++ model kernels and the reference step kernels."""
 
-import dataclasses
 from unittest import mock
-
-import torch
 
 from freetoken.kernels import step_reference
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.step_reference import ReferenceStepKernels, device_noise_key
 from freetoken.sampling.noise import noise_key
-from freetoken.speculative.async_model_drafter import AsyncModelDrafter
-from freetoken.speculative.cost_model import CostModel
-from freetoken.speculative.draft_cache import SharedDraftCache
 
 _SEED_BY_HASH = {noise_key(seed, 0): seed for seed in range(1000)}
 
@@ -54,29 +48,3 @@ class OverlappedKernels(CpuKernels, ReferenceStepKernels):
     def sample_rows(self, *args, **kwargs):
         with mock.patch.object(step_reference, "device_noise_key", _cpu_noise_key):
             return super().sample_rows(*args, **kwargs)
-
-
-class FunctionModel(AsyncModelDrafter):
-    """A draft model that is sure of `function(draft_request)`, given the tokens that the device has by then."""
-
-    def __init__(self, function, runner):
-        super().__init__(self._logits, SharedDraftCache(), CostModel({64: 0.01}), 10**6, runner.decoder.max_seq_len)
-        self.function = function
-        self.runner = runner
-        self.drafts_by_slot = {}
-
-    def launch(self, sampler, drafts):
-        table = self.runner.table
-        lengths = []
-        for request, length in drafts:
-            token_ids = table.token_ids[request.slot, : table.num_tokens[request.slot]].tolist()
-            draft = self.function(dataclasses.replace(request, token_ids=token_ids))[:length]
-            self.drafts_by_slot[request.slot] = draft
-            lengths += [(request, len(draft))] if draft else []
-        return super().launch(sampler, lengths)
-
-    def _logits(self, relative_spans, spans):
-        logits = torch.full((len(relative_spans), self.runner.vocab_size), -1e4)
-        for row, span in enumerate(relative_spans):
-            logits[row, self.drafts_by_slot[span.slot][span.first_offset]] = 1e4
-        return logits

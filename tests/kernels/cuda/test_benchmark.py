@@ -37,6 +37,16 @@ def test_every_stage_passes_in_tiny_mode(pytestconfig, tmp_path):
     assert all(goal["met"] is None for goal in report["goals"].values())  # a toy model settles nothing
 
 
+def test_the_gpu_tests_and_the_stages_load_without_the_extension(pytestconfig):
+    """The GPU check runs from a source tree, in which nothing has been compiled."""
+    script = (
+        "import sys; sys.modules['freetoken.kernels._native'] = None; import pytest; "
+        "status = pytest.main(sys.argv[1:]); import benchmark.gpu.stages; sys.exit(status)"
+    )
+    arguments = ["tests/kernels/cuda", "-qq", "-m", "gpu", "--collect-only", "--confcutdir=tests/kernels/cuda"]
+    subprocess.run([sys.executable, "-c", script, *arguments], cwd=pytestconfig.rootpath, check=True)
+
+
 def test_stages_that_time_out_fail_and_are_reported(pytestconfig, tmp_path):
     exit_status, report = run_tiny_benchmark(pytestconfig, tmp_path / "gpu.json", "--seconds", "0")
     stages = report["stages"]
