@@ -8,7 +8,7 @@ def simulate(budget, gains, num_requests=8):
     outcomes = []
     for gain in gains:
         if budget.is_resting:
-            budget.rest(num_requests)
+            budget.count_resting_step(num_requests)
             outcomes.append(None)
         else:
             budget.settle(gain, 1.0, num_requests)
@@ -45,7 +45,7 @@ def test_past_gains_do_not_pay_for_a_long_run_of_losses():
 def test_a_batch_that_has_halved_ends_the_rest():
     budget = new_budget()
     simulate(budget, [-20], num_requests=64)
-    budget.rest(33)
+    budget.count_resting_step(33)
     assert budget.is_resting
-    budget.rest(32)
+    budget.count_resting_step(32)
     assert not budget.is_resting

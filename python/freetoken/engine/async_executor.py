@@ -66,6 +66,8 @@ class AsyncExecutor:
     def add_request(self, msg: GenerateMsg) -> None:
         controls = SamplingControls(msg.params, self._eos_token_ids, self._grammars)
         self._requests[msg.uid] = AsyncRequestState(msg, controls)
+        if self.speculator and msg.prediction_ids:  # other requests' drafts say nothing about this one's
+            self.speculator.end_rest()
 
     def remove_request(self, uid: int) -> None:
         state = self._requests.pop(uid)
@@ -83,7 +85,7 @@ class AsyncExecutor:
     def execute(self, plan: StepPlan) -> StepOutput:
         """Queue `plan`, and return the output of the plan before it."""
         num_decoding = sum(scheduled.is_decode for scheduled in plan.requests)
-        self._restart_clock(was_busy=num_decoding > 0)
+        self._observe_host_time(was_busy=num_decoding > 0)
         states = self._apply_changes(plan)
         if not plan.requests:
             return self._wait_for_output()
@@ -105,7 +107,8 @@ class AsyncExecutor:
                 self.speculator.end_step(self._refresh(draft_requests), num_decoding, host_seconds)
         return output
 
-    def _restart_clock(self, was_busy: bool) -> None:
+    def _observe_host_time(self, was_busy: bool) -> None:
+        """Tell the planner what the last step took the host, and start timing this one."""
         now = time.perf_counter()
         if self.speculator and was_busy:
             host_seconds = now - self._step_start - self._waiting.seconds - self._drafting.seconds

@@ -39,6 +39,7 @@ class AsyncRequestState:
             prediction_ids=self._prediction_ids,
             slot=self.slot,
             max_unseen_tokens=self.max_unseen_tokens,
+            mask_seconds=self.grammar.mask_seconds if self.grammar else 0.0,
         )
 
     def append(self, sampled_ids: list[int]) -> list[int]:

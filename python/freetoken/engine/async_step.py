@@ -61,6 +61,7 @@ class AsyncStep:
         ]
         self._results: dict[str, Tensor] = {}
         self._row_starts: list[int] = []
+        self._download_results: Callable[[], list[NDArray[Any]]] | None = None
 
         # A grammar needs a draft model's tokens on the host. They are copied out while the target's pass runs.
         self._download_drafts: Callable[[], list[NDArray[Any]]] | None = None
@@ -110,7 +111,11 @@ class AsyncStep:
                 self._queue_logprobs(logits, sampled)
             self._queue_prompt_logprobs(logits)
         self._sampling_end = self._kernels.record_event()
-        self.wait = self._kernels.download(*self._results.values())
+        self._download_results = self._kernels.download(*self._results.values())
+
+    def wait(self) -> list[NDArray[Any]]:
+        assert self._download_results, "the step's sampling has not been queued"
+        return self._download_results()
 
     @property
     def target_seconds(self) -> float:

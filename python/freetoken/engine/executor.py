@@ -48,6 +48,8 @@ class Executor:
 
     def add_request(self, msg: GenerateMsg) -> None:
         self._requests[msg.uid] = RequestState(msg, self.sampling)
+        if self.speculator and msg.prediction_ids:  # other requests' drafts say nothing about this one's
+            self.speculator.end_rest()
 
     def remove_request(self, uid: int) -> None:
         del self._requests[uid]

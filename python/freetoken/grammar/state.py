@@ -19,6 +19,7 @@ T = TypeVar("T")
 _MAX_WAIT_S = 0.01  # for a mask, before a step goes on without its request; most take about a millisecond
 _STACK_BYTES = 128 << 20  # far more than the stack on which the trial compile succeeded
 _NUM_CACHED_GRAMMARS = 16
+_MASK_TIME_UPDATE_RATE = 0.1
 
 
 class _GrammarWorker:
@@ -31,6 +32,7 @@ class _GrammarWorker:
         self._thread = ThreadPoolExecutor(1, "grammar")  # it ends when this object is collected
         self._last_job: Future[Any] | None = None
         self._wait_deadline = 0.0
+        self.mask_seconds = 0.0
         default_stack_size = threading.stack_size(_STACK_BYTES)  # the first job starts the thread
         try:
             self.initial_matcher = self.submit(lambda: new_matcher(grammar_tokenizer.load(), grammar))
@@ -71,6 +73,11 @@ class GrammarState:
         """Whether the mask is ready after a brief wait. A failure counts as ready, and `mask` raises it."""
         return self._worker.wait_briefly(self._next)
 
+    @property
+    def mask_seconds(self) -> float:
+        """A moving average of the time that a mask of this grammar takes."""
+        return self._worker.mask_seconds
+
     def has_mask(self) -> bool:
         return self._next.done() and not self._next.exception()
 
@@ -97,7 +104,7 @@ class GrammarState:
         failure, the request's own matcher meets it there.
         """
         if not draft_ids:
-            return list
+            return lambda: []
         current = self._next
         masks: list[NDArray[np.uint8]] = []
 
@@ -130,8 +137,11 @@ class GrammarState:
         return self._worker.submit(lambda: self._compute_mask(initial_matcher.result().deep_copy()))
 
     def _consume(self, matcher: LLMatcher, token: int) -> _NextToken:
+        start = time.monotonic()
         matcher.consume_token(token)
-        return self._compute_mask(matcher)
+        next_token = self._compute_mask(matcher)
+        self._worker.mask_seconds += _MASK_TIME_UPDATE_RATE * (time.monotonic() - start - self._worker.mask_seconds)
+        return next_token
 
     def _compute_mask(self, matcher: LLMatcher) -> _NextToken:
         # Both calls are made with drafts on or off, so that llguidance's limits on work are met at the same token.

@@ -53,6 +53,7 @@ class QueuedPasses(NamedTuple):
     mean_workload: Workload
     start: Event
     end: Event
+    catch_up_seconds: float  # an estimate, for all catching up since the last passes
 
 
 @dataclass
@@ -62,6 +63,7 @@ class AsyncModelDrafter:
     cost: CostModel
     max_rows: int  # in one pass
     max_model_len: int
+    _catch_up_seconds: float = 0.0
     _overall: _Outcomes = field(default_factory=_Outcomes)
     _states: defaultdict[int, _RequestState] = field(default_factory=lambda: defaultdict(_RequestState))
 
@@ -103,7 +105,8 @@ class AsyncModelDrafter:
             self._states[request.uid].lengths_in_flight.append(length)
         mean_workload = Workload(num_rows // num_passes, num_keys // num_passes, num_keys // num_passes)
         lengths = {request.uid: length for request, length in ready}
-        return QueuedPasses(lengths, token_ids, mean_workload, start, sampler.kernels.record_event())
+        catch_up_seconds, self._catch_up_seconds = self._catch_up_seconds, 0.0
+        return QueuedPasses(lengths, token_ids, mean_workload, start, sampler.kernels.record_event(), catch_up_seconds)
 
     def observe(self, passes: QueuedPasses, num_new_tokens: dict[int, int]) -> None:
         """Learn from a step that has ended, and whose new tokens have been appended to the requests' `token_ids`."""
@@ -166,6 +169,7 @@ class AsyncModelDrafter:
                 num_free_rows -= num_rows
         if catch_up_spans:
             self.launch_forward([], catch_up_spans)
+            self._catch_up_seconds += self.cost.seconds(Workload.of_spans(catch_up_spans))
         return ready, spans
 
     def _num_first_rows(self, request: DraftRequest, num_missing: int) -> int:

@@ -29,9 +29,9 @@ _ALLOWANCE = 0.005  # the share of time that each may take where no draft pays: 
 _TRIAL_ACCURACY = 0.95  # a draft model that looks useless is tried if it would pay at this accuracy
 _MAX_SURVEYED_REQUESTS = 8  # in one step
 _SURVEY_LENGTH = 12  # a proposal is read this far, which is enough to tell that it would pay
-_PROMISE_UPDATE_RATE = 0.4
+_EXPECTATION_UPDATE_RATE = 0.4
 _MAX_RESTING_STEPS = 100
-_FREE = CostModel({1: 0.0})
+_ZERO_COST = CostModel({1: 0.0})
 
 
 class QueuedDrafts(NamedTuple):
@@ -57,7 +57,7 @@ class AsyncSpeculator:
         self._host_time_per_pass = HostTime()
         self._host_time_per_ask = HostTime()
         # By uid, least recently asked first: a moving average of the tokens expected of its cheap proposals.
-        self._promises: OrderedDict[int, float] = OrderedDict()
+        self._expected_tokens_by_uid: OrderedDict[int, float] = OrderedDict()
         self._uids_to_ask: set[int] = set()  # whose cheap proposals the next step waits for
         # Of the current step.
         self._step: StepPlanner | None = None
@@ -87,6 +87,8 @@ class AsyncSpeculator:
         num_keys, rows_per_token = rows.T
         decode_workload = Workload(int(rows_per_token.sum()), int(num_keys.sum()), int(num_keys @ rows_per_token))
         step = self.planner.begin_step(len(requests), decode_workload, workload)
+
+        self._limit_planned_lengths(requests, step)
 
         drafts: dict[int, Draft] = {}
         model_drafts = []
@@ -131,7 +133,7 @@ class AsyncSpeculator:
         `host_seconds` is the time that drafting has taken the host in this step.
         """
         step, self._step = self._step, None
-        self._trial_budget.rest(num_requests)
+        self._trial_budget.count_resting_step(num_requests)
         self._uids_to_ask = set()
         if step is None:
             self._num_resting_steps = max(self._num_resting_steps - 1, 0)
@@ -141,7 +143,7 @@ class AsyncSpeculator:
             self._survey(requests)
             self._choose_requests_to_ask(step)
             if step.expected_tokens == 0 and not self._uids_to_ask:
-                self._rest(step, host_seconds + time.perf_counter() - start)
+                self._begin_rest(step, host_seconds + time.perf_counter() - start)
             self.planner.end_step(step)
         self._asked_uids.clear()
         self._model_profit = 0.0
@@ -154,21 +156,38 @@ class AsyncSpeculator:
             if trial := drafts.trial:
                 num_accepted = sum(num_new_tokens.get(uid, 0) > 1 for uid in drafts.passes.lengths)
                 saved_seconds = num_accepted / trial.num_requests * trial.decode_seconds
-                self._trial_budget.settle(saved_seconds - trial.extra_seconds, trial.decode_seconds, trial.num_requests)
+                gain_seconds = saved_seconds - trial.extra_seconds - drafts.passes.catch_up_seconds
+                self._trial_budget.settle(gain_seconds, trial.decode_seconds, trial.num_requests)
+
+    def end_rest(self) -> None:
+        self._num_resting_steps = 0
 
     def preempt(self, uid: int) -> None:
         """The request has lost its pages in the target's KV cache, so it gives up the draft model's too."""
         if self.model_drafter:
             self.model_drafter.preempt(uid)
-        self._promises.pop(uid, None)
+        self._expected_tokens_by_uid.pop(uid, None)
 
     def free(self, uid: int) -> None:
         """The request has finished."""
         if self.model_drafter:  # first, so that no other drafter's exception can leak its pages
             self.model_drafter.free(uid)
-        self._promises.pop(uid, None)
+        self._expected_tokens_by_uid.pop(uid, None)
         self._uids_to_ask.discard(uid)
         self.cheap_drafts.free(uid)
+
+    def _limit_planned_lengths(self, requests: list[DraftRequest], step: StepPlanner) -> None:
+        # A grammar's masks are free only while the target's pass runs. Beyond that the GPU would wait for them.
+        mask_seconds = sum(request.mask_seconds for request in requests)
+        pass_seconds = step.target_cost.seconds(step.step_workload) * step.target_cost.slowdown
+        max_masked_tokens = int(pass_seconds / mask_seconds) - 1 if mask_seconds else MAX_DRAFT_TOKENS
+        for request in requests:
+            if request.fixed_length_or(self.fixed_length) is None:
+                # A request sits out the next step if this one could reach its `max_tokens`, so drafts stop short.
+                max_length = min(request.max_draft_tokens, request.num_remaining_tokens - 2)
+                if request.mask_seconds:
+                    max_length = min(max_length, max_masked_tokens)
+                request.max_draft_tokens = max(max_length, 0)
 
     def _plan_passes(
         self,
@@ -192,10 +211,13 @@ class AsyncSpeculator:
         plan = plan_passes(step, candidates, model.cost, pass_seconds, num_spare_rows)
         is_trial = plan is None and not self._trial_budget.is_resting
         if is_trial:
-            hopeful = candidates._replace(accuracy=np.full(len(requests), _TRIAL_ACCURACY))
+            # Of the requests that the model would have to catch up on, one is enough for a trial.
+            is_tried = candidates.catch_up_seconds == 0
+            is_tried[candidates.catch_up_seconds.argmin()] = True
+            trial_candidates = candidates._replace(accuracy=np.where(is_tried, _TRIAL_ACCURACY, 0))
             # A cost that has not been measured for long may be too high, so then the pass is taken to be free.
-            cost, pass_seconds = (_FREE, 0.0) if model.cost.is_stale else (model.cost, pass_seconds)
-            plan = plan_passes(step, hopeful, cost, pass_seconds, num_spare_rows, max_passes=1)
+            cost, pass_seconds = (_ZERO_COST, 0.0) if model.cost.is_stale else (model.cost, pass_seconds)
+            plan = plan_passes(step, trial_candidates, cost, pass_seconds, num_spare_rows, max_passes=1)
         if plan:
             step.expected_tokens += float(candidates.accuracy @ plan.lengths) if is_trial else plan.expected_tokens
             step.extra_seconds += plan.seconds
@@ -217,8 +239,8 @@ class AsyncSpeculator:
         self._asked_uids.add(request.uid)
         if not has_fixed_length:
             expected_tokens = expected_accepted_tokens(draft.tokens)
-            promise = self._promises.pop(request.uid, expected_tokens)
-            self._promises[request.uid] = promise + _PROMISE_UPDATE_RATE * (expected_tokens - promise)
+            average = self._expected_tokens_by_uid.pop(request.uid, expected_tokens)
+            self._expected_tokens_by_uid[request.uid] = average + _EXPECTATION_UPDATE_RATE * (expected_tokens - average)
         self._host_time_per_ask.observe(time.perf_counter() - start)
         return draft
 
@@ -229,7 +251,8 @@ class AsyncSpeculator:
             for request in requests
             if request.fixed_length_or(self.fixed_length) is None and request.uid not in self._asked_uids
         }
-        uids = [uid for uid in unasked if uid not in self._promises] + [uid for uid in self._promises if uid in unasked]
+        uids = [uid for uid in unasked if uid not in self._expected_tokens_by_uid]
+        uids += [uid for uid in self._expected_tokens_by_uid if uid in unasked]
         for uid in islice(uids, _MAX_SURVEYED_REQUESTS):
             self._ask(unasked[uid], _SURVEY_LENGTH, has_fixed_length=False)
 
@@ -238,15 +261,20 @@ class AsyncSpeculator:
         cost = step.target_cost
         doubled = step.step_workload.plus(Workload(step.num_requests))
         row_seconds = (cost.seconds(doubled) - cost.seconds(step.step_workload)) / step.num_requests
-        share_kept = 1 - step.token_rate * row_seconds  # of a token's worth, after paying for its row
+        profit_per_token = 1 - step.token_rate * row_seconds  # after paying for its row
         ask_seconds = self._host_time_per_ask.seconds / cost.slowdown
-        forgone = self._model_profit / step.num_requests + step.token_rate * ask_seconds
-        gains = {uid: gain for uid, promise in self._promises.items() if (gain := promise * share_kept - forgone) > 0}
+        # In tokens: asking takes time, and the request goes without the draft model.
+        cost_per_request = step.token_rate * ask_seconds + self._model_profit / step.num_requests
+        gains = {
+            uid: gain
+            for uid, expected_tokens in self._expected_tokens_by_uid.items()
+            if (gain := expected_tokens * profit_per_token - cost_per_request) > 0
+        }
         # The idle time is about what the host takes for a step.
         if sum(gains.values()) > step.token_rate * step.host_seconds:
             self._uids_to_ask = set(gains)
 
-    def _rest(self, step: StepPlanner, host_seconds: float) -> None:
+    def _begin_rest(self, step: StepPlanner, host_seconds: float) -> None:
         """Planning found nothing to draft. Unless the host has time to spare for it, skip it for some steps."""
         spare_seconds = (step.decode_seconds - step.host_seconds) / 2
         lost_seconds = host_seconds / step.target_cost.slowdown - spare_seconds

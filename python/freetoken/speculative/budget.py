@@ -35,7 +35,7 @@ class DraftBudget:
             self._num_requests_at_rest = num_requests
             self._balance = self._trial_steps * step_seconds
 
-    def rest(self, num_requests: int) -> None:
+    def count_resting_step(self, num_requests: int) -> None:
         """After a step that did not draft. A batch that has halved has more room for drafts, so it ends the rest."""
         if self._num_resting_steps:
             self._num_resting_steps -= 1
@@ -43,3 +43,6 @@ class DraftBudget:
                 self._num_resting_steps = 0
                 assert self._balance is not None
                 self._balance *= num_requests / self._num_requests_at_rest
+
+    def end_rest(self) -> None:
+        self._num_resting_steps = 0

@@ -23,6 +23,7 @@ _KNOT_ROWS_ARRAY = np.array(_KNOT_ROWS, np.float64)
 _SLOWDOWN_UPDATE_RATE = 0.2
 _CURVE_UPDATE_RATE = 0.06
 _HOST_TIME_UPDATE_RATE = 0.25
+_NUM_WARM_UP_SAMPLES = 3  # a `HostTime` starts from the least of these, as first calls are often slow
 _STALE_AFTER_PASSES = 200  # a cost model is stale once the other one has measured so many passes and it has not
 _MAX_ERROR_RATIO = 1.3  # a pass that is off by more was probably interrupted, and counts as off by this much
 
@@ -188,9 +189,11 @@ class HostTime:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self._num_samples = 0
 
     def observe(self, seconds: float) -> None:
-        if self.seconds == 0:
-            self.seconds = seconds
+        self._num_samples += 1
+        if self._num_samples <= _NUM_WARM_UP_SAMPLES:
+            self.seconds = min(seconds, self.seconds or seconds)
         else:
             self.seconds += _HOST_TIME_UPDATE_RATE * (min(seconds, 2 * self.seconds) - self.seconds)

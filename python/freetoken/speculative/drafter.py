@@ -35,6 +35,7 @@ class DraftRequest:
     # On a GPU.
     slot: int = -1  # in the device's `RequestTable`
     max_unseen_tokens: int = 0  # that the step in flight may add to `token_ids`
+    mask_seconds: float = 0.0  # that its grammar takes for each row
 
     def fixed_length_or(self, default: int | None) -> int | None:
         return default if self.fixed_length is None else self.fixed_length

@@ -12,6 +12,8 @@ from freetoken.speculative.model_drafter import ModelDrafter
 from freetoken.speculative.planner import Planner, StepPlanner
 from freetoken.speculative.proposal import Proposal, cut_drafts
 
+_MAX_PYTHON_STEPS = 3  # drafting that takes longer than so many plain steps was interrupted, and counts as this long
+
 
 class Speculator:
     def __init__(
@@ -71,13 +73,17 @@ class Speculator:
         """After every step in which `num_requests` decoded, whether or not `propose` was called for it."""
         step, self._step = self._step, None
         if self._budget.is_resting:
-            self._budget.rest(num_requests)
+            self._budget.count_resting_step(num_requests)
             self.planner.end_step(None)
         elif step:
-            step.extra_seconds += self._python_seconds / self.planner.target_cost.slowdown
+            python_seconds = self._python_seconds / self.planner.target_cost.slowdown
+            step.extra_seconds += min(python_seconds, _MAX_PYTHON_STEPS * step.decode_seconds)
             saved_seconds = num_accepted / num_requests * step.decode_seconds
             self._budget.settle(saved_seconds - step.extra_seconds, step.decode_seconds, num_requests)
             self.planner.end_step(step)
+
+    def end_rest(self) -> None:
+        self._budget.end_rest()
 
     def preempt(self, uid: int) -> None:
         """The request has lost its pages in the target's KV cache, so it gives up the draft model's too."""

@@ -28,8 +28,8 @@ class Match(NamedTuple):
 class SuffixIndex:
     """The text is a flat array, so adding to it costs a copy and no more.
 
-    A search scans it once for the context's last token. That is linear in its length, as attention is, but takes well
-    under a nanosecond a token.
+    A search scans it once for the context's last token. That is linear in its length, as attention is, but takes about
+    half a nanosecond a token in varied text, and some tens in a text of one repeated token.
     """
 
     def __init__(self) -> None:
