@@ -51,6 +51,10 @@ class DeviceSampler:
         self._slots_with_processors: set[int] = set()
         self._no_masks = torch.empty(1, 1, dtype=torch.uint8, device=kernels.device)
 
+    @property
+    def num_used_slots(self) -> int:
+        return len(self.table.num_tokens) - len(self._free_slots)
+
     def assign_slot(self, controls: SamplingControls, token_ids: list[int], num_prompt_tokens: int) -> int:
         """`token_ids` is the prompt, and after a preemption the output too."""
         slot = self._free_slots.pop()

@@ -86,8 +86,8 @@ class AsyncSpeculator:
         rows = np.array([(len(request.token_ids), request.rows_per_token) for request in requests])
         num_keys, rows_per_token = rows.T
         decode_workload = Workload(int(rows_per_token.sum()), int(num_keys.sum()), int(num_keys @ rows_per_token))
-        step = self.planner.begin_step(len(requests), decode_workload, workload)
-
+        # A longer step delays every running request, also those that are prefilling or waiting for their last token.
+        step = self.planner.begin_step(sampler.num_used_slots, decode_workload, workload)
         self._limit_planned_lengths(requests, step)
 
         drafts: dict[int, Draft] = {}
