@@ -11,13 +11,13 @@ CPU = torch.device("cpu")
 
 
 def test_repetition_counts_the_prompt_and_the_reply_once_each():
-    process = Penalties(SamplingParams(repetition_penalty=2.0), [0, 0], CPU)
+    process = Penalties(SamplingParams(repetition_penalty=2.0), [0, 0])
     assert process(torch.tensor([4.0, -4, 4, 4]), [], []).tolist() == [2, -4, 4, 4]
     assert process(torch.tensor([4.0, -4, 4, 4]), [1, 2, 2, 0], []).tolist() == [2, -8, 2, 4]
 
 
 def test_presence_is_paid_once_and_frequency_each_time_and_the_prompt_pays_neither():
-    process = Penalties(SamplingParams(presence_penalty=0.5, frequency_penalty=0.25), [0], CPU)
+    process = Penalties(SamplingParams(presence_penalty=0.5, frequency_penalty=0.25), [0])
     assert process(torch.zeros(3), [], []).tolist() == [0, 0, 0]
     assert process(torch.zeros(3), [1, 2, 2, 2], []).tolist() == [0, -0.75, -1.25]
 
@@ -28,7 +28,7 @@ tokens = st.lists(st.integers(0, 7), max_size=5)
 @given(prompt=tokens, steps=st.lists(st.tuples(tokens, tokens), max_size=8))
 def test_running_counts_equal_a_recount_whatever_drafts_they_have_seen(prompt, steps):
     params = SamplingParams(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
-    process = Penalties(params, prompt, CPU)
+    process = Penalties(params, prompt)
     logits = torch.arange(8.0) - 3
     output = []
     for new_tokens, draft in steps:
@@ -52,7 +52,7 @@ def test_penalties_read_each_output_token_once():
 
         __iter__ = None
 
-    process = Penalties(SamplingParams(frequency_penalty=1.0), [], CPU)
+    process = Penalties(SamplingParams(frequency_penalty=1.0), [])
     output = CountingList()
     for _ in range(100):
         output.append(1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from freetoken.message import SamplingParams
@@ -15,9 +16,8 @@ class Penalties:
     It has an entry for each distinct token so far, so a row's cost does not grow with the length of the output.
     """
 
-    def __init__(self, params: SamplingParams, prompt_ids: Sequence[int], device: torch.device) -> None:
+    def __init__(self, params: SamplingParams, prompt_ids: Sequence[int]) -> None:
         self._params = params
-        self._device = device
         self._num_counted = 0  # tokens of the output
         distinct_prompt_ids = list(set(prompt_ids)) if params.repetition_penalty != 1 else []
         self._num_prompt_entries = len(distinct_prompt_ids)  # they come first
@@ -33,15 +33,20 @@ class Penalties:
         self._num_counted = len(output_ids)
         self._count(draft_ids, +1)
         try:
-            token_ids, divisors, offsets = (
-                torch.from_numpy(column[: len(self._counts)]).to(self._device)
-                for column in (self._token_ids, self._divisors, self._offsets)
-            )
-            scores = logits.index_select(0, token_ids)
-            scores = torch.where(scores < 0, scores * divisors, scores / divisors)
-            return logits.index_copy(0, token_ids, scores.add_(offsets))
+            # In NumPy, whose calls cost a fraction of torch's on arrays this small.
+            return torch.from_numpy(self._apply(logits.numpy(force=True))).to(logits.device)
         finally:
             self._count(draft_ids, -1)
+
+    @np.errstate(all="ignore")  # logits need not be finite, and an extreme penalty may overflow
+    def _apply(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        num_entries = len(self._counts)
+        token_ids = self._token_ids[:num_entries]
+        divisors = self._divisors[:num_entries]
+        scores = logits[token_ids]
+        penalized = logits.copy()
+        penalized[token_ids] = np.where(scores < 0, scores * divisors, scores / divisors) + self._offsets[:num_entries]
+        return penalized
 
     def _count(self, token_ids: Sequence[int], change: int) -> None:
         params = self._params

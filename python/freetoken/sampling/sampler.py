@@ -80,7 +80,7 @@ class Sampler:
         if params.logit_bias:
             chain.append(processors.logit_bias(params.logit_bias, device))
         if self._controls.has_penalties:
-            chain.append(Penalties(params, prompt_ids, device))
+            chain.append(Penalties(params, prompt_ids))
         if params.min_tokens:
             chain.append(processors.min_tokens(params.min_tokens, self.stop_ids, device))
         if self._grammar_mask:
