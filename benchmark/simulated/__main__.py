@@ -74,10 +74,13 @@ class Result:
         return self.num_waits / self.num_steps
 
 
-def start_engine(folder: Path, kernels: SimulatedKernels, drafter: DrafterName) -> Engine:
+def start_engine(
+    folder: Path, kernels: SimulatedKernels, drafter: DrafterName, draft_model: str | None = None
+) -> Engine:
     settings = EngineSettings(
         model=str(folder),
         drafter=drafter,
+        draft_model=draft_model,
         max_num_seqs=256,
         max_num_batched_tokens=DEFAULT_GPU_BATCHED_TOKENS,
         kv_cache_tokens=200_000,

@@ -4,7 +4,7 @@ import pytest
 
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.message import Constraint
-from tests.support.engine import fix_costs, oracle, real_engine
+from tests.support.engine import drafting, fix_costs, oracle, real_engine
 from tests.support.models import save_watermark
 from tests.support.overlapped import OverlappedKernels
 from tests.support.requests import Result, request, run
@@ -57,14 +57,14 @@ def finish(engine, results):
 
 
 @pytest.mark.parametrize(
-    "drafting",
+    "flags",
     [{"drafter": "auto"}, {"drafter": "self", "draft_tokens": 5}, {"drafter": "lookup", "draft_tokens": 5}],
     ids=["planned", "five passes", "from the host"],
 )
-def test_a_step_waits_once_whatever_its_requests_ask_for(tiny_bytes, tmp_path, drafting):
+def test_a_step_waits_once_whatever_its_requests_ask_for(tiny_bytes, tmp_path, flags):
     requests = [sampled(uid, prompt_logprobs=True) for uid in range(6)]
     requests += [sampled(6, negative=[9] * 5, guidance_scale=1.5), request(7, [1, 2] * 9, max_tokens=40)]
-    engine = real_engine(tiny_bytes, OverlappedKernels(), watermark=save_watermark(tmp_path), **drafting)
+    engine = real_engine(tiny_bytes, OverlappedKernels(), watermark=save_watermark(tmp_path), **flags)
     first, *others = waits_in_each_step(fix_costs(engine), requests)
     assert (first, set(others)) == (0, {1})
 
@@ -170,3 +170,14 @@ def test_a_request_that_is_preempted_keeps_the_tokens_of_its_step_in_flight(tiny
     assert num_tokens_while_waiting
     assert results == expected
     assert engine.scheduler.totals.committed == 3 * 40
+
+
+def test_the_planner_is_told_how_long_a_grammars_masks_take(tiny_bytes):
+    mask_seconds = {}
+
+    def record(draft_request):
+        mask_seconds[draft_request.uid] = draft_request.mask_seconds
+        return []
+
+    run(real_engine(tiny_bytes, OverlappedKernels(), drafting(record)), sampled(0), sampled(1, grammar=GRAMMAR))
+    assert mask_seconds[0] == 0 < mask_seconds[1]

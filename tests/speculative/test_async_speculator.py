@@ -1,5 +1,6 @@
 """The planner on the simulated H100. Python takes no time here, only launches do, so every run is the same."""
 
+import dataclasses
 import uuid
 from unittest import mock
 
@@ -11,6 +12,7 @@ from benchmark.simulated.__main__ import run_case, start_engine
 from benchmark.simulated.costs import COSTS
 from benchmark.simulated.kernels import SimulatedKernels
 from benchmark.simulated.timeline import Timeline
+from freetoken.engine.async_request_state import AsyncRequestState
 from tests.support.requests import request, run
 
 PROMPT = list(range(300, 340))
@@ -90,3 +92,49 @@ def test_a_cheap_drafter_that_is_always_right_takes_over_from_the_draft_model(fo
     sources = [source for step in result.steps for source in step.accepted_sources]
     assert result.tokens == true_reply(600)
     assert sources.count("prediction") > 500
+
+
+def test_drafts_never_make_a_request_sit_out_a_step(folder, timeline):
+    engine, _ = simulated(folder, timeline, acceptance=0.7)
+    for length in range(4, 12):
+        engine.add_request(request(0, PROMPT, max_tokens=length))
+        engine.step()  # the prefill's output comes a step later
+        while engine.has_unfinished_requests:
+            assert engine.step()
+    assert 0 < engine.scheduler.totals.accepted < engine.scheduler.totals.drafted
+
+
+@pytest.mark.parametrize(("mask_seconds", "longest_draft"), [(0.0001, 8), (0.0018, 2), (0.004, 0)])
+def test_drafts_are_as_long_as_a_grammar_can_mask_during_the_targets_pass(
+    folder, timeline, monkeypatch, mask_seconds, longest_draft
+):
+    draft_request = AsyncRequestState.draft_request
+
+    def with_masks(*args):
+        return dataclasses.replace(draft_request(*args), mask_seconds=mask_seconds)
+
+    monkeypatch.setattr(AsyncRequestState, "draft_request", with_masks)
+    engine, _ = simulated(folder, timeline, acceptance=1)
+    assert max(step.drafted for step in generate(engine, 300).steps) == longest_draft
+
+
+def test_trials_of_a_useless_draft_model_seldom_read_a_long_prompt(folder, timeline, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "NUM_LAYERS", 2)
+        model.write_empty_checkpoint(tmp_path)
+    kernels = SimulatedKernels(timeline, COSTS["prototypes"], 0)
+    engine = start_engine(folder, kernels, "model", draft_model=str(tmp_path))
+    drafter = engine.executor.speculator.model_drafter
+    launch_forward = drafter.launch_forward
+    prefilled = []
+
+    def always_wrong(relative_spans, spans):
+        prefilled.extend(len(span.token_ids) for span in spans)
+        logits = launch_forward(relative_spans, spans)
+        kernels.refine_top_logits(logits, None, 0, logits)  # which is how the simulator tells a draft's logits
+        return logits
+
+    drafter.launch_forward = always_wrong
+    result = run_case(engine, timeline, "1x4000x100", min_tokens=990)
+    assert result.accepted == 0 < result.drafted
+    assert 4000 <= sum(prefilled) < 4 * 4000  # of ten prompts

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from freetoken.kv_cache.sequence import TokenSpan
-from freetoken.speculative.cost_model import CostModel, MachineSpeed, Workload
+from freetoken.speculative.cost_model import CostModel, HostTime, MachineSpeed, Workload
 
 
 def test_costs_are_interpolated_and_never_fall():
@@ -62,3 +62,11 @@ def test_noise_does_not_make_the_costs_drift(traffic):
     assert [cost.seconds(Workload(rows)) / truth.seconds(Workload(rows)) for rows in traffic] == pytest.approx(
         [1] * len(traffic), abs=0.2
     )
+
+
+@pytest.mark.parametrize("stalled_sample", [0, 1, 10])
+def test_one_stall_barely_moves_the_hosts_time(stalled_sample):
+    host_time = HostTime()
+    for sample in range(max(stalled_sample + 1, 2)):
+        host_time.observe(1000 if sample == stalled_sample else 1)
+    assert 1 <= host_time.seconds <= 1.25
