@@ -18,7 +18,8 @@ PROMPTS = [list(range(3, 40)), [*range(3, 40), 7], [9]]
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MODELS = {
     "hybrid": LINEAR
-    | {"family": "qwen3_5_text", "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
+    | {"family": "qwen3_5_text", "head_dim": 32, "linear_conv_kernel_dim": 5}
+    | {"layer_types": ["linear_attention", "full_attention"]},
     "positioned": {
         "family": "bamba",
         "attn_layer_indices": [1],

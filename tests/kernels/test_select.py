@@ -8,12 +8,12 @@ import torch
 from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
-from freetoken.kernels.check import ModelShape, check_kernels
+from freetoken.kernels.check import AttentionShape, ModelShape, check_kernels
 from freetoken.kernels.select import select_kernels
 from freetoken.settings import EngineSettings
 from tests.support.requests import request, run
 
-SHAPE = ModelShape(torch.float16, heads=6, kv_heads=2, head_dim=12, vocab_size=131)
+SHAPE = ModelShape(torch.float16, 131, (AttentionShape(heads=6, kv_heads=2, head_dim=12),))
 
 
 def test_the_cpu_gets_its_fastest_cpp_kernels():

@@ -13,7 +13,9 @@ from freetoken.models.load_config import load_config
 from tests.support.engine import fix_costs, oracle, real_engine
 from tests.support.models import (
     FAMILIES,
+    GEMMA4,
     TINY_VOCAB,
+    WRAPPED_FAMILIES,
     assert_generates_as_transformers,
     assert_matches_transformers,
     edit_json,
@@ -41,6 +43,15 @@ VARIANTS = {
     "smollm3 with biases": ("smollm3", {"attention_bias": True, "mlp_bias": True}),
     "smollm3 with layer_types alone": ("smollm3", {"use_sliding_window": False, "layer_types": ALTERNATING_LAYERS}),
     "gemma3 with biases": ("gemma3_text", {"attention_bias": True}),
+    "ministral3 with a window": ("ministral3", {"sliding_window": 9}),
+    "qwen3_5 with biases and a short convolution": (
+        "qwen3_5_text",
+        {"attention_bias": True, "linear_conv_kernel_dim": 3},
+    ),
+    "gemma4 with biases and its own keys": (
+        "gemma4_text",
+        GEMMA4 | {"attention_bias": True, "num_kv_shared_layers": 0},
+    ),
 }
 
 # Keys that some family in transformers reads, with values that would change the logits or break loading. Keys that act
@@ -72,7 +83,7 @@ def save_family(folder, family, **overrides):
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert FAMILIES.keys() | WRAPPED_FAMILIES == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -130,7 +141,7 @@ def test_omitted_keys_get_the_defaults_of_transformers(tmp_path, family):
     config = load_config(tmp_path)
     defaults = AutoConfig.for_model(family)
     assert len(config.layers) == defaults.num_hidden_layers
-    assert config.num_kv_heads == defaults.num_key_value_heads
+    assert config.attention_layers[0].num_kv_heads == defaults.to_dict()["num_key_value_heads"]
     assert config.max_model_len == defaults.max_position_embeddings
     assert config.tie_word_embeddings == defaults.tie_word_embeddings
 

@@ -25,7 +25,17 @@ from freetoken.kernels.cuda import attention, matmul
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.tiles import tile_configs
-from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
+from freetoken.kernels.interface import (
+    CONV_SIZE,
+    GELU,
+    NO_WINDOW,
+    SIGMOID,
+    Activation,
+    DeltaNetShape,
+    DeltaNetWeights,
+    ForwardBatch,
+    RecurrentCache,
+)
 from freetoken.kernels.step import DeviceWatermark, RequestTable, SamplingRow
 
 WARP_SIZE = 32
@@ -69,8 +79,23 @@ def launch_per_row_kernels(kernels, dtype):
     kernels.qk_norm(torch.zeros(1, 512), torch.zeros(3, 128), 1e-5)
     kernels.rms_norm(torch.zeros(1, 640), torch.zeros(640), 1e-5, torch.zeros(1, 640), accumulate=True)
     kernels.rms_norm(torch.zeros(1, 4096), torch.zeros(4096), 1e-5, torch.zeros(1, 4096, dtype=dtype))
-    for gelu in (False, True):
-        kernels.glu(torch.zeros(1, 2048), torch.zeros(1, 1024, dtype=dtype), gelu)
+    for activation in (GELU, SIGMOID, Activation(1.7, limit=7.0, up_offset=1.0)):
+        kernels.glu(torch.zeros(1, 1024), torch.zeros(1, 1024), torch.zeros(1, 1024, dtype=dtype), activation)
+    index = torch.zeros(1, dtype=torch.int32)
+    kernels.moe_sum(torch.zeros(8, 2048), torch.zeros(1, 8), torch.zeros(1, 2048), accumulate=False)
+    kernels.indexed_affine(torch.zeros(1, 2048), index, torch.zeros(1), None)
+    kernels.indexed_affine(torch.zeros(1, 2048), index, None, torch.zeros(1, 2048))
+    kernels.softcap(torch.zeros(1, 2048), 30.0)
+    kernels.rope(torch.zeros(1, 2048), torch.zeros(1, 256), index)
+
+    shape = DeltaNetShape(16, 32, 128, 128)
+    weights = DeltaNetWeights(torch.zeros(CONV_SIZE, shape.conv_width), torch.zeros(32), torch.zeros(32))
+    batch = ForwardBatch(index, index, index, index[None])
+    cache = RecurrentCache.allocate(1, shape, kernels.device)
+    state_table = torch.zeros(1, 4, dtype=torch.int32)
+    kernels.gated_delta_rule(
+        torch.zeros(1, shape.input_width), weights, batch, state_table, cache, torch.zeros(1, 4096)
+    )
 
 
 def launch_attention_kernels(kernels, dtype):
@@ -84,9 +109,15 @@ def launch_attention_kernels(kernels, dtype):
             (8, 128, looped, NO_WINDOW),
             (6, 64, looped, 512),
             (4, 256, parallel, 512),
+            (16, 512, parallel, NO_WINDOW),
         ],
         torch.float16: [(8, 128, looped, 512)],
-        torch.float32: [(6, 64, parallel, 512), (8, 128, parallel, NO_WINDOW), (4, 256, looped, NO_WINDOW)],
+        torch.float32: [
+            (6, 64, parallel, 512),
+            (8, 128, parallel, NO_WINDOW),
+            (4, 256, looped, NO_WINDOW),
+            (16, 512, parallel, NO_WINDOW),
+        ],
     }
     for num_heads, head_dim, num_rows, window in cases[dtype]:
         cache = kernels.new_kv_layer(1, num_kv_heads, head_dim, dtype)
@@ -95,7 +126,7 @@ def launch_attention_kernels(kernels, dtype):
         qkv = torch.zeros(num_rows, (num_heads + 2 * num_kv_heads) * head_dim)
         out = torch.zeros(num_rows, num_heads * head_dim, dtype=dtype)
         kernels.rope_and_cache(qkv, torch.zeros(1, head_dim), batch, cache)
-        kernels.attention(qkv, batch, cache, 1.0, out, window)
+        kernels.attention(qkv, batch, cache, 1.0, out, window, torch.zeros(num_heads) if head_dim == 64 else None)
 
 
 def launch_step_kernels(kernels):

@@ -62,7 +62,7 @@ class ScriptedRunner:
             logits.append(torch.eye(16)[self.script[end - span.num_logits : end]] * 50)
         return logits
 
-    def copy_page(self, source, target):
+    def copy_page(self, source, target, group):
         assert source != target
 
     def free(self, uid):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from freetoken.kernels.interface import EXPERT_ALIGN
+from freetoken.kernels.interface import EXPERT_ALIGN, GELU, SIGMOID, SILU, Activation
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
@@ -17,9 +17,24 @@ POINTWISE = {
     "rms_norm accumulated": lambda kernels, x, weights, out: kernels.rms_norm(out.flip(1), weights[0], 1e-5, out, True),
     "qk_norm of one head": lambda kernels, x, weights, out: kernels.qk_norm(x, weights[:1], 1e-5),
     "qk_norm of two heads": lambda kernels, x, weights, out: kernels.qk_norm(x, weights, 1e-5),
-    "silu": lambda kernels, x, weights, out: kernels.glu(x, out),
-    "gelu": lambda kernels, x, weights, out: kernels.glu(x, out, gelu=True),
+    "silu": lambda kernels, x, weights, out: kernels.glu(*x.chunk(2, 1), out, SILU),
+    "gelu": lambda kernels, x, weights, out: kernels.glu(*x.chunk(2, 1), out, GELU),
+    "sigmoid": lambda kernels, x, weights, out: kernels.glu(*x.chunk(2, 1), out, SIGMOID),
+    "clamped": lambda kernels, x, weights, out: kernels.glu(*x.chunk(2, 1), out, Activation(1.7, 0, 3, 1)),
+    "softcap": lambda kernels, x, weights, out: kernels.softcap(x, 7.0),
+    "rope": lambda kernels, x, weights, out: kernels.rope(x, weights.tanh().repeat(1, 2), _signs(x)),
+    "indexed scales": lambda kernels, x, weights, out: kernels.indexed_affine(
+        x, 2 * _signs(x) - 1, weights.flatten()[:2], None
+    ),
+    "indexed biases": lambda kernels, x, weights, out: kernels.indexed_affine(
+        x[:, : out.shape[1]], _signs(x), None, weights
+    ),
 }
+
+
+def _signs(x):
+    """An index, 0 or 1, that depends on the row alone."""
+    return (x[:, 0] > 0).int()
 
 
 def int32(values):

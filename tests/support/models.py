@@ -17,6 +17,29 @@ WATERMARK = {"ngram_len": 4, "keys": [654, 400, 836, 123, 340, 443, 597, 160, 57
 
 _WINDOW = {"sliding_window": 21}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_HYBRID = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+GEMMA4 = _WINDOW | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+    "initializer_range": 0.1,
+}
+# What sets the E2B and E4B forms apart.
+GEMMA4_SMALL = {
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": TINY_VOCAB,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
 # For each model_type, config overrides that turn on the features that distinguish it.
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -29,7 +52,24 @@ FAMILIES = {
     "gemma3_text": _WINDOW | {"head_dim": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
     "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]},
     "mixtral": _EXPERTS,
+    "ministral3": {
+        "head_dim": 12,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 16.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 44},
+    "gemma4_text": GEMMA4 | GEMMA4_SMALL,
+    "gpt_oss": _WINDOW | _EXPERTS | {"head_dim": 20, "swiglu_limit": 1.5, "rope_parameters": {"rope_type": "default"}},
 }
+# transformers has no causal LM class for these, so they are tested inside their multimodal wrappers.
+WRAPPED_FAMILIES = {"qwen3_vl_text", "qwen3_vl_moe_text"}
 
 # No size is a multiple of a vector or tile width, so the kernels' edge cases run.
 _TINY_CONFIG = {
@@ -55,14 +95,22 @@ def save_tiny_model(folder, shard_size="1GB", dtype=torch.bfloat16, family="llam
         settings["num_hidden_layers"] = len(overrides["layer_types"])
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-    # Norm weights and biases start as constants, which would hide a missing or misplaced one.
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
-        elif name.endswith(".bias"):
-            torch.nn.init.normal_(weight, std=0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    perturb(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def perturb(model):
+    """Norm weights, biases, sinks and scalars start as constants, which would hide a missing or misplaced one."""
+    for name, weight in model.state_dict().items():
+        if "norm" in name or name.endswith(("scale", "layer_scalar")):
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+        elif name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.3)
+        elif name.endswith("sinks"):
+            torch.nn.init.normal_(weight, mean=2)
+        elif name.endswith("A_log"):  # so that a state remembers for tens of tokens
+            torch.nn.init.uniform_(weight, -5, -1)
+    return model
 
 
 def save_tiny_byte_model(folder, **overrides):

@@ -123,8 +123,8 @@ class AsyncExecutor:
             if self.speculator:
                 with self._drafter_guard:
                     self.speculator.preempt(uid)
-        for source, target in plan.page_copies:
-            self.runner.copy_page(source, target)
+        for copy in plan.page_copies:
+            self.runner.copy_page(*copy)
         states = [self._requests[scheduled.uid] for scheduled in plan.requests]
         for state in states:
             if state.slot is None:

@@ -33,7 +33,7 @@ class AsyncRequestState:
             max_draft_tokens=scheduled.max_draft_tokens,
             fixed_length=self.params.speculation,
             rows_per_token=len(scheduled.spans),
-            target_pages=scheduled.spans[0].pages,
+            target_span=scheduled.spans[0],
             cache_salt=self.params.cache_salt,
             stop_ids=self.controls.stop_ids,
             prediction_ids=self._prediction_ids,

@@ -149,7 +149,8 @@ class AsyncStep:
                 scheduled.num_draft_tokens = len(entry.proposal.sources)
                 num_rows = 1 + scheduled.num_draft_tokens
                 for span, shift in zip(scheduled.spans, entry.state.position_shifts, strict=True):
-                    relative_spans.append(RelativeSpan(entry.state.slot, 0, num_rows, num_rows, shift, span.pages))
+                    cache = (span.pages, span.window_pages, span.state)
+                    relative_spans.append(RelativeSpan(entry.state.slot, 0, num_rows, num_rows, shift, *cache))
                     entry.logits_rows += (num_logits,)
                     num_logits += num_rows
         spans = []

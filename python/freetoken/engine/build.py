@@ -93,7 +93,7 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     engine = EngineCore(Scheduler(config), _build_executor(model, generation.eos_token_ids, grammars))
 
     summary = (
-        f"{model.description}, context {config.max_model_len}, KV cache {config.num_pages * PAGE_SIZE} tokens, "
+        f"{model.description}, context {config.max_model_len}, {_describe_cache(config)}, "
         f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens a step"
     )
     if model.watermark:
@@ -109,6 +109,15 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
         defaults=generation.sampling_defaults,
     )
     return engine, ready
+
+
+def _describe_cache(config: SchedulerConfig) -> str:
+    parts = [f"KV cache {config.num_pages * PAGE_SIZE} tokens"]
+    if config.sliding_window:
+        parts.append(f"{config.num_window_pages * PAGE_SIZE} tokens for windows of {config.sliding_window}")
+    if config.num_state_slots:
+        parts.append(f"{config.num_state_slots} recurrent states and snapshots")
+    return ", ".join(parts)
 
 
 def _build_executor(
@@ -131,7 +140,7 @@ def _load_native(
 ) -> LoadedModel:
     config, drafter_config = plan_memory(settings, hf_configs, target, kernels)
     decoder = target.load(kernels, config.max_model_len)
-    kv_cache = decoder.new_kv_cache(config.num_pages)
+    kv_cache = decoder.new_kv_cache(config.num_pages, config.num_window_pages, config.num_state_slots)
     limits = (config.max_num_batched_tokens, config.max_num_spans)
     runner: ModelRunner | AsyncModelRunner
     if kernels.asynchronous:

@@ -79,11 +79,11 @@ def choose_drafters(
         copy = ModelSource(
             settings.model, settings.dtype, bits=4, hf_config=hf_configs.target, max_model_len=settings.max_model_len
         )
-        if name == "self" or copy.weight_bytes < free_bytes:
+        if name == "self" or copy.self_draft_bytes < free_bytes:
             return DrafterConfig(use_lookup, settings.draft_tokens, copy, is_self_draft=True)
         log.warning(
             "Self-drafting is off: its %.1f GB do not fit beside the KV cache. --drafter self shrinks the cache.",
-            copy.weight_bytes / 1e9,
+            copy.self_draft_bytes / 1e9,
         )
     return DrafterConfig(use_lookup, settings.draft_tokens)
 
@@ -108,7 +108,8 @@ def build_speculator(
     is_self_draft = drafter_config.is_self_draft
     runner = _load_draft_model(drafter_config.model, is_self_draft, target_runner, config)
     target_cost, cost = profile_costs([target, drafter_config.model], [target_runner, runner], config)
-    cache: DraftCache = SharedDraftCache() if is_self_draft else SeparateDraftCache(config.num_pages)
+    num_state_slots = config.max_num_seqs if drafter_config.model.config.recurrent_layers else 0
+    cache: DraftCache = SharedDraftCache() if is_self_draft else SeparateDraftCache(config.num_pages, num_state_slots)
     limits = (config.max_num_batched_tokens, runner.decoder.max_seq_len)
     if isinstance(runner, AsyncModelRunner):
         launch_forward = partial(_launch_with_vocab_size, runner, target.config.vocab_size)
@@ -132,7 +133,7 @@ def _load_draft_model(
         kv_cache = target_runner.kv_cache
     else:
         decoder = source.load(kernels, max_model_len, "Loading the draft model")
-        kv_cache = decoder.new_kv_cache(config.num_pages)
+        kv_cache = decoder.new_kv_cache(config.num_pages, num_state_slots=config.max_num_seqs)
     limits = (config.max_num_batched_tokens, config.max_num_seqs)
     if isinstance(target_runner, AsyncModelRunner):
         return AsyncModelRunner(decoder, kv_cache, *limits, target_runner.kernels, target_runner.table)

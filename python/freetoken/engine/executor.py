@@ -9,7 +9,7 @@ from torch import Tensor
 
 from freetoken.engine.drafter_guard import DrafterGuard
 from freetoken.engine.request_state import RequestState
-from freetoken.kv_cache.sequence import TokenSpan
+from freetoken.kv_cache.sequence import CacheGroupName, TokenSpan
 from freetoken.message import ErrorMsg, GenerateMsg
 from freetoken.runtime.logs import error_msg_for
 from freetoken.sampling.sampler import SamplingContext
@@ -27,7 +27,7 @@ class TargetRunner(Protocol):
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         """Returns `[span.num_logits, vocab_size]` for each span."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_page(self, source: int, target: int, group: CacheGroupName) -> None: ...
 
     def free(self, uid: int) -> None:
         """Drop whatever is kept for a request outside the pages."""
@@ -64,8 +64,8 @@ class Executor:
     def execute(self, plan: StepPlan) -> StepOutput:
         for uid in plan.preempted_uids:
             self._preempt(uid)
-        for source, target in plan.page_copies:
-            self.runner.copy_page(source, target)
+        for copy in plan.page_copies:
+            self.runner.copy_page(*copy)
         outputs = []
         if plan.requests:
             outputs = self._draft_and_verify(plan, self.speculator) if self.speculator else self._verify(plan, {})

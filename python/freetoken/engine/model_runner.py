@@ -1,18 +1,20 @@
 """Runs a decoder on spans of tokens. It owns the fixed input buffers that let a GPU replay a pass as a CUDA graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from freetoken.kernels.interface import ForwardBatch, KvLayer
+from freetoken.kernels.interface import ForwardBatch
 from freetoken.kernels.step import AsyncKernels, RequestTable
-from freetoken.kv_cache.sequence import RelativeSpan, TokenSpan, pages_for
+from freetoken.kv_cache.sequence import CacheGroupName, RelativeSpan, StateSpan, TokenSpan, pages_for
 from freetoken.models.decoder import Decoder
+from freetoken.models.layers.base import Buffers, ForwardContext
 
 # The rows of the input buffer, which is one array so that a pass needs one upload.
 _TOKEN_IDS, _POSITIONS, _SEQUENCE_INDICES, _LOGITS_INDICES, _SLOTS = range(5)
@@ -23,27 +25,55 @@ class _CapturedForward(NamedTuple):
     hidden_states: Tensor  # [padded rows, hidden_size], where `run` leaves its result
 
 
+class _Table:
+    """An int32 input with a row for each span, on the host and on the device."""
+
+    def __init__(self, max_spans: int, width: int, device: torch.device, copy: bool) -> None:
+        self.array = np.zeros((max_spans, width), np.int32)
+        self.tensor = torch.from_numpy(self.array).to(device, copy=copy)
+
+
 class _BaseRunner:
     """Inputs are written to NumPy arrays, which on a CPU are the tensors' own memory.
 
     A forward pass evicts everything from the processor's caches, and after that a torch call costs several NumPy ones.
     """
 
-    def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int, max_spans: int, copy: bool) -> None:
+    def __init__(self, decoder: Decoder, kv_cache: list[Any], max_rows: int, max_spans: int, copy: bool) -> None:
         self.decoder = decoder
         self.kv_cache = kv_cache
         self.vocab_size = decoder.config.vocab_size
         self._max_rows = decoder.kernels.padded_num_rows(max_rows)
-        self._activations = decoder.new_activations(self._max_rows)
+        device = decoder.kernels.device
+        self._buffers = Buffers(self._max_rows, device)
         self._host_inputs = np.zeros((5, self._max_rows), np.int32)
-        self._host_page_table = np.zeros((max_spans, pages_for(decoder.max_seq_len)), np.int32)
-        self._inputs = torch.from_numpy(self._host_inputs).to(decoder.kernels.device, copy=copy)
-        self._page_table = torch.from_numpy(self._host_page_table).to(decoder.kernels.device, copy=copy)
+        self._inputs = torch.from_numpy(self._host_inputs).to(device, copy=copy)
+        max_pages = pages_for(decoder.max_seq_len)
+        self._page_table = _Table(max_spans, max_pages, device, copy)
+        self._window_page_table = _Table(max_spans, max_pages, device, copy) if decoder.config.sliding_window else None
+        self._has_states = bool(decoder.config.recurrent_layers)
+        self._state_table = _Table(max_spans, len(StateSpan._fields), device, copy)
         self._captured: dict[int, _CapturedForward] = {}  # by the padded number of rows
 
-    def copy_page(self, source: int, target: int) -> None:
-        for layer in self.kv_cache:
-            self.decoder.kernels.copy_page(layer, source, target)
+    def copy_page(self, source: int, target: int, group: CacheGroupName) -> None:
+        self.decoder.copy_page(self.kv_cache, source, target, group)
+
+    def _write_tables(self, spans: list[TokenSpan] | list[RelativeSpan | TokenSpan]) -> list[tuple[_Table, int]]:
+        """Returns the tables that the model reads, each with the number of its columns that are in use."""
+        num_pages = 0
+        for index, span in enumerate(spans):
+            self._page_table.array[index, : len(span.pages)] = span.pages
+            num_pages = max(num_pages, len(span.pages))
+        tables = [(self._page_table, num_pages)]
+        if self._window_page_table:
+            for index, span in enumerate(spans):
+                pages = span.window_pages or span.pages
+                self._window_page_table.array[index, : len(pages)] = pages
+            tables.append((self._window_page_table, num_pages))
+        if self._has_states:
+            self._state_table.array[: len(spans)] = [span.state for span in spans]
+            tables.append((self._state_table, len(StateSpan._fields)))
+        return tables
 
     def _write_spans(
         self, spans: list[TokenSpan], first_span: int = 0, num_rows: int = 0, num_logits: int = 0
@@ -56,7 +86,6 @@ class _BaseRunner:
             positions[num_rows:end] = range(span.start, span.start + len(span.token_ids))
             sequence_indices[num_rows:end] = span_index
             logits_indices[num_logits : num_logits + span.num_logits] = range(end - span.num_logits, end)
-            self._host_page_table[span_index, : len(span.pages)] = span.pages
             num_rows = end
             num_logits += span.num_logits
         return num_rows, num_logits
@@ -72,27 +101,42 @@ class _BaseRunner:
 
     def _captured_forward(self, num_rows: int) -> _CapturedForward:
         if num_rows not in self._captured:
-            inputs = self._inputs[:, :num_rows]
-            batch = ForwardBatch(inputs[_TOKEN_IDS], inputs[_POSITIONS], inputs[_SEQUENCE_INDICES], self._page_table)
-            activations = self._activations.first_rows(num_rows)
-            run = self.decoder.kernels.capture(partial(self.decoder.forward, batch, self.kv_cache, activations))
-            self._captured[num_rows] = _CapturedForward(run, activations.normed)
+            context = self._context(num_rows)
+            run = self.decoder.kernels.capture(partial(self.decoder.forward, context))
+            self._captured[num_rows] = _CapturedForward(run, self.decoder.hidden_states(context))
         return self._captured[num_rows]
+
+    def _context(self, num_rows: int) -> ForwardContext:
+        decoder = self.decoder
+        inputs = self._inputs[:, :num_rows]
+        batch = ForwardBatch(inputs[_TOKEN_IDS], inputs[_POSITIONS], inputs[_SEQUENCE_INDICES], self._page_table.tensor)
+        return ForwardContext(
+            kernels=decoder.kernels,
+            batch=batch,
+            window_batch=replace(batch, page_table=(self._window_page_table or self._page_table).tensor),
+            state_table=self._state_table.tensor,
+            caches=self.kv_cache,
+            buffers=self._buffers,
+            hidden_size=decoder.config.hidden_size,
+            operand_dtype=decoder.kernels.operand_dtype(decoder.dtype),
+        )
 
 
 class ModelRunner(_BaseRunner):
     """For a synchronous back end, which pads nothing."""
 
-    def __init__(self, decoder: Decoder, kv_cache: list[KvLayer], max_rows: int, max_spans: int = 1) -> None:
+    def __init__(self, decoder: Decoder, kv_cache: list[Any], max_rows: int, max_spans: int = 1) -> None:
         self._shares_memory = decoder.kernels.device.type == "cpu"
         super().__init__(decoder, kv_cache, max_rows, max_spans, copy=not self._shares_memory)
 
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         """One forward pass. Returns `[span.num_logits, vocab_size]` for each span."""
         num_rows, num_logits = self._write_spans(spans)
+        tables = self._write_tables(spans)
         if not self._shares_memory:
             self._inputs.copy_(torch.from_numpy(self._host_inputs))
-            self._page_table[: len(spans)].copy_(torch.from_numpy(self._host_page_table[: len(spans)]))
+            for table, _ in tables:
+                table.tensor[: len(spans)].copy_(torch.from_numpy(table.array[: len(spans)]))
         logits = self._run(num_rows, num_rows, num_logits)
         if len(spans) == 1:
             return [logits]
@@ -108,7 +152,7 @@ class AsyncModelRunner(_BaseRunner):
     def __init__(
         self,
         decoder: Decoder,
-        kv_cache: list[KvLayer],
+        kv_cache: list[Any],
         max_rows: int,
         max_spans: int,
         kernels: AsyncKernels,
@@ -135,17 +179,15 @@ class AsyncModelRunner(_BaseRunner):
         self._pad_and_upload_inputs(num_rows, num_padded_rows)
 
         num_spans = len(relative_spans) + len(spans)
-        num_pages = max([len(span.pages) for span in relative_spans] + [len(span.pages) for span in spans])
-        self._upload(self._host_page_table[:num_spans, :num_pages], self._page_table[:num_spans, :num_pages])
+        for table, width in self._write_tables([*relative_spans, *spans]):
+            self._upload(table.array[:num_spans, :width], table.tensor[:num_spans, :width])
         token_ids, positions, _, _, slots = self._inputs[:, :num_rows].unbind()
         self.kernels.resolve_inputs(self.table, slots, token_ids, positions, self.vocab_size)
         return partial(self._run, num_rows, num_padded_rows, num_logits)
 
     def _write_relative_spans(self, spans: list[RelativeSpan]) -> tuple[int, int]:
         """As `_write_spans`, with offsets in place of token ids, as `AsyncKernels.resolve_inputs` wants them."""
-        for span_index, span in enumerate(spans):
-            self._host_page_table[span_index, : len(span.pages)] = span.pages
-        *columns, _ = zip(*spans, strict=True)
+        *columns, _, _, _ = zip(*spans, strict=True)
         span_slots, first_offsets, span_rows, span_logits, position_shifts = np.array(columns, np.int32)
         span_indices = np.arange(len(spans)).repeat(span_rows)
         num_rows = len(span_indices)

@@ -4,6 +4,7 @@ import math
 import time
 
 from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
+from freetoken.kernels.interface import NO_WINDOW
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.scheduler.config import SchedulerConfig
@@ -36,9 +37,10 @@ def profile_costs(
     machine = MachineSpeed(time.perf_counter)
     costs = []
     for source, seconds_by_rows in zip(sources, timings, strict=True):
-        model = source.config
-        multiplies_per_pair = model.kv_elements_per_token * model.num_heads / model.num_kv_heads
-        per_key = source.kv_bytes_per_token * seconds_per_byte
+        # A window's cost stops growing with the context, so it is left to the other terms.
+        full_layers = [layer for layer in source.config.attention_layers if layer.sliding_window == NO_WINDOW]
+        multiplies_per_pair = sum(2 * layer.q_size for layer in full_layers)
+        per_key = source.kv_bytes_per_token("full") * seconds_per_byte
         per_pair = multiplies_per_pair * seconds_per_multiply
         costs.append(CostModel(seconds_by_rows, per_key, per_pair, machine, source is target, padded_rows))
     return costs

@@ -40,7 +40,7 @@ class RequestState:
             max_draft_tokens=scheduled.max_draft_tokens,
             fixed_length=self._params.speculation,
             rows_per_token=len(scheduled.spans),
-            target_pages=scheduled.spans[0].pages,
+            target_span=scheduled.spans[0],
             cache_salt=self._params.cache_salt,
             stop_ids=sampler.stop_ids,
             forced_ids=sampler.grammar.forced_ids() if sampler.grammar else (),

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from freetoken.errors import StartupError, loading_error
-from freetoken.kv_cache.sequence import TokenSpan
+from freetoken.kv_cache.sequence import CacheGroupName, TokenSpan
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.runtime.host import available_host_memory
 from freetoken.runtime.logs import log_exception
@@ -70,7 +70,7 @@ class TransformersRunner:
     def forward(self, spans: list[TokenSpan]) -> list[Tensor]:
         return [self._forward_span(span) for span in spans]
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, group: CacheGroupName) -> None:
         raise AssertionError("the scheduler copies no pages when prefix caching is off")
 
     def free(self, uid: int) -> None:

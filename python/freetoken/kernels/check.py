@@ -10,30 +10,44 @@ from torch import Tensor
 
 from freetoken.kernels.cuda.gpu import describe_gpu
 from freetoken.kernels.interface import (
+    CONV_SIZE,
     EXPERT_ALIGN,
+    GELU,
     NO_WINDOW,
+    SIGMOID,
+    Activation,
+    DeltaNetShape,
+    DeltaNetWeights,
     ForwardBatch,
     Kernels,
     KvLayer,
     Matrix,
+    RecurrentCache,
 )
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kv_cache import PAGE_SIZE
+from freetoken.kv_cache.sequence import StateSpan
 
 # The largest relative L2 error of a row. It leaves room for the reference's rounding of activations to 8 bits.
 _TOLERANCE = 0.04
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windowed: bool = False
+    has_sinks: bool = False
 
 
 class ModelShape(NamedTuple):
     """The properties of a model that decide which kernel variants get compiled, and so which ones to test."""
 
     dtype: torch.dtype
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab_size: int
-    windowed: bool = False  # whether any layer has a sliding window
+    attention: tuple[AttentionShape, ...]  # each distinct one among its layers
     experts: bool = False  # whether any layer is a mixture of experts
+    delta_net: DeltaNetShape | None = None
 
 
 class KernelCheckError(Exception):
@@ -49,12 +63,13 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     num_sms = describe_gpu(kernels.device).num_sms
     wide, narrow = 64 * num_sms, 16 * num_sms
 
-    cases: dict[str, _Case] = {
-        "attention": _AttentionCase(inputs, shape, NO_WINDOW),
-        f"matmul of {shape.dtype} with few outputs": _MatmulCase(inputs, shape.dtype, None, narrow),
-    }
-    if shape.windowed:
-        cases["sliding-window attention"] = _AttentionCase(inputs, shape, window=700)
+    cases: dict[str, _Case] = {}
+    for each in shape.attention:
+        name = "sliding-window attention" if each.windowed else "attention"
+        cases[f"{name} with heads of {each.head_dim}"] = _AttentionCase(inputs, shape.dtype, each)
+    if shape.delta_net:
+        cases["the gated delta rule"] = _DeltaNetCase(inputs, shape.delta_net)
+    cases[f"matmul of {shape.dtype} with few outputs"] = _MatmulCase(inputs, shape.dtype, None, narrow)
     for bits in (None, 8, 4):
         weight_format = f"int{bits}" if bits else shape.dtype
         cases[f"matmul of {weight_format}"] = _MatmulCase(inputs, shape.dtype, bits, wide)
@@ -144,7 +159,9 @@ class _PointwiseCase(_Case):
     def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
         self._table = inputs.randn(self.num_rows, 512).to(dtype)
         self._vector = inputs.randn(512)  # serves as the bias and as the norms' weights
+        self._rows = inputs.randn(self.num_rows, 64)  # likewise as a table of biases, and of cosines and sines
         self._bits = bits
+        self._activation = {None: Activation(1.7, limit=2.0, up_offset=1.0), 8: GELU, 4: SIGMOID}[bits]
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         num_rows = end - start
@@ -155,7 +172,10 @@ class _PointwiseCase(_Case):
         kernels.embed(tokens, kernels.pack(self._table, bits=self._bits), hidden)
         kernels.qk_norm(hidden, self._vector[:128].view(2, 64), 1e-5)
         kernels.affine(hidden, 2.0, self._vector)
-        kernels.glu(hidden, activated, gelu=self._bits == 8)  # one of the three cases covers GELU
+        kernels.indexed_affine(hidden[:, :64], tokens, self._vector[: self.num_rows], self._rows)
+        kernels.rope(hidden, self._rows, tokens)
+        kernels.softcap(hidden, 4.0)
+        kernels.glu(hidden[:, :256], hidden[:, 256:], activated, self._activation)
         kernels.rms_norm(activated, self._vector[:256], 1e-5, normed)
         return normed.float()
 
@@ -193,9 +213,11 @@ class _AttentionCase(_Case):
     _SPANS = (range(30), range(896, 1135), range(1104, 1107))  # each sequence's positions; each starts a page
     _NUM_PREFIX_PAGES = 3  # does not divide a split, so no two splits are alike
 
-    def __init__(self, inputs: _Inputs, shape: ModelShape, window: int) -> None:
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, shape: AttentionShape) -> None:
+        self._dtype = dtype
         self._shape = shape
-        self._window = window
+        self._window = 700 if shape.windowed else NO_WINDOW
+        self._sinks = inputs.randn(shape.heads) + 6 if shape.has_sinks else None  # as high as a thousand keys together
         max_seq_len = max(span.stop for span in self._SPANS)
         row_width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         self._qkv = inputs.randn(self.num_rows, row_width)
@@ -223,7 +245,7 @@ class _AttentionCase(_Case):
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         shape = self._shape
         if start == 0:
-            self._cache = kernels.new_kv_layer(self._num_pages, shape.kv_heads, shape.head_dim, shape.dtype)
+            self._cache = kernels.new_kv_layer(self._num_pages, shape.kv_heads, shape.head_dim, self._dtype)
             kernels.rope_and_cache(self._prefix_qkv.clone(), self._cos_sin, self._prefix_batch, self._cache)
 
         num_rows = end - start
@@ -232,11 +254,39 @@ class _AttentionCase(_Case):
         sequences = F.pad(self._sequences[start:end], (0, num_padding_rows), value=-1)
         batch = ForwardBatch(torch.zeros_like(positions), positions, sequences, self._page_table)
         qkv = F.pad(self._qkv[start:end].clone(), (0, 0, 0, num_padding_rows))  # a copy, because RoPE works in place
-        out = qkv.new_empty(len(qkv), shape.heads * shape.head_dim, dtype=kernels.operand_dtype(shape.dtype))
+        out = qkv.new_empty(len(qkv), shape.heads * shape.head_dim, dtype=kernels.operand_dtype(self._dtype))
 
         kernels.rope_and_cache(qkv, self._cos_sin, batch, self._cache)
-        kernels.attention(qkv, batch, self._cache, shape.head_dim**-0.5, out, self._window)
+        kernels.attention(qkv, batch, self._cache, shape.head_dim**-0.5, out, self._window, self._sinks)
         return out[:num_rows].float()
+
+
+class _DeltaNetCase(_Case):
+    """One sequence, whose state is stored only up to the last two rows of a batch, and then goes on from a snapshot."""
+
+    batch_boundaries = (0, 5, 6, 20, 24)
+    _SNAPSHOT_POSITION = 20
+
+    def __init__(self, inputs: _Inputs, shape: DeltaNetShape) -> None:
+        self._inputs = inputs
+        self._shape = shape
+        self._x = inputs.randn(self.num_rows, shape.input_width)
+        decay_rates = inputs.randn(shape.num_value_heads).exp() / 10
+        self._weights = DeltaNetWeights(inputs.randn(CONV_SIZE, shape.conv_width), decay_rates, decay_rates.log())
+        self._cache = RecurrentCache.allocate(2, shape, self._x.device)
+
+    def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
+        num_rows = end - start
+        span = StateSpan(0, num_rows - 2, self._SNAPSHOT_POSITION, snapshot_slot=1)
+        if start == self._SNAPSHOT_POSITION:
+            span = StateSpan(slot=1)
+        positions = self._inputs.int32(list(range(start, end)))
+        zeros = torch.zeros_like(positions)
+        batch = ForwardBatch(zeros, positions, zeros, zeros[:, None])
+        out = self._x.new_empty(num_rows, self._shape.num_value_heads * self._shape.value_dim)
+        state_table = self._inputs.int32([list(span)])
+        kernels.gated_delta_rule(self._x[start:end], self._weights, batch, state_table, self._cache, out)
+        return out
 
 
 def _check_refine_top_logits(

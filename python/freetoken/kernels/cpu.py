@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from freetoken.kernels import _native
-from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, SampledToken
+from freetoken.kernels.interface import (
+    NO_WINDOW,
+    SILU,
+    Activation,
+    DeltaNetWeights,
+    ForwardBatch,
+    RecurrentCache,
+    SampledToken,
+)
 from freetoken.kernels.synchronous import SynchronousKernels
 
 _NATIVE_DTYPES = {
@@ -58,6 +66,10 @@ def _map_huge_pages(num_bytes: int) -> NDArray[np.uint8]:
 
 def _attention_metadata(batch: ForwardBatch) -> _native.AttentionMetadata:
     return _native.AttentionMetadata(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
+
+
+def _optional_array(tensor: Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else tensor.numpy()
 
 
 class CpuKernels(SynchronousKernels):
@@ -111,14 +123,23 @@ class CpuKernels(SynchronousKernels):
     def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
         self._backend.affine(x.numpy(), scale, bias.numpy())
 
+    def indexed_affine(self, x: Tensor, indices: Tensor, scales: Tensor | None, biases: Tensor | None) -> None:
+        self._backend.indexed_affine(x.numpy(), indices.numpy(), _optional_array(scales), _optional_array(biases))
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        self._backend.softcap(x.numpy(), cap)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
         self._backend.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy(), accumulate)
 
     def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         self._backend.qk_norm(qkv.numpy(), weights.numpy(), eps)
 
-    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
-        self._backend.glu(gate_up.numpy(), out.numpy(), gelu)
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        self._backend.glu(gate.numpy(), up.numpy(), out.numpy(), _native.Activation(*activation))
+
+    def rope(self, queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        self._backend.rope(queries.numpy(), cos_sin.numpy(), positions.numpy())
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: _native.KvLayer) -> None:
         self._backend.rope_and_cache(qkv.numpy(), cos_sin.numpy(), _attention_metadata(batch), cache)
@@ -131,8 +152,23 @@ class CpuKernels(SynchronousKernels):
         scale: float,
         out: Tensor,
         window: int = NO_WINDOW,
+        sinks: Tensor | None = None,
     ) -> None:
-        self._backend.attention(qkv.numpy(), _attention_metadata(batch), cache, scale, out.numpy(), window)
+        metadata = _attention_metadata(batch)
+        self._backend.attention(qkv.numpy(), metadata, cache, scale, out.numpy(), window, _optional_array(sinks))
+
+    def gated_delta_rule(
+        self,
+        inputs: Tensor,
+        weights: DeltaNetWeights,
+        batch: ForwardBatch,
+        state_table: Tensor,
+        cache: RecurrentCache,
+        out: Tensor,
+    ) -> None:
+        layer = _native.DeltaNetLayer(*(tensor.numpy() for tensor in (*weights, *cache)))
+        metadata = _attention_metadata(batch)
+        self._backend.gated_delta_rule(inputs.numpy(), layer, metadata, state_table.numpy(), out.numpy())
 
     def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
         self._backend.topk_softmax(router_logits.numpy(), renormalize, topk_ids.numpy(), topk_weights.numpy())
@@ -140,8 +176,8 @@ class CpuKernels(SynchronousKernels):
     def moe_matmul(self, x: Tensor, matrix: _native.Matrix, topk_ids: Tensor, out: Tensor) -> None:
         self._backend.moe_matmul(x.numpy(), matrix, topk_ids.numpy(), out.numpy())
 
-    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
-        self._backend.moe_sum(x.numpy(), topk_weights.numpy(), out.numpy())
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
+        self._backend.moe_sum(x.numpy(), topk_weights.numpy(), out.numpy(), accumulate)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)

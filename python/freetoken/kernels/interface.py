@@ -1,11 +1,14 @@
 """The kernels that a back end provides. `reference.py` implements each one in plain torch, and defines its meaning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
+
+from freetoken.kv_cache import MAX_RECURRENT_DRAFT_TOKENS
 
 # In a quantized matrix, this many consecutive inputs share a scale.
 GROUP_SIZE = 32
@@ -17,6 +20,13 @@ NO_WINDOW = 1 << 30
 LOWEST_FINITE_LOGIT = -1e30
 # Of the linear congruential hash from which SynthID's g-values come.
 SYNTHID_MULTIPLIER = 6364136223846793005
+
+# Of a recurrent layer's causal convolution. A shorter one is padded with zeros.
+CONV_SIZE = 4
+# The inputs that a recurrent layer keeps for a sequence: the convolution's history, the last step's rows, which its
+# state has yet to take in, and the rows of this step's draft passes.
+RING_SIZE = 36
+assert RING_SIZE >= CONV_SIZE - 1 + 2 * (1 + MAX_RECURRENT_DRAFT_TOKENS)
 
 # Opaque handles to a packed weight matrix and to one layer's KV cache. Each back end chooses its own layout.
 Matrix: TypeAlias = Any
@@ -35,6 +45,80 @@ class ForwardBatch:
     positions: Tensor  # [num_rows]
     sequences: Tensor  # [num_rows], each an index into page_table
     page_table: Tensor  # [max_sequences, max_pages]
+
+
+class Activation(NamedTuple):
+    """A gated activation: `gate * sigmoid(gate * (linear + cubic * gate**2)) * (up + up_offset)`.
+
+    The defaults give SwiGLU.
+    """
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # first the gate is clamped to at most this, and `up` to this magnitude
+    up_offset: float = 0.0
+    is_sigmoid: bool = False  # whether the leading `gate` is left out
+
+
+SILU = Activation()
+# GELU's tanh form is x * (1 + tanh(y)) / 2 with y = sqrt(2 / pi) * (x + 0.044715 * x**3), which is x * sigmoid(2 * y).
+GELU = Activation(linear=1.59576912, cubic=0.0713548163)
+SIGMOID = Activation(is_sigmoid=True)
+
+
+class DeltaNetShape(NamedTuple):
+    """A row of a Gated DeltaNet's inputs is its query heads, key heads and value heads, then `b` and `a`."""
+
+    num_key_heads: int  # there are as many query heads
+    num_value_heads: int  # each has a state, and a `b` and an `a`
+    key_dim: int
+    value_dim: int
+
+    @property
+    def conv_width(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        return self.conv_width + 2 * self.num_value_heads
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of a `RecurrentCache`."""
+        return 4 * (self.num_value_heads * self.key_dim * self.value_dim + RING_SIZE * self.input_width + 1)
+
+
+class DeltaNetWeights(NamedTuple):
+    conv: Tensor  # [CONV_SIZE, conv_width], the oldest input's weights first
+    decay_rates: Tensor  # [num_value_heads]: exp(A_log)
+    dt_bias: Tensor  # [num_value_heads]
+
+
+class RecurrentCache(NamedTuple):
+    """One recurrent layer's slots, for running sequences and for snapshots. All back ends share this layout."""
+
+    states: Tensor  # float32 [num_slots, num_value_heads, key_dim, value_dim]
+    positions: Tensor  # int32 [num_slots]: how many tokens each state has taken in
+    ring: Tensor  # float32 [num_slots, RING_SIZE, input_width]: the inputs at position p are at p % RING_SIZE
+
+    @classmethod
+    def allocate(cls, num_slots: int, shape: DeltaNetShape, device: torch.device) -> "RecurrentCache":
+        state_shape = (shape.num_value_heads, shape.key_dim, shape.value_dim)
+        return cls(
+            states=torch.empty(num_slots, *state_shape, dtype=torch.float32, device=device),
+            positions=torch.zeros(num_slots, dtype=torch.int32, device=device),
+            ring=torch.empty(num_slots, RING_SIZE, shape.input_width, dtype=torch.float32, device=device),
+        )
+
+    @property
+    def shape(self) -> DeltaNetShape:
+        _, num_value_heads, key_dim, value_dim = self.states.shape
+        num_key_heads = (self.ring.shape[2] - num_value_heads * (value_dim + 2)) // (2 * key_dim)
+        return DeltaNetShape(num_key_heads, num_value_heads, key_dim, value_dim)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for tensor in self:
+            tensor[target].copy_(tensor[source])
 
 
 class RowSamplingParams(NamedTuple):
@@ -71,8 +155,9 @@ class SampledToken(NamedTuple):
 class Kernels(Protocol):
     """A back end's model kernels. It samples as either `SyncKernels`, below, or `AsyncKernels`, in `step.py`.
 
-    Activations are contiguous `[num_rows, width]` tensors, in float32 or in `operand_dtype`. Model kernels write into
-    their arguments and allocate nothing that outlives the call, so that `capture` can replay them.
+    Activations are `[num_rows, width]` tensors, in float32 or in `operand_dtype`. They are contiguous, unless a kernel
+    says that it takes a slice of columns. Model kernels write into their arguments and allocate nothing that outlives
+    the call, so that `capture` can replay them.
     """
 
     name: str
@@ -124,17 +209,26 @@ class Kernels(Protocol):
     def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
         """`x = x * scale + bias`, in place."""
 
+    def indexed_affine(self, x: Tensor, indices: Tensor, scales: Tensor | None, biases: Tensor | None) -> None:
+        """`x[row] = x[row] * scales[indices[row]] + biases[indices[row]]`, in place. `x` may be a slice of columns.
+
+        `indices` is int32 `[num_rows]`, such as positions or experts. A padding row's is -1, and it is left alone.
+        """
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        """`x = cap * tanh(x / cap)`, in place."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
         """`out = RMSNorm(x) * weight`, or `out += RMSNorm(x) * weight` if `accumulate`."""
 
     def qk_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         """RMSNorm, in place, of each of a row's first `len(weights)` heads. `weights` is `[num_heads, head_dim]`."""
 
-    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
-        """`out = SiLU(gate) * up`, where each row of `gate_up` is the gate followed by the up projection.
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        """`out = activation(gate, up)`. The inputs may be slices of columns. No clamp hides a NaN."""
 
-        With `gelu`, the activation is GELU's tanh approximation.
-        """
+    def rope(self, queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        """RoPE as in `rope_and_cache`, for a layer that has queries alone."""
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
         """Apply NeoX-style RoPE to the queries and keys in place, then write the keys and values to the cache.
@@ -144,12 +238,42 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+        self,
+        qkv: Tensor,
+        batch: ForwardBatch,
+        cache: KvLayer,
+        scale: float,
+        out: Tensor,
+        window: int = NO_WINDOW,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal paged attention: each row attends to the last `window` positions up to and including its own.
 
-        Only the queries are read from `qkv`, so `rope_and_cache` must run first. `out` is
-        `[num_rows, num_heads * head_dim]`.
+        Only the queries are read from `qkv`, which need have nothing else, so `rope_and_cache` must run first. `out` is
+        `[num_rows, num_heads * head_dim]`. `sinks` is `[num_heads]`: a score that joins each softmax and has no value.
+
+        The page table's entries before a window may name any page.
+        """
+
+    def gated_delta_rule(
+        self,
+        inputs: Tensor,
+        weights: DeltaNetWeights,
+        batch: ForwardBatch,
+        state_table: Tensor,
+        cache: RecurrentCache,
+        out: Tensor,
+    ) -> None:
+        """Gated DeltaNet's convolution and recurrence, a token at a time, so that no chunk size affects the bits.
+
+        `inputs` is `[num_rows, input_width]`, perhaps a slice of columns. `state_table` is int32 `[max_sequences, 4]`,
+        with a `kv_cache.sequence.StateSpan` in each row. `out` is float32 `[num_rows, num_value_heads * value_dim]`.
+
+        A sequence's stored state may be behind its first row, and catches up on the inputs in its ring. It is stored
+        again only as far as `num_committed_rows`. Later rows, which are drafts, leave nothing but their inputs in the
+        ring, so a rejection undoes nothing. A sequence that starts at position 0 starts from a state of zeros.
+
+        The output is zero for a row that the stored state has passed. Only a draft model ever has such a row.
         """
 
     def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
@@ -166,8 +290,8 @@ class Kernels(Protocol):
         `out` has `num_rows * top_k` rows, one per element of `topk_ids`. `x` has either as many, or `num_rows`.
         """
 
-    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
-        """Add to each row of `out` the weighted sum of its `top_k` rows of `x`."""
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
+        """Add to each row of `out`, or without `accumulate` to zero, the weighted sum of its `top_k` rows of `x`."""
 
 
 class SyncKernels(Kernels, Protocol):

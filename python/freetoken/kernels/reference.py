@@ -11,7 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels.interface import EXPERT_ALIGN, GROUP_SIZE, NO_WINDOW, ForwardBatch, SampledToken
+from freetoken.kernels import recurrent_reference
+from freetoken.kernels.interface import (
+    EXPERT_ALIGN,
+    GROUP_SIZE,
+    NO_WINDOW,
+    SILU,
+    Activation,
+    ForwardBatch,
+    SampledToken,
+)
 from freetoken.kernels.synchronous import SynchronousKernels
 from freetoken.kv_cache import PAGE_SIZE
 
@@ -44,6 +53,22 @@ def gumbel_noise(noise_key: int, vocab_size: int) -> Tensor:
 
 def _rms_normalize(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+    """NeoX-style RoPE on `[num_rows, num_heads, head_dim]`, in place."""
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    x1, x2 = heads.chunk(2, dim=-1)
+    heads.copy_(torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1))
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """Each of the first three is `[heads, tokens, head_dim]`, and `mask` is `[num_queries, num_keys]`."""
+    if sinks is not None:  # a sink is one more key and value, both zero, with the sink added to its score
+        keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+        key_biases = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([key_biases, sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1)
+    return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
 
 
 def _split_into_groups(x: Tensor) -> Tensor:
@@ -142,6 +167,14 @@ class ReferenceKernels(SynchronousKernels):
     def affine(self, x: Tensor, scale: float, bias: Tensor) -> None:
         x.mul_(scale).add_(bias)
 
+    def indexed_affine(self, x: Tensor, indices: Tensor, scales: Tensor | None, biases: Tensor | None) -> None:
+        result = x if scales is None else x * scales[indices, None]
+        result = result if biases is None else result + biases[indices]
+        x.copy_(torch.where(indices[:, None] >= 0, result, x))
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
         normed = _rms_normalize(x, eps) * weight
         out.copy_(out + normed if accumulate else normed)
@@ -150,10 +183,14 @@ class ReferenceKernels(SynchronousKernels):
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
         heads.copy_(_rms_normalize(heads, eps) * weights)
 
-    def glu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
-        gate, up = gate_up.chunk(2, dim=-1)
-        activated = F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
-        out.copy_(activated * up)
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit) + activation.up_offset
+        sigmoid = torch.sigmoid(gate * (activation.linear + activation.cubic * gate * gate))
+        out.copy_(sigmoid * up if activation.is_sigmoid else gate * sigmoid * up)
+
+    def rope(self, queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        _rotate(queries.unflatten(1, (-1, cos_sin.shape[1])), cos_sin, positions)
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
         num_kv_heads, head_dim = cache.shape[-2:]
@@ -161,10 +198,7 @@ class ReferenceKernels(SynchronousKernels):
         queries_and_keys = heads[:, :-num_kv_heads]
         keys = queries_and_keys[:, -num_kv_heads:]
         values = heads[:, -num_kv_heads:]
-
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
-        x1, x2 = queries_and_keys.chunk(2, dim=-1)
-        queries_and_keys.copy_(torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1))
+        _rotate(queries_and_keys, cos_sin, batch.positions)
 
         pages = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE]
         slots = batch.positions % PAGE_SIZE
@@ -172,23 +206,32 @@ class ReferenceKernels(SynchronousKernels):
         cache[1, pages, slots] = values.to(cache.dtype)
 
     def attention(
-        self, qkv: Tensor, batch: ForwardBatch, cache: Tensor, scale: float, out: Tensor, window: int = NO_WINDOW
+        self,
+        qkv: Tensor,
+        batch: ForwardBatch,
+        cache: Tensor,
+        scale: float,
+        out: Tensor,
+        window: int = NO_WINDOW,
+        sinks: Tensor | None = None,
     ) -> None:
         head_dim = cache.shape[-1]
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
         for sequence in batch.sequences.unique().tolist():
             sequence_rows = (batch.sequences == sequence).nonzero().flatten()
             seq_len = int(batch.positions[sequence_rows].max()) + 1
-            pages = batch.page_table[sequence, : math.ceil(seq_len / PAGE_SIZE)]
-            cached = cache[:, pages].flatten(1, 2)[:, :seq_len]  # [2, seq_len, num_kv_heads, head_dim]
+            first_key = max(int(batch.positions[sequence_rows].min()) + 1 - window, 0)
+            key_positions = torch.arange(first_key, seq_len, device=self.device)
+            pages = batch.page_table[sequence, key_positions // PAGE_SIZE]
+            cached = cache[:, pages, key_positions % PAGE_SIZE]  # [2, num_keys, num_kv_heads, head_dim]
             keys, values = cached.transpose(1, 2).float()
             for rows in sequence_rows.split(_QUERY_CHUNK_SIZE):
-                distance = batch.positions[rows, None] - torch.arange(seq_len, device=self.device)
+                distance = batch.positions[rows, None] - key_positions
                 mask = (distance >= 0) & (distance < window)
-                attended = F.scaled_dot_product_attention(
-                    queries[rows].transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True
-                )
+                attended = _attend(queries[rows].transpose(0, 1), keys, values, mask, scale, sinks)
                 out[rows] = attended.transpose(0, 1).flatten(1)
+
+    gated_delta_rule = staticmethod(recurrent_reference.gated_delta_rule)
 
     def topk_softmax(self, router_logits: Tensor, renormalize: bool, topk_ids: Tensor, topk_weights: Tensor) -> None:
         top_k = topk_ids.shape[1]
@@ -212,9 +255,10 @@ class ReferenceKernels(SynchronousKernels):
             self.matmul(x[out_rows // out_rows_per_x_row], expert_matrix, product)
             out[out_rows] = product
 
-    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+    def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
         num_rows, top_k = topk_weights.shape
-        out += (x.view(num_rows, top_k, -1) * topk_weights[..., None]).sum(1)
+        weighted_sum = (x.view(num_rows, top_k, -1) * topk_weights[..., None]).sum(1)
+        out.copy_(out + weighted_sum if accumulate else weighted_sum)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)

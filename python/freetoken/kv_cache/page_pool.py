@@ -1,74 +1,89 @@
-"""The allocator for pages of the KV cache, and the prefix cache that finds full pages again by their contents."""
-
-from collections import Counter, OrderedDict
+"""The KV cache's bookkeeping: it admits, grows and frees a sequence in all of a model's cache groups at once."""
 
 from freetoken.kv_cache import PAGE_SIZE
+from freetoken.kv_cache.full_group import FullGroup
+from freetoken.kv_cache.group import CacheGroup
 from freetoken.kv_cache.sequence import Sequence, pages_for
+from freetoken.kv_cache.state_group import StateGroup
+from freetoken.kv_cache.window_group import WindowGroup
+
+# A chat's prompt ends with a few tokens that open the reply, and that the next turn's prompt may spell in another way.
+_GENERATION_PROMPT_TOKENS = 8
 
 
 class PagePool:
-    """Every page is in one of three states.
+    """Its counts of pages are those of the group with full attention."""
 
-    - Used: one or more sequences hold it. Only full pages are ever shared.
-    - Evictable: nobody holds it, but the prefix cache can still find it.
-    - Empty: it holds nothing of value.
-    """
-
-    def __init__(self, num_pages: int, enable_prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        num_pages: int,
+        enable_prefix_caching: bool = True,
+        windows: WindowGroup | None = None,
+        states: StateGroup | None = None,
+    ) -> None:
         self.num_pages = num_pages
         self.enable_prefix_caching = enable_prefix_caching
-        self._ref_counts: Counter[int] = Counter()
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._empty = list(reversed(range(num_pages)))  # a stack, so that memory once touched is reused first
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self.windows = windows
+        self.states = states
+        self._full = FullGroup(num_pages)
+        self._groups: list[CacheGroup] = [group for group in (self._full, windows, states) if group]
 
     @property
     def num_used_pages(self) -> int:
-        return len(self._ref_counts)
+        return self._full.allocator.num_used_pages
 
     @property
     def num_evictable_pages(self) -> int:
-        return len(self._evictable)
+        return self._full.allocator.num_evictable_pages
 
     @property
     def num_free_pages(self) -> int:
         """Pages that are empty or evictable."""
-        return self.num_pages - self.num_used_pages
+        return self._full.allocator.num_free_pages
+
+    @property
+    def usage(self) -> float:
+        """The share that is in use of whichever group is fullest."""
+        return max(group.allocator.num_used_pages / group.allocator.num_pages for group in self._groups)
 
     def admit(self, sequence: Sequence, max_cached_tokens: int | None = None) -> bool:
-        """Give a sequence its longest cached prefix and pages for its other tokens. On failure nothing changes.
+        """Give a sequence its longest cached prefix and room for its other tokens. On failure nothing changes.
 
         By default the prefix may cover all but the last token, whose logits are needed.
         """
         if max_cached_tokens is None:
             max_cached_tokens = len(sequence.token_ids) - 1
-        hits = self._find_cached_prefix(sequence, max_cached_tokens // PAGE_SIZE)
-        num_hits_in_use = sum(page in self._ref_counts for page in hits)
-        if pages_for(len(sequence.token_ids)) - num_hits_in_use > self.num_free_pages:
+        num_shared_pages = self._full.longest_hit(sequence, max_cached_tokens // PAGE_SIZE)
+        num_hit_pages = self._longest_common_hit(sequence, num_shared_pages)
+        if not all(group.can_admit(sequence, num_hit_pages) for group in self._groups):
             return False
-        for page in hits:
-            self._evictable.pop(page, None)
-            self._ref_counts[page] += 1
-        sequence.pages = hits
-        sequence.num_cached_pages = len(hits)
-        sequence.num_computed_tokens = len(hits) * PAGE_SIZE
+        for group in self._groups:
+            group.admit(sequence, num_hit_pages)
+        sequence.num_cached_pages = num_hit_pages
+        sequence.num_computed_tokens = num_hit_pages * PAGE_SIZE
+
+        # Later prompts are likely to part from this one where an earlier one did, or before its generation prompt.
+        num_settled_pages = (len(sequence.token_ids) - _GENERATION_PROMPT_TOKENS) // PAGE_SIZE
+        lengths = sorted({num_shared_pages, num_settled_pages}) if self.enable_prefix_caching else []
+        sequence.checkpoints = [length * PAGE_SIZE for length in lengths if length > num_hit_pages]
         return self.grow(sequence, len(sequence.token_ids))
 
     def capacity(self, sequence: Sequence) -> int:
-        """The number of tokens that a sequence could grow to if it took every free page."""
-        return (len(sequence.pages) + self.num_free_pages) * PAGE_SIZE
+        """The number of tokens that a decoding sequence could grow to if it took every free page."""
+        num_pages = len(sequence.pages) + self.num_free_pages
+        if self.windows:
+            num_pages = min(num_pages, len(sequence.window_pages) + self.windows.allocator.num_free_pages)
+        return num_pages * PAGE_SIZE
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Give a sequence pages for `num_tokens` tokens in all. On failure nothing changes."""
-        if num_tokens <= len(sequence.pages) * PAGE_SIZE:
+        """Give a sequence room for `num_tokens` tokens in all. On failure nothing changes."""
+        num_pages = len(sequence.window_pages if self.windows else sequence.pages)  # a window's are never more
+        if num_tokens <= num_pages * PAGE_SIZE:
             return True
-        if num_tokens > self.capacity(sequence):
+        if not all(group.can_grow(sequence, num_tokens) for group in self._groups):
             return False
-        for _ in range(pages_for(num_tokens) - len(sequence.pages)):
-            page = self._empty.pop() if self._empty else self._evict()
-            self._ref_counts[page] = 1
-            sequence.pages.append(page)
+        for group in self._groups:
+            group.grow(sequence, num_tokens)
         return True
 
     def mark_computed(self, sequence: Sequence, num_tokens: int, num_lookahead_tokens: int = 0) -> None:
@@ -80,58 +95,29 @@ class PagePool:
         where a later step overwrites them, so a rejection needs no rollback.
         """
         sequence.num_computed_tokens += num_tokens
-        if self.enable_prefix_caching:
-            self._cache_full_pages(sequence)
-        self._shrink(sequence, pages_for(len(sequence.token_ids) + num_lookahead_tokens))
+        num_full_pages = sequence.num_computed_tokens // PAGE_SIZE if self.enable_prefix_caching else 0
+        new_full_pages = range(sequence.num_cached_pages, num_full_pages)
+        sequence.num_cached_pages = num_full_pages
+        num_pages_to_keep = pages_for(len(sequence.token_ids) + num_lookahead_tokens)
+        for group in self._groups:
+            group.commit(sequence, new_full_pages, num_pages_to_keep)
 
     def free(self, sequence: Sequence) -> None:
-        self._shrink(sequence, 0)
+        for group in self._groups:
+            group.release(sequence)
         sequence.num_computed_tokens = 0
         sequence.num_in_flight_tokens = 0
         sequence.num_cached_pages = 0
 
     def assert_no_leaks(self) -> None:
         """Call this when no sequence holds pages."""
-        all_accounted_for = len(self._empty) + len(self._evictable) == self.num_pages
-        if self._ref_counts or not all_accounted_for or self._evictable.keys() != self._hash_by_page.keys():
-            raise AssertionError(
-                f"KV pages leaked: {self.num_used_pages} used, {self.num_evictable_pages} evictable, "
-                f"{len(self._empty)} empty"
-            )
+        for group in self._groups:
+            group.allocator.assert_no_leaks()
 
-    def _find_cached_prefix(self, sequence: Sequence, max_pages: int) -> list[int]:
-        hits = []
-        for page_index in range(max_pages):
-            page = self._page_by_hash.get(sequence.page_hash(page_index))
-            if page is None:
-                break
-            hits.append(page)
-        return hits
-
-    def _cache_full_pages(self, sequence: Sequence) -> None:
-        num_full_pages = sequence.num_computed_tokens // PAGE_SIZE
-        for page_index in range(sequence.num_cached_pages, num_full_pages):
-            page_hash = sequence.page_hash(page_index)
-            if page_hash not in self._page_by_hash:  # another sequence may have computed the same page first
-                page = sequence.pages[page_index]
-                self._page_by_hash[page_hash] = page
-                self._hash_by_page[page] = page_hash
-        sequence.num_cached_pages = num_full_pages
-
-    def _shrink(self, sequence: Sequence, num_pages: int) -> None:
-        # The last page is freed first, so it is also evicted first, and a prefix outlives what follows it.
-        while len(sequence.pages) > num_pages:
-            page = sequence.pages.pop()
-            self._ref_counts[page] -= 1
-            if self._ref_counts[page] > 0:
-                continue
-            self._ref_counts.pop(page)
-            if page in self._hash_by_page:
-                self._evictable[page] = None
-            else:
-                self._empty.append(page)
-
-    def _evict(self) -> int:
-        page, _ = self._evictable.popitem(last=False)
-        del self._page_by_hash[self._hash_by_page.pop(page)]
-        return page
+    def _longest_common_hit(self, sequence: Sequence, num_pages: int) -> int:
+        """Windows and snapshots serve only certain lengths, so this is not the least of the groups' longest hits."""
+        while True:
+            shorter = min((group.longest_hit(sequence, num_pages) for group in self._groups[1:]), default=num_pages)
+            if shorter == num_pages:
+                return num_pages
+            num_pages = shorter

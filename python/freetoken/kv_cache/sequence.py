@@ -3,13 +3,38 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from freetoken.kv_cache import PAGE_SIZE
+
+# Layers are grouped by what they keep: the keys and values of all tokens, those of a window, or a recurrent state.
+CacheGroupName: TypeAlias = Literal["full", "window", "state"]
 
 
 def pages_for(num_tokens: int) -> int:
     return (num_tokens + PAGE_SIZE - 1) // PAGE_SIZE
+
+
+@dataclass(slots=True)
+class RecurrentState:
+    """What `StateGroup` knows of a sequence."""
+
+    slot: int | None = None
+    position: int = 0  # the tokens that the stored state has taken in
+    source_slot: int | None = None  # of the snapshot from which it was admitted
+    continues_reply: bool = False  # whether that was taken in a reply
+    reply_snapshot_position: int = 0
+    pending_snapshot_slots: list[int] = field(default_factory=list)  # that steps in flight may write
+
+
+class StateSpan(NamedTuple):
+    """What a forward pass does with one sequence's recurrent state."""
+
+    slot: int = 0
+    # The state is stored as it is after so many of the span's rows, which may be negative. It never moves back.
+    num_committed_rows: int = 1 << 30
+    snapshot_position: int = 0  # if not 0, and the state passes this position, it is copied there
+    snapshot_slot: int = 0
 
 
 @dataclass(eq=False)
@@ -22,6 +47,11 @@ class Sequence:
     num_in_flight_tokens: int = 0  # the known tokens after those, which a step has been given to compute
     pages: list[int] = field(default_factory=list)
     num_cached_pages: int = 0  # leading pages that have been offered to the prefix cache
+    # For the other cache groups.
+    window_pages: list[int] = field(default_factory=list)  # a page table too, with placeholders before the window
+    first_window_page: int = 0  # the index of the first entry that is not one
+    state: RecurrentState = field(default_factory=RecurrentState)
+    checkpoints: list[int] = field(default_factory=list)  # in order: the lengths at which a later hit is likely
     _page_hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -66,6 +96,8 @@ class TokenSpan(NamedTuple):
     num_logits: int  # how many of the last tokens need logits
     # The request's uid and the sequence's index in it, for a model runner whose cache is not paged.
     owner: tuple[int, int] = (-1, 0)
+    window_pages: list[int] | None = None  # the page table of layers with a window; if empty, they use `pages` too
+    state: StateSpan = StateSpan()
 
 
 class RelativeSpan(NamedTuple):
@@ -77,3 +109,5 @@ class RelativeSpan(NamedTuple):
     num_logits: int
     position_shift: int  # for the unconditional sequence of guidance: how much longer its prompt is than the slot's
     pages: list[int]
+    window_pages: list[int] | None = None
+    state: StateSpan = StateSpan()

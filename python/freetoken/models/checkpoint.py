@@ -24,14 +24,18 @@ class _ShardIndex(msgspec.Struct):
 class Checkpoint:
     """The constructor reads only the files' headers. Inside a `with` block, reads advance a progress bar."""
 
-    def __init__(self, folder: Path, description: str = "Reading") -> None:
+    def __init__(
+        self, folder: Path, description: str = "Reading", num_params: int = 1, must_be_finite: bool = False
+    ) -> None:
+        """`num_params` is about how many will be read. With `must_be_finite`, a matrix that is not is refused."""
         self._tensor_files: dict[str, Path] = {}
-        self.num_parameters = 0
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._must_be_finite = must_be_finite
         for path in _shard_paths(folder):
             for name, shape in _read_shapes(path).items():
                 self._tensor_files[name] = path
-                self.num_parameters += math.prod(shape)
-        self._progress = _LoadingProgress(description, self.num_parameters)
+                self._shapes[name] = tuple(shape)
+        self._progress = _LoadingProgress(description, num_params)
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -43,12 +47,18 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensor_files
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._shapes[name]
+
     def read(self, name: str, *shape: int) -> Tensor:
         """Returns a memory-mapped tensor, after checking that it has the expected shape."""
         tensor = self._mmap(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        self._progress.advance(tensor.numel())
+        is_matrix = tensor.ndim > 1 and tensor.is_floating_point()
+        if self._must_be_finite and is_matrix and not all(map(math.isfinite, tensor.aminmax())):
+            raise StartupError(f"{name} holds a NaN or an infinity, so the checkpoint is damaged")
+        self._progress.advance(tensor.numel() * (2 if name.endswith("_blocks") else 1))  # MXFP4 has two to a byte
         return tensor
 
     def tensors_equal(self, name: str, other_name: str) -> bool:

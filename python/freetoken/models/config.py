@@ -2,62 +2,74 @@
 
 from dataclasses import dataclass
 
-from freetoken.models.rope import RopeConfig
+from freetoken.kernels.interface import NO_WINDOW
+from freetoken.kv_cache.sequence import CacheGroupName
+from freetoken.models.layers.attention import AttentionConfig
+from freetoken.models.layers.base import BlockConfig
+from freetoken.models.layers.delta_net import DeltaNetConfig
+from freetoken.models.layers.per_layer_input import PerLayerInputConfig
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LayerConfig:
-    rope: RopeConfig | None  # None in a layer without position embeddings
-    sliding_window: int  # NO_WINDOW for full attention
-    is_moe: bool
+    mixer: AttentionConfig | DeltaNetConfig  # the block that mixes tokens, and so has a cache
+    feed_forward: BlockConfig
+    later_blocks: tuple[BlockConfig, ...] = ()
 
-
-@dataclass(frozen=True, kw_only=True)
-class MoeConfig:
-    """All sizes are zero in a dense model."""
-
-    num_experts: int = 0
-    top_k: int = 0  # experts per token
-    intermediate_size: int = 0  # one expert's intermediate size
-    renormalize: bool = False  # whether the weights of a token's experts are scaled to sum to 1
+    @property
+    def blocks(self) -> tuple[BlockConfig, ...]:
+        return self.mixer, self.feed_forward, *self.later_blocks
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
     layers: tuple[LayerConfig, ...]
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    attention_scale: float
-    gelu: bool  # the MLP's activation is the tanh form of GELU, and not SiLU
     rms_norm_eps: float
     max_model_len: int  # the longest sequence that the model supports
     tie_word_embeddings: bool
     dtype: str | None  # the checkpoint's
-    moe: MoeConfig
 
-    qkv_bias: bool = False
-    o_proj_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False  # an RMS norm of each query and key head, before RoPE
-    post_norms: bool = False  # an RMS norm of each attention and MLP output, before it joins the residual stream
-    norm_weight_offset: float = 0.0  # added to the stored weight of every RMS norm
+    norm_weight_offset: float = 0.0  # added to the stored weight of an RMS norm
     embedding_scale: float | None = None
+    per_layer_input: PerLayerInputConfig | None = None
+    logit_softcap: float | None = None
+
+    @property
+    def blocks(self) -> list[BlockConfig]:
+        return [block for layer in self.layers for block in layer.blocks]
+
+    @property
+    def attention_layers(self) -> list[AttentionConfig]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)]
+
+    @property
+    def recurrent_layers(self) -> list[DeltaNetConfig]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetConfig)]
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The widest of its layers' windows, if any has one."""
+        windows = [layer.sliding_window for layer in self.attention_layers if layer.sliding_window != NO_WINDOW]
+        return max(windows, default=None)
+
+    @property
+    def num_embedding_params(self) -> int:
+        """In the tables that are only looked up. A self-draft shares them with its target."""
+        per_layer = self.per_layer_input.vocab_size * self.per_layer_input.total_size if self.per_layer_input else 0
+        return self.vocab_size * self.hidden_size + per_layer
 
     @property
     def num_active_params(self) -> int:
         """The number of weights that one token is multiplied by in a forward pass."""
-        attention_width = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim  # q and o; k and v
-        total_width = self.vocab_size
-        for layer in self.layers:
-            intermediate_size = self.moe.top_k * self.moe.intermediate_size if layer.is_moe else self.intermediate_size
-            total_width += attention_width + 3 * intermediate_size  # gate, up and down
-        return self.hidden_size * total_width
+        return self.vocab_size * self.hidden_size + sum(block.num_active_params for block in self.blocks)
 
     @property
-    def kv_elements_per_token(self) -> int:
-        """The number of elements that one token takes in the KV cache, over all layers."""
-        return 2 * len(self.layers) * self.num_kv_heads * self.head_dim
+    def buffer_width(self) -> int:
+        """An upper bound on the elements of `Buffers` for each row. Equal blocks share theirs."""
+        return 3 * self.hidden_size + sum(block.buffer_width for block in set(self.blocks))
+
+    def kv_elements_per_token(self, group: CacheGroupName) -> int:
+        """What one token takes in the KV cache, over all the layers of a group."""
+        return sum(2 * layer.kv_size for layer in self.attention_layers if layer.cache_group == group)

@@ -7,11 +7,10 @@ import msgspec
 
 from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.config import ModelConfig
-from freetoken.models.families import FAMILIES, HfConfig
+from freetoken.models.families import FAMILIES, MULTIMODAL_TYPES
+from freetoken.models.families.parts import HfConfig
 from freetoken.models.hf_config import NEEDS_REMOTE_CODE, read_hf_config
-
-# Vision-language models, of which only the language model is loaded.
-_MULTIMODAL_TYPES = ("gemma3", "mistral3")
+from freetoken.models.layers.attention import AttentionConfig
 
 
 def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: int | None = None) -> ModelConfig:
@@ -22,7 +21,11 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
     """
     if hf_config is None:
         hf_config = read_hf_config(folder)
-    if hf_config.get("quantization_config") or hf_config.get("quantization"):
+    quantization = hf_config.get("quantization_config") or hf_config.get("quantization")
+    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if is_mxfp4 and hf_config["model_type"] == "gpt_oss":
+        hf_config = hf_config | {"dtype": hf_config["dtype"] or "bfloat16"}  # what its experts are widened to
+    elif quantization:
         raise StartupError("pre-quantized checkpoints are not supported: use the 16-bit one, with --quantization")
     if hf_config.get(NEEDS_REMOTE_CODE):
         raise NeedsTransformers("only its own code can read its config")
@@ -34,7 +37,7 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
 
 
 def _language_model_config(hf_config: HfConfig) -> HfConfig:
-    if hf_config["model_type"] not in _MULTIMODAL_TYPES:
+    if hf_config["model_type"] not in MULTIMODAL_TYPES:
         return hf_config
     text_config: HfConfig = hf_config["text_config"]
     # The LM head belongs to the outer model, so the outer config says whether it is tied.
@@ -53,8 +56,9 @@ def _build_config(hf_config: HfConfig) -> ModelConfig:
     if architectures and set(architectures).isdisjoint(family.architectures):
         raise NeedsTransformers(f"its architecture is {architectures[0]!r}")
     # transformers applies these two keys to every family, outside the modelling code.
-    if hf_config.get("per_layer_config"):
-        raise NeedsTransformers("it sets per_layer_config")
+    for overrides in (hf_config.get("per_layer_config") or {}).values():
+        if other_keys := overrides.keys() - family.per_layer_keys:
+            raise NeedsTransformers(f"it sets {min(other_keys)} in per_layer_config")
     if not hf_config.get("is_causal", True):
         raise NeedsTransformers("it turns is_causal off")
     return family.build_config(hf_config)
@@ -66,7 +70,8 @@ def _resolve_rope_scaling(config: ModelConfig, max_model_len: int | None) -> Mod
     The context that is served may be shorter, but it follows free memory, which must never change a token.
     """
     max_len = min(max_model_len or config.max_model_len, config.max_model_len)
-    layers = [
-        layer if layer.rope is None else replace(layer, rope=layer.rope.for_max_len(max_len)) for layer in config.layers
-    ]
+    layers = list(config.layers)
+    for index, layer in enumerate(layers):
+        if isinstance(layer.mixer, AttentionConfig) and layer.mixer.rope:
+            layers[index] = replace(layer, mixer=replace(layer.mixer, rope=layer.mixer.rope.for_max_len(max_len)))
     return replace(config, layers=tuple(layers))

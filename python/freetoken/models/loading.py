@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from freetoken.errors import NeedsTransformers
-from freetoken.kernels.check import ModelShape
+from freetoken.kernels.check import AttentionShape, ModelShape
 from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
+from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.decoder import Decoder
 from freetoken.models.hf_config import read_hf_config
+from freetoken.models.layers.moe import MoeConfig
+from freetoken.models.layers.parallel_moe import ParallelMoeConfig
 from freetoken.models.load_config import load_config
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SCALE_BYTES = 2  # each group of quantized weights has one 16-bit scale
-_INT4_OVERHEAD = 1.2  # an allowance for the matrices that an int4 model keeps in 8 bits
 
 
 class ModelSource:
@@ -52,34 +54,58 @@ class ModelSource:
     @property
     def shape(self) -> ModelShape:
         config = self.config
-        has_sliding_window = any(layer.sliding_window != NO_WINDOW for layer in config.layers)
-        has_experts = config.moe.num_experts > 0
+        attention_shapes = {
+            AttentionShape(
+                layer.num_heads, layer.num_kv_heads, layer.head_dim, layer.sliding_window != NO_WINDOW, layer.has_sinks
+            )
+            for layer in config.attention_layers
+        }
         return ModelShape(
             self._dtype,
-            config.num_heads,
-            config.num_kv_heads,
-            config.head_dim,
             config.vocab_size,
-            has_sliding_window,
-            has_experts,
+            tuple(sorted(attention_shapes)),
+            experts=any(isinstance(block, MoeConfig | ParallelMoeConfig) for block in config.blocks),
+            delta_net=config.recurrent_layers[0].shape if config.recurrent_layers else None,
         )
 
     @property
     def bytes_per_weight(self) -> float:
-        if self.bits is None:
-            return self._dtype.itemsize
-        return self.bits / 8 + _SCALE_BYTES / GROUP_SIZE
+        return self._dtype.itemsize if self.bits is None else _bytes_per_weight(self.bits)
+
+    def num_params(self, is_self_draft: bool = False) -> int:
+        """In the matrices that are loaded, and so not in a checkpoint's vision tower or draft head."""
+        config = self.config
+        num_params = sum(block.num_params for block in config.blocks)
+        if is_self_draft or not config.tie_word_embeddings:
+            num_params += config.vocab_size * config.hidden_size
+        return num_params if is_self_draft else num_params + config.num_embedding_params
 
     @property
     def weight_bytes(self) -> int:
         """An estimate of the memory that the loaded weights take."""
-        overhead = _INT4_OVERHEAD if self.bits == 4 else 1
-        return int(Checkpoint(self.folder).num_parameters * self.bytes_per_weight * overhead)
+        if self.bits != 4:
+            return int(self.num_params() * self.bytes_per_weight)
+        config = self.config
+        inner_params = sum(block.num_params for layer in config.layers[1:-1] for block in layer.blocks)
+        return int(inner_params * self.bytes_per_weight + (self.num_params() - inner_params) * _bytes_per_weight(8))
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        """The size of one token's keys and values in the KV cache."""
-        return self.config.kv_elements_per_token * self._dtype.itemsize
+    def self_draft_bytes(self) -> int:
+        """Likewise as a self-draft copy, which shares its target's embeddings and has a 4-bit head."""
+        config = self.config
+        outer_layers = {0: config.layers[0], len(config.layers) - 1: config.layers[-1]}.values()
+        outer_params = sum(block.num_params for layer in outer_layers for block in layer.blocks)
+        other_params = self.num_params(is_self_draft=True) - outer_params
+        return int(other_params * _bytes_per_weight(4) + outer_params * _bytes_per_weight(8))
+
+    def kv_bytes_per_token(self, *groups: CacheGroupName) -> int:
+        """The size of one token's keys and values in these groups of the cache."""
+        return sum(self.config.kv_elements_per_token(group) for group in groups) * self._dtype.itemsize
+
+    @property
+    def state_slot_bytes(self) -> int:
+        """The size of one sequence's recurrent states with their rings, or of one snapshot."""
+        return sum(layer.shape.slot_bytes for layer in self.config.recurrent_layers)
 
     def load(
         self, kernels: Kernels, max_seq_len: int, description: str = "Loading weights", target: Decoder | None = None
@@ -88,5 +114,11 @@ class ModelSource:
 
         `description` labels the progress bar. With `target`, the result is a self-draft copy of that model.
         """
-        with Checkpoint(self.folder, description) as checkpoint:
+        # Quantizing would turn a NaN into a number. A self-draft's weights are its target's, which shows any NaN.
+        must_be_finite = self.bits is not None and target is None
+        with Checkpoint(self.folder, description, self.num_params(target is not None), must_be_finite) as checkpoint:
             return Decoder(self.config, checkpoint, kernels, self._dtype, max_seq_len, self.bits, target)
+
+
+def _bytes_per_weight(bits: int) -> float:
+    return bits / 8 + _SCALE_BYTES / GROUP_SIZE

@@ -48,7 +48,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         return int(self.original_max_position_embeddings * self.factor)
 
     def rotary_dim(self, head_dim: int) -> int:
-        return int(head_dim * self.partial_rotary_factor)
+        """Gemma 4's proportional RoPE pairs elements across the whole head, and gives most pairs the angle zero."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
 
     def num_rotary_pairs(self, head_dim: int) -> int:
         return math.ceil(self.rotary_dim(head_dim) / 2)
@@ -68,13 +69,20 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, use_long_factor=use_long_factor)
 
 
-def read_rope(parameters: dict[str, Any], max_position_embeddings: int, allow_partial: bool = False) -> RopeConfig:
-    """`allow_partial` says whether the family can rotate only part of a head. Unknown keys are ignored."""
+def read_rope(
+    parameters: dict[str, Any],
+    max_position_embeddings: int,
+    allow_partial: bool = False,
+    allow_proportional: bool = False,
+) -> RopeConfig:
+    """The flags say in which ways the family can rotate only part of a head. Unknown keys are ignored."""
     parameters = {key: value for key, value in parameters.items() if value is not None}
     rope_type = parameters["rope_type"]
-    if rope_type not in _SCALINGS:
+    if rope_type not in _SCALINGS or (rope_type == "proportional" and not allow_proportional):
         raise NeedsTransformers(f"its RoPE scaling is {rope_type!r}")
-    if not allow_partial:
+    if rope_type == "proportional":
+        parameters.setdefault("factor", 1.0)
+    elif not allow_partial:
         # In such a family transformers' unscaled RoPE ignores the key, and its scaled ones fail on it.
         partial_rotary_factor = parameters.pop("partial_rotary_factor", 1)
         if partial_rotary_factor != 1 and rope_type != "default":
@@ -95,6 +103,11 @@ def _no_scaling(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
 
 def _linear(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
     return inv_freq / rope.factor, 1.0
+
+
+def _proportional(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
+    """Keeps the highest frequencies alone."""
+    return inv_freq[: int(rope.partial_rotary_factor * len(inv_freq))] / rope.factor, 1.0
 
 
 def _llama3(rope: RopeConfig, inv_freq: Tensor) -> tuple[Tensor, float]:
@@ -148,6 +161,7 @@ _SCALINGS: dict[str, Callable[[RopeConfig, Tensor], tuple[Tensor, float]]] = {
     "default": _no_scaling,
     "dynamic": _no_scaling,  # dynamic NTK scaling starts only past max_position_embeddings, where no request goes
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

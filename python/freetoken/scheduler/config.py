@@ -14,6 +14,15 @@ class SchedulerConfig:
     max_num_batched_tokens: int  # rows in one step, drafts included
     num_lookahead_tokens: int = 0  # the most draft tokens to reserve pages for; 0 without speculation
     enable_prefix_caching: bool = True
+    # For a model with these kinds of layer. Each group must have room for one request with guidance.
+    sliding_window: int | None = None
+    num_window_pages: int = 0
+    num_state_slots: int = 0
+
+    @property
+    def max_tokens_ahead(self) -> int:
+        """Of one sequence, that a step in flight and the next one compute."""
+        return 2 * self.max_num_batched_tokens
 
     @property
     def max_num_spans(self) -> int:

@@ -6,7 +6,7 @@ On a GPU steps overlap: a step is scheduled while the one before it is still in 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from freetoken.kv_cache.sequence import TokenSpan
+from freetoken.kv_cache.sequence import CacheGroupName, TokenSpan
 from freetoken.message import ErrorMsg, Logprobs
 
 # Stands in a span for the last token that the step in flight will yield. Such a span's `start` is a lower bound. The
@@ -33,6 +33,7 @@ class ScheduledRequest:
 class PageCopy(NamedTuple):
     source: int
     target: int
+    group: CacheGroupName = "full"  # in the "state" group, a page is a slot
 
 
 @dataclass(slots=True)

@@ -14,18 +14,25 @@ from collections.abc import Callable
 
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.page_pool import PagePool
-from freetoken.kv_cache.sequence import Sequence, TokenSpan
+from freetoken.kv_cache.sequence import Sequence
+from freetoken.kv_cache.state_group import StateGroup
+from freetoken.kv_cache.window_group import WindowGroup
 from freetoken.message import DetokenizeMsg, ErrorMsg, FinishReason, GenerateMsg, Totals
 from freetoken.scheduler.config import SchedulerConfig
-from freetoken.scheduler.plan import UNSEEN_TOKEN, PageCopy, RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
+from freetoken.scheduler.plan import PageCopy, RequestStepOutput, ScheduledRequest, StepOutput, StepPlan
 from freetoken.scheduler.request import Request
+from freetoken.scheduler.spans import schedule_known_tokens, schedule_unseen_token
 from freetoken.scheduler.stats import count_tokens
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = PagePool(config.num_pages, config.enable_prefix_caching)
+        windows = None
+        if config.sliding_window:
+            windows = WindowGroup(config.num_window_pages, config.sliding_window, config.max_tokens_ahead)
+        states = StateGroup(config.num_state_slots) if config.num_state_slots else None
+        self.pool = PagePool(config.num_pages, config.enable_prefix_caching, windows, states)
         self.requests: dict[int, Request] = {}  # every unfinished request, by uid
         self.running: list[Request] = []  # oldest first
         self.waiting: OrderedDict[int, Request] = OrderedDict()  # by uid, oldest first
@@ -77,9 +84,9 @@ class Scheduler:
                 self._preempt_youngest(plan)
                 continue
             if max_unseen_tokens:
-                scheduled = _schedule_unseen_token(request, token_budget, wait_for_grammar_mask)
+                scheduled = schedule_unseen_token(request, token_budget, wait_for_grammar_mask, self.pool.states)
             else:
-                scheduled = _schedule_known_tokens(request, token_budget, wait_for_grammar_mask)
+                scheduled = schedule_known_tokens(request, token_budget, wait_for_grammar_mask, self.pool.states)
             if scheduled:
                 plan.requests.append(scheduled)
                 for span in scheduled.spans:
@@ -148,7 +155,11 @@ class Scheduler:
                 self._free_pages(request)
                 return False
         for sequence in request.sequences:
-            self._fork_last_page(sequence, donors, plan)
+            state = sequence.state
+            if state.slot is None:
+                self._fork_last_page(sequence, donors, plan)
+            elif state.source_slot is not None and state.source_slot != state.slot:
+                plan.page_copies.append(PageCopy(state.source_slot, state.slot, "state"))
 
         self.running.append(self.waiting.pop(request.uid))
         if request.admission_time is None:
@@ -157,15 +168,23 @@ class Scheduler:
         return True
 
     def _fork_last_page(self, sequence: Sequence, donors: list[Sequence], plan: StepPlan) -> None:
-        """The prefix cache shares only full pages. Copy the partial last one from a sequence that has computed it."""
+        """The prefix cache shares only full pages. Copy the partial last one from a sequence that has computed it.
+
+        This is not for recurrent layers, since the donor's state has moved on.
+        """
         last_position = len(sequence.token_ids) - 1  # this token must run, for its logits
         num_missing = last_position - sequence.num_computed_tokens
         if not 0 < num_missing < PAGE_SIZE:
             return
+        index = last_position // PAGE_SIZE
+        if self.pool.windows and index >= len(sequence.window_pages):
+            return
         for donor in donors:
-            if donor.num_computed_tokens >= last_position and donor.starts_with(sequence):
-                page_index = last_position // PAGE_SIZE
-                plan.page_copies.append(PageCopy(donor.pages[page_index], sequence.pages[page_index]))
+            has_page = donor.num_computed_tokens >= last_position and donor.first_window_page <= index
+            if has_page and donor.starts_with(sequence):
+                plan.page_copies.append(PageCopy(donor.pages[index], sequence.pages[index]))
+                if self.pool.windows:
+                    plan.page_copies.append(PageCopy(donor.window_pages[index], sequence.window_pages[index], "window"))
                 self.pool.mark_computed(sequence, num_missing)
                 return
 
@@ -209,6 +228,8 @@ class Scheduler:
         for span in scheduled.spans:
             sequence = request.sequences[span.owner[1]]
             sequence.num_in_flight_tokens -= len(span.token_ids)
+            if self.pool.states:
+                self.pool.states.end_span(sequence, span.state, start=sequence.num_computed_tokens)
             # A decode step computes one token for each that it yields: its input, and the drafts that it accepts.
             num_computed = len(output.token_ids) if scheduled.is_decode else len(span.token_ids)
             self.pool.mark_computed(sequence, num_computed, next_step.num_draft_tokens if next_step else 0)
@@ -216,50 +237,6 @@ class Scheduler:
     def _free_pages(self, request: Request) -> None:
         for sequence in request.sequences:
             self.pool.free(sequence)
-
-
-def _schedule_unseen_token(
-    request: Request, token_budget: int, wait_for_grammar_mask: Callable[[int], bool]
-) -> ScheduledRequest | None:
-    """Decode on from wherever the step in flight ends."""
-    if token_budget < len(request.sequences) or not wait_for_grammar_mask(request.uid):
-        return None
-    spans = [
-        TokenSpan([UNSEEN_TOKEN], len(sequence.token_ids), sequence.pages, 1, (request.uid, sequence_index))
-        for sequence_index, sequence in enumerate(request.sequences)
-    ]
-    return ScheduledRequest(request.uid, spans, 0, True, True, request.num_remaining_tokens - request.max_unseen_tokens)
-
-
-def _schedule_known_tokens(
-    request: Request, token_budget: int, wait_for_grammar_mask: Callable[[int], bool]
-) -> ScheduledRequest | None:
-    """As many of a running request's pending tokens as the budget allows."""
-    num_pending = sum(sequence.num_pending_tokens for sequence in request.sequences)
-    # Sampling needs the last row of each sequence in the same step. Until that is possible, those rows are held back.
-    should_sample = num_pending <= token_budget and wait_for_grammar_mask(request.uid)
-    spans = []
-    num_scored_tokens = 0
-    for sequence_index, sequence in enumerate(request.sequences):
-        start = sequence.num_computed_tokens + sequence.num_in_flight_tokens
-        end = len(sequence.token_ids) if should_sample else len(sequence.token_ids) - 1
-        end = min(end, start + token_budget)
-        if end == start:
-            continue
-        token_budget -= end - start
-        num_logits = 1 if should_sample else 0
-        if sequence is request.sequence:
-            unscored = request.unscored_positions
-            num_scored_tokens = max(min(end, unscored.stop) - max(start, unscored.start), 0)
-            num_logits += num_scored_tokens
-        owner = (request.uid, sequence_index)
-        spans.append(TokenSpan(sequence.token_ids[start:end], start, sequence.pages, num_logits, owner))
-    if not spans:
-        return None
-    is_decode = should_sample and request.num_output_tokens > 0 and num_pending == len(request.sequences)
-    return ScheduledRequest(
-        request.uid, spans, num_scored_tokens, should_sample, is_decode, request.num_remaining_tokens
-    )
 
 
 def _output_message(request: Request, output: RequestStepOutput, now: float) -> DetokenizeMsg:

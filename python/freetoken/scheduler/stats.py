@@ -74,7 +74,7 @@ class StatsReporter:
         pool = self._scheduler.pool
         num_running, num_waiting = self._sent_queue_lengths = self._queue_lengths()
         self._sent_at = time.monotonic()
-        self._send([StatsMsg(num_running, num_waiting, pool.num_used_pages / pool.num_pages, self._scheduler.totals)])
+        self._send([StatsMsg(num_running, num_waiting, pool.usage, self._scheduler.totals)])
 
     def _status_line(self) -> str:
         """Rates are over the time spent in steps, so that an idle spell does not dilute them."""
@@ -90,8 +90,7 @@ class StatsReporter:
         num_running, num_waiting = self._queue_lengths()
         parts = [
             f"running {num_running}, waiting {num_waiting}",
-            f"KV {pool.num_used_pages / pool.num_pages:.1%} in use, "
-            f"{pool.num_evictable_pages / pool.num_pages:.1%} cached",
+            f"KV {pool.usage:.1%} in use, {pool.num_evictable_pages / pool.num_pages:.1%} cached",
             f"prefill {prefill_rate:.1f} tok/s, output {output_rate:.1f} tok/s",
             f"accepted {accepted} of {drafted} drafts ({accepted / drafted:.0%})" if drafted else "no drafts",
         ]

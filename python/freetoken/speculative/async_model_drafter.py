@@ -95,7 +95,7 @@ class AsyncModelDrafter:
         for offset in range(num_passes):
             if offset > 0:
                 num_active = sum(length > offset for _, length in ready)
-                spans = [RelativeSpan(span.slot, offset, 1, 1, 0, span.pages) for span in spans[:num_active]]
+                spans = [self._span(request, offset, num_rows=1) for request, _ in ready[:num_active]]
             logits = self.launch_forward(spans, [])
             token_ids.append(sampler.sample_drafts(logits, [span.slot for span in spans], offset))
             num_rows += len(spans)
@@ -157,7 +157,9 @@ class AsyncModelDrafter:
             if num_missing > _MAX_MISSING_TOKENS and num_free_catch_up_rows:
                 start = sequence.num_computed_tokens
                 missing_ids = sequence.token_ids[start : start + min(num_missing, num_free_catch_up_rows)]
-                catch_up_spans.append(TokenSpan(missing_ids, start, sequence.pages, 0))
+                # The first pass may go back over as many tokens as are unseen.
+                state_span = self.cache.state_span(sequence, len(missing_ids) - request.max_unseen_tokens)
+                catch_up_spans.append(TokenSpan(missing_ids, start, sequence.pages, 0, state=state_span))
                 self.cache.mark_computed(sequence, len(missing_ids), request.max_unseen_tokens + length)
                 num_free_catch_up_rows -= len(missing_ids)
                 num_missing -= len(missing_ids)
@@ -165,12 +167,20 @@ class AsyncModelDrafter:
             num_rows = self._num_first_rows(request, num_missing)
             if num_missing <= _MAX_MISSING_TOKENS and num_rows <= min(num_free_rows, len(request.token_ids)):
                 ready.append((request, length))
-                spans.append(RelativeSpan(request.slot, 1 - num_rows, num_rows, 1, 0, sequence.pages))
+                spans.append(self._span(request, 1 - num_rows, num_rows))
                 num_free_rows -= num_rows
         if catch_up_spans:
             self.launch_forward([], catch_up_spans)
             self._catch_up_seconds += self.cost.seconds(Workload.of_spans(catch_up_spans))
         return ready, spans
+
+    def _span(self, request: DraftRequest, first_offset: int, num_rows: int) -> RelativeSpan:
+        sequence = self._states[request.uid].sequence
+        assert sequence is not None
+        state_span = self.cache.state_span(sequence, num_settled_rows=-first_offset)
+        return RelativeSpan(
+            request.slot, first_offset, num_rows, 1, 0, sequence.pages, sequence.window_pages, state_span
+        )
 
     def _num_first_rows(self, request: DraftRequest, num_missing: int) -> int:
         """How many of the last tokens the first pass computes: enough for any outcome of the step in flight.

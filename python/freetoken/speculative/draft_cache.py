@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from freetoken.kv_cache.page_pool import PagePool
-from freetoken.kv_cache.sequence import Sequence, pages_for
+from freetoken.kv_cache.sequence import RecurrentState, Sequence, StateSpan, pages_for
+from freetoken.kv_cache.state_group import StateGroup
 from freetoken.speculative.drafter import DraftRequest
+
+_COMMIT_NOTHING = -(1 << 30)
 
 
 def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
@@ -20,6 +23,9 @@ def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
 class DraftCache(Protocol):
     def sequence_for(self, request: DraftRequest) -> Sequence | None:
         """The sequence to draft on, or None if there is no room for it."""
+
+    def state_span(self, sequence: Sequence, num_settled_rows: int) -> StateSpan:
+        """For a pass that will never be repeated for its first `num_settled_rows`, which may be negative."""
 
     def num_missing_tokens(self, request: DraftRequest) -> int:
         """How many of the request's tokens before its last the draft model has yet to compute."""
@@ -38,10 +44,22 @@ class SharedDraftCache:
     """For a quantized copy of the target, which reads the target's own keys and so needs no prefill.
 
     It writes only to the slots after the target's computed tokens, which the target overwrites before it reads them.
+    That goes for the rings of recurrent layers too, and it never stores a state.
     """
 
     def sequence_for(self, request: DraftRequest) -> Sequence:
-        return Sequence(request.token_ids, num_computed_tokens=len(request.token_ids) - 1, pages=request.target_pages)
+        span = request.target_span
+        assert span is not None
+        return Sequence(
+            request.token_ids,
+            num_computed_tokens=len(request.token_ids) - 1,
+            pages=span.pages,
+            window_pages=span.window_pages or [],
+            state=RecurrentState(span.state.slot),
+        )
+
+    def state_span(self, sequence: Sequence, num_settled_rows: int) -> StateSpan:
+        return StateSpan(sequence.state.slot or 0, _COMMIT_NOTHING)
 
     def num_missing_tokens(self, request: DraftRequest) -> int:
         return 0
@@ -50,7 +68,7 @@ class SharedDraftCache:
         pass
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        return pages_for(num_tokens) <= len(sequence.pages)  # the scheduler has reserved the lookahead pages
+        return pages_for(num_tokens) <= len(sequence.window_pages or sequence.pages)  # the scheduler has reserved them
 
     def free(self, uid: int) -> None:
         pass
@@ -59,8 +77,10 @@ class SharedDraftCache:
 class SeparateDraftCache:
     """For a different model. It has its own prefix cache, and keeps the keys of draft tokens that were accepted."""
 
-    def __init__(self, num_pages: int) -> None:
-        self.pool = PagePool(num_pages)
+    def __init__(self, num_pages: int, num_state_slots: int = 0) -> None:
+        """Its windows keep their pages. With recurrent layers it has no prefix cache, and so needs no snapshots."""
+        states = StateGroup(num_state_slots) if num_state_slots else None
+        self.pool = PagePool(num_pages, enable_prefix_caching=states is None, states=states)
         self._sequences: dict[int, Sequence] = {}
 
     def sequence_for(self, request: DraftRequest) -> Sequence | None:
@@ -71,6 +91,9 @@ class SeparateDraftCache:
             return None
         self._sequences[request.uid] = sequence
         return sequence
+
+    def state_span(self, sequence: Sequence, num_settled_rows: int) -> StateSpan:
+        return StateSpan(sequence.state.slot or 0, num_settled_rows)
 
     def num_missing_tokens(self, request: DraftRequest) -> int:
         sequence = self._sequences.get(request.uid)

@@ -1,12 +1,13 @@
 """The drafter interface. A wrong token of the vocabulary costs time, and never changes an output."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from freetoken.kernels.interface import RowToSample
+from freetoken.kv_cache.sequence import TokenSpan
 
 
 @dataclass(kw_only=True, slots=True)
@@ -22,7 +23,7 @@ class DraftRequest:
     max_draft_tokens: int  # what it has pages for; the step's spare rows are shared among all requests
     fixed_length: int | None = None  # the request's `speculation` field
     rows_per_token: int = 1  # 2 under classifier-free guidance
-    target_pages: list[int] = field(default_factory=list)  # with room for `max_draft_tokens`
+    target_span: TokenSpan | None = None  # of its main sequence, whose pages have room for `max_draft_tokens`
     cache_salt: str = ""
     stop_ids: Collection[int] = ()
     forced_ids: Sequence[int] = ()  # what the request's grammar says must come next

@@ -144,8 +144,14 @@ class ModelDrafter:
             return None
         state.written_ids = written_ids
         num_logits = max(0, len(written_ids) - len(known_ids) + 1)
+        start = sequence.num_computed_tokens + num_reused
         return TokenSpan(
-            written_ids[num_reused:], sequence.num_computed_tokens + num_reused, sequence.pages, num_logits
+            written_ids[num_reused:],
+            start,
+            sequence.pages,
+            num_logits,
+            window_pages=sequence.window_pages,
+            state=self.cache.state_span(sequence, num_settled_rows=len(sequence.token_ids) - 1 - start),
         )
 
     def _sample_lazily(self, draft: Draft, logits: Tensor) -> Iterator[SampledToken]:

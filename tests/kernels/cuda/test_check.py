@@ -12,12 +12,12 @@ from triton.runtime.jit import KernelInterface
 from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import check
-from freetoken.kernels.check import ModelShape, check_kernels
+from freetoken.kernels.check import AttentionShape, ModelShape, check_kernels
 from freetoken.kernels.check_step import check_drafted_step
 from freetoken.kernels.cuda import backend
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.tiles import tile_configs
-from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.interface import DeltaNetShape, ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.step import COUNT_UNIT, SlotParams
 from freetoken.kernels.step_reference import ReferenceStepKernels
@@ -27,7 +27,7 @@ from tests.support.device import DTYPES
 from tests.support.requests import request, run
 
 CPU = torch.device("cpu")
-SHAPE = ModelShape(DTYPES[-1], heads=3, kv_heads=1, head_dim=16, vocab_size=260)
+SHAPE = ModelShape(DTYPES[-1], 260, (AttentionShape(heads=3, kv_heads=1, head_dim=16),))
 
 
 class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
@@ -46,11 +46,11 @@ class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
         for row in range(len(x)):
             super().matmul(x[row : row + 1], weights.float(), out[row : row + 1], accumulate)
 
-    def attention(self, qkv, batch, cache, scale, out, window):
+    def attention(self, qkv, batch, cache, scale, out, window, sinks):
         for index in range(len(qkv)):
             row = slice(index, index + 1)
             one_row = ForwardBatch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
-            super().attention(qkv[row], one_row, cache, scale, out[row], window)
+            super().attention(qkv[row], one_row, cache, scale, out[row], window, sinks)
 
     def rms_norm(self, x, weight, eps, out):
         for row in range(len(x)):
@@ -221,7 +221,7 @@ def test_the_check_launches_every_kernel_and_every_tile_that_the_gpu_can_use(mon
     kernels = backend.CudaKernels(CPU)
     kernels.gpu = gpu
     with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
-        check_kernels(kernels, SHAPE._replace(experts=True))
+        check_kernels(kernels, SHAPE._replace(experts=True, delta_net=DeltaNetShape(1, 2, 4, 4)))
     with pytest.raises(check.KernelCheckError, match="a drafted step differs"):
         check_drafted_step(kernels, SHAPE.vocab_size)
 

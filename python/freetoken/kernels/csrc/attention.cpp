@@ -56,6 +56,19 @@ void apply_rope(float* __restrict head, const float* __restrict cos_sin, int64_t
 
 }  // namespace
 
+void rope(Context& context, Tensor2D queries, Tensor2D cos_sin, const int32_t* positions) {
+  const auto is_in_table = [&](int32_t position) { return position >= 0 && position < cos_sin.num_rows; };
+  if (!std::all_of(positions, positions + queries.num_rows, is_in_table)) {
+    throw std::out_of_range("a position is past the context");
+  }
+  const int64_t head_dim = cos_sin.width;
+  context.pool.parallel_for(queries.num_rows, /*grain_size=*/kPageSize, [&](int64_t row, int) {
+    for (int64_t offset = 0; offset < queries.width; offset += head_dim) {
+      apply_rope(queries[row] + offset, cos_sin[positions[row]], head_dim / 2);
+    }
+  });
+}
+
 // A row of `qkv` is its query heads, its key heads and its value heads. `cos_sin` is [max_positions, head_dim].
 void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
                     const KvLayer& cache) {
@@ -93,7 +106,7 @@ void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const Atte
 }
 
 void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
-               Tensor2D out, int window) {
+               Tensor2D out, int window, const float* sinks) {
   const int64_t head_dim = cache.head_dim;
   const int64_t queries_per_kv = out.width / head_dim / cache.num_kv_heads;
 
@@ -135,6 +148,7 @@ void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata
       const int64_t head = task.kv_head * queries_per_kv + query % queries_per_kv;
       tile.query[q] = qkv[row] + head * head_dim;
       tile.out[q] = out[row] + head * head_dim;
+      tile.sink[q] = sinks ? sinks + head : nullptr;
       tile.kv_end[q] = metadata.positions[row] + 1;
       tile.kv_start[q] = std::max(tile.kv_end[q] - window, 0);
     }

@@ -23,6 +23,9 @@ template <class T, int NumDims>
 using Array = nb::ndarray<T, nb::ndim<NumDims>, nb::c_contig, nb::device::cpu>;
 using Floats1D = Array<float, 1>;
 using Floats2D = Array<float, 2>;
+using Floats3D = Array<float, 3>;
+using Floats4D = Array<float, 4>;
+using Columns = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;  // a slice of a Floats2D's columns
 using Ints1D = Array<int32_t, 1>;
 using Ints2D = Array<int32_t, 2>;
 using Bytes1D = Array<uint8_t, 1>;
@@ -33,11 +36,18 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-bool has_shape(const Floats2D& array, size_t num_rows, size_t width) {
+bool has_shape(const auto& array, size_t num_rows, size_t width) {
   return array.shape(0) == num_rows && array.shape(1) == width;
 }
 
 Tensor2D view(const Floats2D& array) { return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))}; }
+
+Tensor2D view(const Columns& array) {
+  require(array.shape(1) == 1 || array.stride(1) == 1, "a row must be contiguous");
+  return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)), array.stride(0)};
+}
+
+const float* data_or_null(const auto& array) { return array ? array->data() : nullptr; }
 
 Logits view(const Floats1D& array) { return {array.data(), array.size()}; }
 
@@ -71,6 +81,43 @@ struct PyAttentionMetadata {
   }
 
   bool has_rows(size_t num_rows) const { return positions.size() == num_rows && sequences.size() == num_rows; }
+};
+
+struct PyDeltaNetLayer {
+  Floats2D conv;
+  Floats1D decay_rates;
+  Floats1D dt_bias;
+  Floats4D states;
+  Ints1D positions;
+  Floats3D ring;
+
+  // Throws unless the arrays agree in their shapes.
+  DeltaNetLayer view() const {
+    const int64_t num_value_heads = states.shape(1);
+    const int64_t key_dim = states.shape(2);
+    const int64_t value_dim = states.shape(3);
+    require(states.size() > 0, "gated_delta_rule: shapes differ");
+    const DeltaNetLayer layer = {
+        .num_key_heads = (int64_t(conv.shape(1)) - num_value_heads * value_dim) / (2 * key_dim),
+        .num_value_heads = num_value_heads,
+        .key_dim = key_dim,
+        .value_dim = value_dim,
+        .num_slots = int64_t(states.shape(0)),
+        .conv = conv.data(),
+        .decay_rates = decay_rates.data(),
+        .dt_bias = dt_bias.data(),
+        .states = states.data(),
+        .positions = positions.data(),
+        .ring = ring.data(),
+    };
+    const bool has_heads = layer.num_key_heads > 0 && num_value_heads % layer.num_key_heads == 0;
+    const bool has_weights = has_shape(conv, kConvSize, layer.conv_width()) &&
+                             decay_rates.size() == states.shape(1) && dt_bias.size() == states.shape(1);
+    const bool has_slots = positions.size() == states.shape(0) && has_shape(ring, layer.num_slots, kRingSize) &&
+                           std::cmp_equal(ring.shape(2), layer.input_width());
+    require(has_heads && has_weights && has_slots, "gated_delta_rule: shapes differ");
+    return layer;
+  }
 };
 
 // A kernel with its arguments. It keeps the arrays alive, and reads their current contents each time it runs.
@@ -145,6 +192,20 @@ class Backend {
     submit([=](Context& context) { freetoken::affine(context, view(x), scale, bias.data()); });
   }
 
+  void indexed_affine(Columns x, Ints1D indices, std::optional<Floats1D> scales, std::optional<Floats2D> biases) {
+    const size_t table_size = scales ? scales->size() : biases ? biases->shape(0) : 0;
+    require(indices.size() == x.shape(0), "indexed_affine: shapes differ");
+    require(!biases || has_shape(*biases, table_size, x.shape(1)), "indexed_affine: shapes differ");
+    submit([=](Context& context) {
+      freetoken::indexed_affine(context, view(x), indices.data(), table_size, data_or_null(scales),
+                                data_or_null(biases));
+    });
+  }
+
+  void softcap(Floats2D x, float cap) {
+    submit([=](Context& context) { freetoken::softcap(context, view(x), cap); });
+  }
+
   void rms_norm(Floats2D x, Floats1D weight, float eps, Floats2D out, bool accumulate) {
     require(has_shape(x, out.shape(0), weight.size()) && out.shape(1) == weight.size(), "rms_norm: shapes differ");
     submit([=](Context& context) { freetoken::rms_norm(context, view(x), weight.data(), eps, view(out), accumulate); });
@@ -155,9 +216,16 @@ class Backend {
     submit([=](Context& context) { freetoken::qk_norm(context, view(qkv), view(weights), eps); });
   }
 
-  void glu(Floats2D gate_up, Floats2D out, bool gelu) {
-    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "glu: shapes differ");
-    submit([=](Context& context) { freetoken::glu(context, view(gate_up), view(out), gelu); });
+  void glu(Columns gate, Columns up, Floats2D out, Activation activation) {
+    require(has_shape(gate, out.shape(0), out.shape(1)), "glu: shapes differ");
+    require(has_shape(up, out.shape(0), out.shape(1)), "glu: shapes differ");
+    submit([=](Context& context) { freetoken::glu(context, view(gate), view(up), view(out), activation); });
+  }
+
+  void rope(Floats2D queries, Floats2D cos_sin, Ints1D positions) {
+    require(cos_sin.shape(1) > 0 && queries.shape(1) % cos_sin.shape(1) == 0, "rope: shapes differ");
+    require(positions.size() == queries.shape(0), "rope: shapes differ");
+    submit([=](Context& context) { freetoken::rope(context, view(queries), view(cos_sin), positions.data()); });
   }
 
   void rope_and_cache(Floats2D qkv, Floats2D cos_sin, const PyAttentionMetadata& metadata, const PyKvLayer& cache) {
@@ -172,15 +240,31 @@ class Backend {
   }
 
   void attention(Floats2D qkv, const PyAttentionMetadata& metadata, const PyKvLayer& cache, float scale, Floats2D out,
-                 int window) {
+                 int window, std::optional<Floats1D> sinks) {
     const size_t num_rows = out.shape(0);
     const size_t query_width = out.shape(1);
     const size_t kv_width = cache.num_kv_heads * cache.head_dim;
     require(window > 0, "attention: the window is empty");
-    require(has_shape(qkv, num_rows, query_width + 2 * kv_width), "attention: shapes differ");
+    const bool has_queries_alone = has_shape(qkv, num_rows, query_width);
+    require(has_queries_alone || has_shape(qkv, num_rows, query_width + 2 * kv_width), "attention: shapes differ");
+    require(!sinks || sinks->size() * cache.head_dim == query_width, "attention: shapes differ");
     require(query_width % kv_width == 0 && metadata.has_rows(num_rows), "attention: shapes differ");
     submit([=](Context& context) {
-      freetoken::attention(context, view(qkv), metadata.view(), cache, scale, view(out), window);
+      freetoken::attention(context, view(qkv), metadata.view(), cache, scale, view(out), window, data_or_null(sinks));
+    });
+  }
+
+  void gated_delta_rule(Columns inputs, const PyDeltaNetLayer& layer, const PyAttentionMetadata& metadata,
+                        Ints2D state_table, Floats2D out) {
+    const DeltaNetLayer shape = layer.view();
+    const size_t num_rows = inputs.shape(0);
+    require(has_shape(inputs, num_rows, shape.input_width()), "gated_delta_rule: shapes differ");
+    require(has_shape(out, num_rows, shape.num_value_heads * shape.value_dim), "gated_delta_rule: shapes differ");
+    require(metadata.has_rows(num_rows), "gated_delta_rule: shapes differ");
+    require(state_table.shape(1) * sizeof(int32_t) == sizeof(StateSpan), "gated_delta_rule: shapes differ");
+    submit([=](Context& context) {
+      const std::span spans(reinterpret_cast<const StateSpan*>(state_table.data()), state_table.shape(0));
+      freetoken::gated_delta_rule(context, view(inputs), layer.view(), metadata.view(), spans, view(out));
     });
   }
 
@@ -204,10 +288,10 @@ class Backend {
     submit([=](Context& context) { freetoken::moe_matmul(context, view(x), matrix, topk_ids.data(), view(out)); });
   }
 
-  void moe_sum(Floats2D x, Floats2D topk_weights, Floats2D out) {
+  void moe_sum(Floats2D x, Floats2D topk_weights, Floats2D out, bool accumulate) {
     require(has_shape(x, topk_weights.size(), out.shape(1)), "moe_sum: shapes differ");
     require(topk_weights.shape(0) == out.shape(0), "moe_sum: shapes differ");
-    submit([=](Context& context) { freetoken::moe_sum(context, view(x), view(topk_weights), view(out)); });
+    submit([=](Context& context) { freetoken::moe_sum(context, view(x), view(topk_weights), view(out), accumulate); });
   }
 
   // Sampling kernels
@@ -310,16 +394,22 @@ void bind_backend(nb::module_& m) {
       .def("matmul", &Backend::matmul, no_copy("x"), "matrix"_a, no_copy("out"), "accumulate"_a)
       .def("refine_top_logits", &Backend::refine_top_logits, no_copy("x"), "matrix"_a, "count"_a, no_copy("out"))
       .def("affine", &Backend::affine, no_copy("x"), "scale"_a, no_copy("bias"))
+      .def("indexed_affine", &Backend::indexed_affine, no_copy("x"), no_copy("indices"), no_copy("scales").none(),
+           no_copy("biases").none())
+      .def("softcap", &Backend::softcap, no_copy("x"), "cap"_a)
       .def("rms_norm", &Backend::rms_norm, no_copy("x"), no_copy("weight"), "eps"_a, no_copy("out"), "accumulate"_a)
       .def("qk_norm", &Backend::qk_norm, no_copy("qkv"), no_copy("weights"), "eps"_a)
-      .def("glu", &Backend::glu, no_copy("gate_up"), no_copy("out"), "gelu"_a)
+      .def("glu", &Backend::glu, no_copy("gate"), no_copy("up"), no_copy("out"), "activation"_a)
+      .def("rope", &Backend::rope, no_copy("queries"), no_copy("cos_sin"), no_copy("positions"))
       .def("rope_and_cache", &Backend::rope_and_cache, no_copy("qkv"), no_copy("cos_sin"), "metadata"_a, "cache"_a)
       .def("attention", &Backend::attention, no_copy("qkv"), "metadata"_a, "cache"_a, "scale"_a, no_copy("out"),
-           "window"_a)
+           "window"_a, no_copy("sinks").none())
+      .def("gated_delta_rule", &Backend::gated_delta_rule, no_copy("inputs"), "layer"_a, "metadata"_a,
+           no_copy("state_table"), no_copy("out"))
       .def("topk_softmax", &Backend::topk_softmax, no_copy("router_logits"), "renormalize"_a, no_copy("topk_ids"),
            no_copy("topk_weights"))
       .def("moe_matmul", &Backend::moe_matmul, no_copy("x"), "matrix"_a, no_copy("topk_ids"), no_copy("out"))
-      .def("moe_sum", &Backend::moe_sum, no_copy("x"), no_copy("topk_weights"), no_copy("out"))
+      .def("moe_sum", &Backend::moe_sum, no_copy("x"), no_copy("topk_weights"), no_copy("out"), "accumulate"_a)
       .def("log_softmax", &Backend::log_softmax, no_copy("logits"), no_copy("out"))
       .def("top_tokens", &Backend::top_tokens, "logits"_a, "count"_a)
       .def("truncate", &Backend::truncate, no_copy("logits"), "top_k"_a, "top_p"_a, "min_p"_a, no_copy("out"))
@@ -342,6 +432,10 @@ NB_MODULE(_native, m) {
       .value("bfloat16", Dtype::bfloat16);
   nb::class_<PyAttentionMetadata>(m, "AttentionMetadata")
       .def(nb::init<Ints1D, Ints1D, Ints2D>(), no_copy("positions"), no_copy("sequences"), no_copy("page_table"));
+  nb::class_<PyDeltaNetLayer>(m, "DeltaNetLayer")
+      .def(nb::init<Floats2D, Floats1D, Floats1D, Floats4D, Ints1D, Floats3D>(), no_copy("conv"),
+           no_copy("decay_rates"), no_copy("dt_bias"), no_copy("states"), no_copy("positions"), no_copy("ring"));
+  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float, bool>());
   nb::class_<Recording>(m, "Recording").def(nb::init<>());
   bind_matrix(m);
   bind_kv_layer(m);

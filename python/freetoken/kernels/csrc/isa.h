@@ -80,6 +80,7 @@ struct AttentionTile {
   float scale;
   const float* query[kMaxTileQueries];
   float* out[kMaxTileQueries];
+  const float* sink[kMaxTileQueries];  // null in a layer without sinks
   // Query q attends to positions [kv_start[q], kv_end[q]). Neither bound decreases with q.
   int kv_start[kMaxTileQueries];
   int kv_end[kMaxTileQueries];
@@ -89,6 +90,41 @@ struct AttentionTile {
   int64_t page_stride;   // in elements
   float* scores;         // scratch, [kMaxTileQueries][score_stride], with 64 floats to spare past the last key
   int64_t score_stride;
+};
+
+// One call of the delta rule's microkernel: one value head of one sequence, over consecutive tokens.
+struct DeltaRuleTile {
+  int64_t key_dim;
+  int64_t value_dim;
+  int64_t num_tokens;
+  // These five are the first token's. Those of the next token are `token_stride` floats further on.
+  const float* query;
+  const float* key;
+  const float* value;
+  const float* beta;
+  const float* decay;
+  int64_t token_stride;
+  // States are [key_dim][value_dim].
+  const float* initial_state;  // null for zeros
+  struct Store {
+    int64_t after_num_tokens;  // a store is skipped if this is not from 1 to `num_tokens`
+    float* state;
+  } stores[2];
+  int64_t first_output_token;  // the tokens before it only advance the state
+  float* out;                  // of that token
+  int64_t out_stride;
+  float* scratch;  // [key_dim][kMaxDeltaRuleColumns]
+};
+
+constexpr int kMaxDeltaRuleColumns = 64;
+
+// Activation in interface.py.
+struct Activation {
+  float linear = 1;
+  float cubic = 0;
+  float limit = __builtin_huge_valf();
+  float up_offset = 0;
+  bool is_sigmoid = false;
 };
 
 // The inner loops of one instruction set.
@@ -110,10 +146,12 @@ struct Isa {
   void (*quantized_matmul_tile)(int bits, const MatmulTile& tile);
 
   void (*attention_tile)(const AttentionTile& tile);
+  void (*delta_rule_tile)(const DeltaRuleTile& tile);
 
   // Operations on one row of `n` floats.
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate);
-  void (*glu)(const float* gate, const float* up, float* out, int64_t n, bool gelu);
+  void (*glu)(const float* gate, const float* up, float* out, int64_t n, const Activation& activation);
+  void (*softcap)(float* x, float cap, int64_t n);
   // The maximum, or NaN if any element is NaN.
   float (*row_max_or_nan)(const float* x, int64_t n);
   // Writes exp(x - shift) to `out`, which may be `x`, and returns the sum.

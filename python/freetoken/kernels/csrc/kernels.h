@@ -39,13 +39,14 @@ class Context {
   std::vector<CacheLine> scratch_;
 };
 
-// A view of a contiguous float32 tensor of shape [num_rows, width].
+// A view of a float32 tensor of shape [num_rows, width]. It is contiguous, unless a kernel takes a slice of columns.
 struct Tensor2D {
   float* data;
   int64_t num_rows;
   int64_t width;
+  int64_t row_stride = width;
 
-  float* operator[](int64_t row) const { return data + row * width; }
+  float* operator[](int64_t row) const { return data + row * row_stride; }
 };
 
 // A packed [num_outputs, num_inputs] weight matrix. isa.h describes the layout.
@@ -103,6 +104,43 @@ struct AttentionMetadata {
   const int32_t* pages_of_row(int64_t row) const { return page_table + sequences[row] * max_pages; }
 };
 
+constexpr int64_t kConvSize = 4;   // CONV_SIZE in interface.py
+constexpr int64_t kRingSize = 36;  // RING_SIZE in interface.py
+
+// interface.py's DeltaNetShape, DeltaNetWeights and RecurrentCache.
+struct DeltaNetLayer {
+  int64_t num_key_heads;
+  int64_t num_value_heads;
+  int64_t key_dim;
+  int64_t value_dim;
+  int64_t num_slots;
+  const float* conv;
+  const float* decay_rates;
+  const float* dt_bias;
+  float* states;
+  int32_t* positions;
+  float* ring;
+
+  int64_t conv_width() const { return 2 * num_key_heads * key_dim + num_value_heads * value_dim; }
+  int64_t input_width() const { return conv_width() + 2 * num_value_heads; }
+
+  float* state(int64_t slot, int64_t head) const {
+    return states + (slot * num_value_heads + head) * key_dim * value_dim;
+  }
+
+  float* ring_entry(int64_t slot, int64_t position) const {
+    return ring + (slot * kRingSize + position % kRingSize) * input_width();
+  }
+};
+
+// StateSpan in kv_cache/sequence.py.
+struct StateSpan {
+  int32_t slot;
+  int32_t num_committed_rows;
+  int32_t snapshot_position;
+  int32_t snapshot_slot;
+};
+
 // pack.cpp
 void pack(Context& context, std::span<const void* const> weight_rows, const Matrix& matrix);
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Tensor2D out);
@@ -113,21 +151,29 @@ void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64
 
 // pointwise.cpp
 void affine(Context& context, Tensor2D x, float scale, const float* bias);
+void indexed_affine(Context& context, Tensor2D x, const int32_t* indices, int64_t table_size, const float* scales,
+                    const float* biases);
+void softcap(Context& context, Tensor2D x, float cap);
 void rms_norm(Context& context, Tensor2D x, const float* weight, float eps, Tensor2D out, bool accumulate);
 void qk_norm(Context& context, Tensor2D qkv, Tensor2D weights, float eps);
-void glu(Context& context, Tensor2D gate_up, Tensor2D out, bool gelu);
+void glu(Context& context, Tensor2D gate, Tensor2D up, Tensor2D out, const Activation& activation);
 
 // moe.cpp
 constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
 void topk_softmax(Context& context, Tensor2D router_logits, bool renormalize, int32_t* topk_ids, Tensor2D topk_weights);
 void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_t* topk_ids, Tensor2D out);
-void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out);
+void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out, bool accumulate);
 
 // attention.cpp
+void rope(Context& context, Tensor2D queries, Tensor2D cos_sin, const int32_t* positions);
 void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
                     const KvLayer& cache);
 void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
-               Tensor2D out, int window);
+               Tensor2D out, int window, const float* sinks);
+
+// delta_net.cpp
+void gated_delta_rule(Context& context, Tensor2D inputs, const DeltaNetLayer& layer, const AttentionMetadata& metadata,
+                      std::span<const StateSpan> state_table, Tensor2D out);
 
 // sampling.cpp
 using Logits = std::span<const float>;  // one row, [vocab_size]

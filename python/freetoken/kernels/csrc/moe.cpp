@@ -76,8 +76,9 @@ void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_
 }
 
 // `x` is [num_rows * top_k, width].
-void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out) {
+void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out, bool accumulate) {
   context.pool.parallel_for(out.num_rows, /*grain_size=*/4, [&](int64_t row, int) {
+    if (!accumulate) std::fill_n(out[row], out.width, 0.0f);
     const int64_t top_k = topk_weights.width;
     for (int64_t rank = 0; rank < top_k; ++rank) {
       const float weight = topk_weights[row][rank];

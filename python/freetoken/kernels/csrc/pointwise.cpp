@@ -1,4 +1,7 @@
 // Biases, norms and activations, parallel over rows.
+#include <algorithm>
+#include <stdexcept>
+
 #include "kernels.h"
 
 namespace freetoken {
@@ -8,6 +11,31 @@ void affine(Context& context, Tensor2D x, float scale, const float* bias) {
     for (int64_t i = 0; i < x.width; ++i) {
       x[row][i] = x[row][i] * scale + bias[i];
     }
+  });
+}
+
+// `scales` is [table_size] and `biases` is [table_size, width]. Either may be null.
+void indexed_affine(Context& context, Tensor2D x, const int32_t* indices, int64_t table_size, const float* scales,
+                    const float* biases) {
+  if (std::any_of(indices, indices + x.num_rows, [&](int32_t index) { return index >= table_size; })) {
+    throw std::out_of_range("an index lies outside its table");
+  }
+  context.pool.parallel_for(x.num_rows, /*grain_size=*/8, [&](int64_t row, int) {
+    const int64_t index = indices[row];
+    if (index < 0) return;
+    const float scale = scales ? scales[index] : 1;
+    for (int64_t i = 0; i < x.width; ++i) {
+      x[row][i] = x[row][i] * scale + (biases ? biases[index * x.width + i] : 0);
+    }
+  });
+}
+
+// One row may be a whole vocabulary, so rows are shared between threads too.
+void softcap(Context& context, Tensor2D x, float cap) {
+  constexpr int64_t kBlockSize = 16384;
+  const int64_t num_elements = x.num_rows * x.width;
+  context.pool.parallel_for(ceil_div(num_elements, kBlockSize), /*grain_size=*/1, [&](int64_t block, int) {
+    context.isa.softcap(x.data + block * kBlockSize, cap, std::min(kBlockSize, num_elements - block * kBlockSize));
   });
 }
 
@@ -27,11 +55,9 @@ void qk_norm(Context& context, Tensor2D qkv, Tensor2D weights, float eps) {
   });
 }
 
-void glu(Context& context, Tensor2D gate_up, Tensor2D out, bool gelu) {
+void glu(Context& context, Tensor2D gate, Tensor2D up, Tensor2D out, const Activation& activation) {
   context.pool.parallel_for(out.num_rows, /*grain_size=*/2, [&](int64_t row, int) {
-    const float* gate = gate_up[row];
-    const float* up = gate + out.width;
-    context.isa.glu(gate, up, out[row], out.width, gelu);
+    context.isa.glu(gate[row], up[row], out[row], out.width, activation);
   });
 }
 

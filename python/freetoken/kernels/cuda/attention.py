@@ -45,10 +45,12 @@ _MAX_PARTIAL_BYTES = 256 << 20  # and so is one whose splits' states could take 
 _DECODE_BLOCK_M = 16
 _MIN_PREFILL_ROWS = 9
 _MERGE_BLOCK_HEADS = 2
+_MAX_PIPELINED_HEAD_BYTES = 1024  # blocks of wider heads would not fit in shared memory more than once
 
 # A kernel can read a global only if it is a constexpr.
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _KV_CHUNK = tl.constexpr(KV_CHUNK)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY_ROW_MAX = tl.constexpr(-1e30)  # finite, because rescaling an empty state would compute -inf - -inf = NaN
 
 
@@ -79,8 +81,13 @@ def _merge_states(
 
 
 @triton.jit
-def _normalize(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """A state's result. A padding row has no keys, and its result is zero."""
+def _normalize(
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """The result of all splits' merged state, which any sinks join here. A padding row's is zero."""
+    if sinks_ptr is not None:
+        sinks = tl.load(sinks_ptr + heads) * _LOG2_E
+        _, row_sum, acc = _merge_states(row_max, row_sum, acc, sinks, 1.0, tl.zeros_like(acc))
     return acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
 
 
@@ -173,10 +180,19 @@ def _find_span(
 
 
 @triton.jit(
-    do_not_specialize=["num_rows", "min_span_rows", "max_span_rows", "anchor_stride", "page_table_stride", "window"]
+    do_not_specialize=[
+        "num_rows",
+        "heads_per_row",
+        "min_span_rows",
+        "max_span_rows",
+        "anchor_stride",
+        "page_table_stride",
+        "window",
+    ]
 )
 def _attention_kernel(
-    qkv_ptr: tl.tensor,  # [num_rows, num_heads + 2 * NUM_KV_HEADS, HEAD_DIM]
+    qkv_ptr: tl.tensor,  # [num_rows, heads_per_row, HEAD_DIM], with the queries first
+    sinks_ptr: tl.tensor,  # [num_heads], or None
     positions_ptr: tl.tensor,  # [num_rows]
     seq_indices_ptr: tl.tensor,  # [num_rows]
     page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
@@ -185,6 +201,7 @@ def _attention_kernel(
     partial_stats_ptr: tl.tensor,  # [splits, num_rows, num_heads, 2]: row max and row sum; None to merge here
     out_ptr: tl.tensor,  # [splits, num_rows, num_heads, HEAD_DIM]: each split's acc; or the result, if merged here
     num_rows: tl.tensor,
+    heads_per_row: tl.tensor,
     min_span_rows: tl.tensor,  # this launch serves the spans of this many rows,
     max_span_rows: tl.tensor,  # up to this many
     anchor_stride: tl.tensor,
@@ -235,7 +252,7 @@ def _attention_kernel(
     last_key = tl.load(positions_ptr + end_row - 1)
 
     q_mask = row_mask[:, None] & (dims < HEAD_DIM)
-    q_indices = rows * (num_heads + 2 * NUM_KV_HEADS) + heads
+    q_indices = rows * heads_per_row + heads
     q = tl.load(qkv_ptr + q_indices[:, None] * HEAD_DIM + dims, mask=q_mask, other=0.0)
     q = q.to(k_cache_ptr.dtype.element_ty)
     pages_ptr = page_table_ptr + seq * page_table_stride
@@ -271,12 +288,13 @@ def _attention_kernel(
             tl.store(out_ptr + state_indices[:, None] * HEAD_DIM + dims, split_acc, mask=q_mask)
     if partial_stats_ptr is None:
         out_ptrs = out_ptr + (rows * num_heads + heads)[:, None] * HEAD_DIM + dims
-        tl.store(out_ptrs, _normalize(row_sum, acc), mask=q_mask)
+        tl.store(out_ptrs, _normalize(row_max, row_sum, acc, sinks_ptr, heads), mask=q_mask)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_splits"])
 def _merge_splits_kernel(
     positions_ptr: tl.tensor,  # [num_rows]
+    sinks_ptr: tl.tensor,  # [num_heads], or None
     partial_stats_ptr: tl.tensor,  # [num_splits, num_rows, num_heads, 2]
     partial_acc_ptr: tl.tensor,  # [num_splits, num_rows, num_heads, HEAD_DIM]
     out_ptr: tl.tensor,  # [num_rows, num_heads, HEAD_DIM]
@@ -304,7 +322,8 @@ def _merge_splits_kernel(
         row_max, row_sum, acc = _merge_states(row_max, row_sum, acc, split_max, split_sum, split_acc)
 
     out_ptrs = out_ptr + (row * num_heads + heads)[:, None] * HEAD_DIM + dims
-    tl.store(out_ptrs, _normalize(row_sum, acc), mask=head_mask[:, None] & (dims < HEAD_DIM))
+    result = _normalize(row_max, row_sum, acc, sinks_ptr, tl.minimum(heads, num_heads - 1))
+    tl.store(out_ptrs, result, mask=head_mask[:, None] & (dims < HEAD_DIM))
 
 
 class _Launch(NamedTuple):
@@ -331,7 +350,7 @@ def _plan_launches(num_rows: int, queries_per_kv: int, block_d: int, dtype: torc
     decode = _Launch(
         decode_block_m,
         num_warps=4,
-        num_stages=5,
+        num_stages=5 if block_d * dtype.itemsize <= _MAX_PIPELINED_HEAD_BYTES else 1,
         min_span_rows=1,
         max_span_rows=min_prefill_rows - 1,
         anchor_stride=1,
@@ -342,11 +361,11 @@ def _plan_launches(num_rows: int, queries_per_kv: int, block_d: int, dtype: torc
 
     # float32 and very wide heads take a smaller tile, since they need more registers for each query.
     block_m, num_warps = (128, 8) if dtype.itemsize == 2 and block_d <= 128 else (32, 4)
-    block_m = max(block_m, min_block_m)
+    block_m = max(block_m if block_d <= 256 else _DECODE_BLOCK_M, min_block_m)
     prefill = _Launch(
         block_m,
         num_warps,
-        num_stages=3,
+        num_stages=3 if block_d * dtype.itemsize <= _MAX_PIPELINED_HEAD_BYTES else 1,
         min_span_rows=min_prefill_rows,
         max_span_rows=num_rows,
         # With this stride, every span that the launch serves holds at least as many anchors as it has tiles.
@@ -362,7 +381,15 @@ def num_kv_splits(num_kv_heads: int) -> int:
 
 
 def attention(
-    qkv: Tensor, batch: ForwardBatch, k_cache: Tensor, v_cache: Tensor, scale: float, out: Tensor, window: int, gpu: Gpu
+    qkv: Tensor,
+    batch: ForwardBatch,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    scale: float,
+    out: Tensor,
+    window: int,
+    sinks: Tensor | None,
+    gpu: Gpu,
 ) -> None:
     num_rows = len(qkv)
     _, num_kv_heads, _, head_dim = k_cache.shape
@@ -391,6 +418,7 @@ def attention(
         programs_per_tile = min(wanted_programs_per_tile, num_reachable_splits) if parallel_splits else 1
         _attention_kernel[num_programs, programs_per_tile](
             qkv,
+            sinks,
             batch.positions,
             batch.sequences,
             batch.page_table,
@@ -399,6 +427,7 @@ def attention(
             partial_stats,
             partial_acc,
             num_rows,
+            qkv.shape[1] // head_dim,
             launch.min_span_rows,
             launch.max_span_rows,
             launch.anchor_stride,
@@ -419,6 +448,7 @@ def attention(
     if parallel_splits:
         _merge_splits_kernel[num_rows, triton.cdiv(num_heads, _MERGE_BLOCK_HEADS)](
             batch.positions,
+            sinks,
             partial_stats,
             partial_acc,
             out,

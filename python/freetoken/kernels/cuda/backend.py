@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freetoken.kernels.cuda import (
     attention,
+    delta_net,
     matmul,
     matrix,
     moe,
@@ -111,6 +112,10 @@ class CudaKernels:
     embed = staticmethod(matrix.embed)
     refine_top_logits = staticmethod(refine.refine_top_logits)
     affine = staticmethod(pointwise.affine)
+    indexed_affine = staticmethod(pointwise.indexed_affine)
+    softcap = staticmethod(pointwise.softcap)
+    rope = staticmethod(pointwise.rope)
+    gated_delta_rule = staticmethod(delta_net.gated_delta_rule)
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
     glu = staticmethod(pointwise.glu)
@@ -127,9 +132,16 @@ class CudaKernels:
         pointwise.rope_and_cache(qkv, cos_sin, batch, cache.keys, cache.values)
 
     def attention(
-        self, qkv: Tensor, batch: ForwardBatch, cache: KvLayer, scale: float, out: Tensor, window: int = NO_WINDOW
+        self,
+        qkv: Tensor,
+        batch: ForwardBatch,
+        cache: KvLayer,
+        scale: float,
+        out: Tensor,
+        window: int = NO_WINDOW,
+        sinks: Tensor | None = None,
     ) -> None:
-        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window, self.gpu)
+        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window, sinks, self.gpu)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self._stream.upload(array)

@@ -221,9 +221,10 @@ def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor, gpu: Gp
 def _moe_sum_kernel(
     x_ptr: tl.tensor,  # [num_rows * TOP_K, hidden_size]
     topk_weights_ptr: tl.tensor,  # [num_rows, TOP_K]
-    out_ptr: tl.tensor,  # [num_rows, hidden_size], added to
+    out_ptr: tl.tensor,  # [num_rows, hidden_size]
     hidden_size: tl.tensor,
     TOP_K: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Grid: (num_rows, blocks of columns)."""
@@ -231,7 +232,7 @@ def _moe_sum_kernel(
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     out_ptrs = out_ptr + row * hidden_size + columns
     mask = columns < hidden_size
-    acc = tl.load(out_ptrs, mask=mask)
+    acc = tl.load(out_ptrs, mask=mask) if ACCUMULATE else tl.zeros([BLOCK_SIZE], tl.float32)
     for rank in tl.static_range(TOP_K):
         assignment = row * TOP_K + rank
         weight = tl.load(topk_weights_ptr + assignment)
@@ -239,8 +240,14 @@ def _moe_sum_kernel(
     tl.store(out_ptrs, acc, mask=mask)
 
 
-def moe_sum(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+def moe_sum(x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
     num_rows, hidden_size = out.shape
     _moe_sum_kernel[num_rows, triton.cdiv(hidden_size, _SUM_BLOCK_SIZE)](
-        x, topk_weights, out, hidden_size, TOP_K=topk_weights.shape[1], BLOCK_SIZE=_SUM_BLOCK_SIZE
+        x,
+        topk_weights,
+        out,
+        hidden_size,
+        TOP_K=topk_weights.shape[1],
+        ACCUMULATE=accumulate,
+        BLOCK_SIZE=_SUM_BLOCK_SIZE,
     )

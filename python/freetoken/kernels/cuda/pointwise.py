@@ -3,12 +3,14 @@
 The block size and the warp counts were not tuned by measurement. A norm's warp count sets the order of its sum.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.interface import SILU, Activation, ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
 _BLOCK_SIZE = 1024
@@ -35,6 +37,53 @@ def _affine_kernel(
 def affine(x: Tensor, scale: float, bias: Tensor) -> None:
     width = len(bias)
     _affine_kernel[len(x), triton.cdiv(width, _BLOCK_SIZE)](x, bias, width, scale, BLOCK_SIZE=_BLOCK_SIZE)
+
+
+@triton.jit
+def _indexed_affine_kernel(
+    x_ptr: tl.tensor,  # [num_rows, row_stride], updated in place
+    indices_ptr: tl.tensor,  # [num_rows]
+    scales_ptr: tl.tensor,  # [table size], or None
+    biases_ptr: tl.tensor,  # [table size, width], or None
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Grid: (num_rows, blocks of columns)."""
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.load(indices_ptr + row)
+    if index < 0:  # a padding row
+        return
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = columns < width
+    x = tl.load(x_ptr + row * row_stride + columns, mask=mask)
+    if scales_ptr is not None:
+        x *= tl.load(scales_ptr + index)
+    if biases_ptr is not None:
+        x += tl.load(biases_ptr + index * width + columns, mask=mask)
+    tl.store(x_ptr + row * row_stride + columns, x, mask=mask)
+
+
+def indexed_affine(x: Tensor, indices: Tensor, scales: Tensor | None, biases: Tensor | None) -> None:
+    num_rows, width = x.shape
+    _indexed_affine_kernel[num_rows, triton.cdiv(width, _BLOCK_SIZE)](
+        x, indices, scales, biases, width, x.stride(0), BLOCK_SIZE=_BLOCK_SIZE
+    )
+
+
+@triton.jit
+def _softcap_kernel(x_ptr: tl.tensor, width: tl.tensor, cap: tl.tensor, BLOCK_SIZE: tl.constexpr) -> None:
+    """tanh(y) = 2 * sigmoid(2y) - 1. Grid: (num_rows, blocks of columns)."""
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    x_ptrs = x_ptr + tl.program_id(0).to(tl.int64) * width + columns
+    x = tl.load(x_ptrs, mask=columns < width)
+    tl.store(x_ptrs, cap * (2 * tl.sigmoid(2 * x / cap) - 1), mask=columns < width)
+
+
+def softcap(x: Tensor, cap: float) -> None:
+    num_rows, width = x.shape
+    if num_rows:
+        _softcap_kernel[num_rows, triton.cdiv(width, _BLOCK_SIZE)](x, width, float(cap), BLOCK_SIZE=_BLOCK_SIZE)
 
 
 @triton.jit
@@ -80,28 +129,86 @@ def qk_norm(qkv: Tensor, weights: Tensor, eps: float) -> None:
 
 @triton.jit
 def _glu_kernel(
-    gate_up_ptr: tl.tensor,  # [num_rows, 2 * width]
+    gate_ptr: tl.tensor,  # [num_rows, gate_stride]
+    up_ptr: tl.tensor,  # [num_rows, up_stride]
     out_ptr: tl.tensor,  # [num_rows, width]
     width: tl.tensor,
-    GELU: tl.constexpr,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    LINEAR: tl.constexpr,  # these five are an `Activation`, with None for no limit
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Grid: (num_rows, blocks of columns)."""
-    row_start = tl.program_id(0).to(tl.int64) * width
+    row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    gate_ptrs = gate_up_ptr + 2 * row_start + columns
     mask = columns < width
-    gate = tl.load(gate_ptrs, mask=mask)
-    up = tl.load(gate_up_ptr + 2 * row_start + width + columns, mask=mask)
-    # SiLU is x * sigmoid(x). The tanh GELU is x * (1 + tanh(y)) / 2 with y = sqrt(2 / pi) * (x + 0.044715 * x**3),
-    # which equals x * sigmoid(2 * y).
-    sigmoid_input = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
-    tl.store(out_ptr + row_start + columns, gate * tl.sigmoid(sigmoid_input) * up, mask=mask)
+    gate = tl.load(gate_ptr + row * gate_stride + columns, mask=mask)
+    up = tl.load(up_ptr + row * up_stride + columns, mask=mask).to(tl.float32)
+    if LIMIT is not None:  # the comparisons are false for NaN, which `tl.minimum` would drop
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    activated = tl.sigmoid(gate * (LINEAR + CUBIC * gate * gate))
+    if not IS_SIGMOID:
+        activated *= gate
+    tl.store(out_ptr + row * width + columns, activated * (up + UP_OFFSET), mask=mask)
 
 
-def glu(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+def glu(gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
     num_rows, width = out.shape
-    _glu_kernel[num_rows, triton.cdiv(width, _BLOCK_SIZE)](gate_up, out, width, GELU=gelu, BLOCK_SIZE=_BLOCK_SIZE)
+    _glu_kernel[num_rows, triton.cdiv(width, _BLOCK_SIZE)](
+        gate,
+        up,
+        out,
+        width,
+        gate.stride(0),
+        up.stride(0),
+        LINEAR=activation.linear,
+        CUBIC=activation.cubic,
+        LIMIT=activation.limit if math.isfinite(activation.limit) else None,
+        UP_OFFSET=activation.up_offset,
+        IS_SIGMOID=activation.is_sigmoid,
+        BLOCK_SIZE=_BLOCK_SIZE,
+    )
+
+
+@triton.jit
+def _rope_kernel(
+    queries_ptr: tl.tensor,  # [num_rows, num_heads, head_dim], updated in place
+    cos_sin_ptr: tl.tensor,  # [max_positions, head_dim]: cosines, then sines
+    positions_ptr: tl.tensor,  # [num_rows]
+    HALF_DIM: tl.constexpr,  # head_dim / 2
+    BLOCK_HALF_DIM: tl.constexpr,  # HALF_DIM, padded
+) -> None:
+    """Grid: (num_rows, num_heads)."""
+    position = tl.load(positions_ptr + tl.program_id(0))
+    if position < 0:  # a padding row
+        return
+    dims = tl.arange(0, BLOCK_HALF_DIM)
+    mask = dims < HALF_DIM
+    cos = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + dims, mask=mask)
+    sin = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + HALF_DIM + dims, mask=mask)
+    q_ptrs = queries_ptr + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 2 * HALF_DIM + dims
+    q1 = tl.load(q_ptrs, mask=mask)
+    q2 = tl.load(q_ptrs + HALF_DIM, mask=mask)
+    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one overwrites it
+    tl.store(q_ptrs, q1 * cos - q2 * sin, mask=mask)
+    tl.store(q_ptrs + HALF_DIM, q2 * cos + q1 * sin, mask=mask)
+
+
+def rope(queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+    head_dim = cos_sin.shape[1]
+    _rope_kernel[len(queries), queries.shape[1] // head_dim](
+        queries,
+        cos_sin,
+        positions,
+        HALF_DIM=head_dim // 2,
+        BLOCK_HALF_DIM=triton.next_power_of_2(head_dim // 2),
+        num_warps=1,
+    )
 
 
 @triton.jit(do_not_specialize=["page_table_stride"])

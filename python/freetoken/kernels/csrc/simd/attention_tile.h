@@ -162,7 +162,11 @@ void attention_tile(const AttentionTile& tile) {
       for (int q = 0; q < Queries; ++q) {
         float* scores = tile.scores + q * tile.score_stride + tile.kv_start[q];
         const int num_keys = tile.kv_end[q] - tile.kv_start[q];
-        row_sums[q] = exp_and_sum(scores, row_max(scores, num_keys), scores, num_keys);
+        const float sink = tile.sink[q] ? *tile.sink[q] : -kInfinity;
+        const float max_score = row_max(scores, num_keys);
+        const float shift = sink > max_score ? sink : max_score;
+        row_sums[q] = exp_and_sum(scores, shift, scores, num_keys);
+        if (tile.sink[q]) row_sums[q] += vec_exp(broadcast(sink - shift))[0];
       }
 
       for (int first_dim = 0; first_dim < tile.head_dim; first_dim += vectors_per_query(Queries) * kLanes) {

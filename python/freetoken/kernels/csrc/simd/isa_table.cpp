@@ -1,5 +1,6 @@
 // The table of one instruction set's inner loops. This file is compiled once per set, with ISA defined as its name.
 #include "attention_tile.h"
+#include "delta_rule_tile.h"
 #include "integer_tile.h"
 #include "matmul_tile.h"
 #include "quantize.h"
@@ -22,8 +23,10 @@ extern const Isa ISA = {
     .quantize_activations = quantize_activations,
     .quantized_matmul_tile = quantized_matmul_tile,
     .attention_tile = attention_tile,
+    .delta_rule_tile = delta_rule_tile,
     .rms_norm = rms_norm,
     .glu = glu,
+    .softcap = softcap,
     .row_max_or_nan = row_max_or_nan,
     .exp_and_sum = exp_and_sum,
 };

@@ -111,14 +111,26 @@ void rms_norm(const float* x, const float* weight, float eps, float* out, int64_
   }
 }
 
-// SiLU is g * sigmoid(g). Since (1 + tanh(y)) / 2 = sigmoid(2y), GELU's tanh approximation is g * sigmoid(z) with
-// z = 2 * sqrt(2 / pi) * (g + 0.044715 * g^3).
-void glu(const float* gate, const float* up, float* out, int64_t n, bool gelu) {
+// The comparisons are false for NaN, so the clamps let it through.
+void glu(const float* gate, const float* up, float* out, int64_t n, const Activation& activation) {
+  const Vec limit = broadcast(activation.limit);
   for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec g = load_partial(gate + i, n - i);
-    const Vec z = gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
-    const Vec activated = g / (1.0f + vec_exp(-z));
-    store_partial(out + i, activated * load_partial(up + i, n - i), n - i);
+    Vec g = load_partial(gate + i, n - i);
+    Vec u = load_partial(up + i, n - i);
+    g = g > limit ? limit : g;
+    u = u > limit ? limit : u;
+    u = u < -limit ? -limit : u;
+    const Vec z = g * (activation.linear + activation.cubic * g * g);
+    const Vec activated = (activation.is_sigmoid ? broadcast(1) : g) / (1.0f + vec_exp(-z));
+    store_partial(out + i, activated * (u + activation.up_offset), n - i);
+  }
+}
+
+// tanh(y) = 1 - 2 / (exp(2y) + 1)
+void softcap(float* x, float cap, int64_t n) {
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Vec exp_2y = vec_exp(load_partial(x + i, n - i) * (2 / cap));
+    store_partial(x + i, cap - 2 * cap / (exp_2y + 1.0f), n - i);
   }
 }
 

@@ -1,0 +1,117 @@
+"""The cache group of recurrent layers: a slot for each running sequence's state, and snapshots in the other slots.
+
+A state cannot be cut back to a shorter prefix, so the prefix cache can serve only the lengths at which it has a snapshot.
+One is taken at each of a prompt's checkpoints, and at a reply's latest page boundary, where it replaces the last.
+"""
+
+from freetoken.kv_cache import PAGE_SIZE
+from freetoken.kv_cache.allocator import Allocator
+from freetoken.kv_cache.sequence import Sequence, StateSpan
+
+
+class StateGroup:
+    """Snapshots are evicted least recently used first, and a hit counts as a use of the anchors before it too.
+
+    An anchor is the snapshot of a prompt that does not simply go on from a cached reply, as a tool's result does. Such
+    a prompt usually ends with a user's message. Some chat templates drop all thinking since that message when the next
+    one comes, so it may be needed again many requests later.
+    """
+
+    def __init__(self, num_slots: int) -> None:
+        self.allocator = Allocator(num_slots)
+        # By slot. They mean something only while the slot holds a snapshot.
+        self._is_anchor = [False] * num_slots
+        self._is_from_reply = [False] * num_slots
+
+    def longest_hit(self, sequence: Sequence, max_pages: int) -> int:
+        lengths = range(max_pages, 0, -1)
+        return next((length for length in lengths if self._find(sequence, length * PAGE_SIZE) is not None), 0)
+
+    def can_admit(self, sequence: Sequence, num_hit_pages: int) -> bool:
+        return self.allocator.num_free_pages > 0
+
+    def admit(self, sequence: Sequence, num_hit_pages: int) -> None:
+        """The caller must copy `sequence.state.source_slot`, if there is one, to the sequence's slot."""
+        state = sequence.state
+        state.position = num_hit_pages * PAGE_SIZE
+        state.source_slot = self._find(sequence, state.position) if num_hit_pages else None
+        state.continues_reply = state.source_slot is not None and self._is_from_reply[state.source_slot]
+        state.reply_snapshot_position = 0
+        for length in range(1, num_hit_pages + 1):
+            slot = self._find(sequence, length * PAGE_SIZE)
+            if slot is not None and (self._is_anchor[slot] or length == num_hit_pages):
+                self.allocator.share(slot)
+                self.allocator.release(slot)
+        state.slot = self.allocator.allocate()  # if it evicts the source, that has the right state already
+
+    def can_grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        return True
+
+    def grow(self, sequence: Sequence, num_tokens: int) -> None:
+        pass
+
+    def commit(self, sequence: Sequence, new_full_pages: range, num_pages_to_keep: int) -> None:
+        """A state has no pages. `end_span` does this group's work after a step."""
+
+    def release(self, sequence: Sequence) -> None:
+        state = sequence.state
+        if state.slot is not None:
+            self.allocator.release(state.slot)
+            state.slot = None
+        while state.pending_snapshot_slots:
+            self.allocator.release(state.pending_snapshot_slots.pop())
+
+    def max_span_end(self, sequence: Sequence, start: int) -> int:
+        """A span takes one snapshot at most, so a prefill's chunk must end before a second checkpoint."""
+        later = [position for position in sequence.checkpoints if position > start]
+        return later[1] - 1 if len(later) > 1 else len(sequence.token_ids)
+
+    def begin_prefill_span(self, sequence: Sequence, start: int, end: int) -> StateSpan:
+        position = next((each for each in sequence.checkpoints if start < each <= end), 0)
+        return self._span(sequence, end - start, position)
+
+    def begin_decode_span(self, sequence: Sequence, max_start: int) -> StateSpan:
+        """A decode step stores the state as it is before its first row, which may have to run again.
+
+        While a step is in flight, the host knows only a bound for that row's position. So the snapshot may prove to lie
+        beyond it, and `end_span` then drops it.
+        """
+        position = max_start // PAGE_SIZE * PAGE_SIZE
+        return self._span(sequence, 0, position if position > sequence.state.position else 0)
+
+    def end_span(self, sequence: Sequence, span: StateSpan, start: int) -> None:
+        """Once a span has run. `start` is the true position of its first row."""
+        state = sequence.state
+        earlier_position, state.position = state.position, start + span.num_committed_rows
+        if not span.snapshot_position:
+            return
+        slot = span.snapshot_slot
+        state.pending_snapshot_slots.remove(slot)
+        was_taken = earlier_position < span.snapshot_position <= state.position
+        if was_taken and self.allocator.remember(_hash(sequence, span.snapshot_position), slot):
+            is_from_reply = self._is_from_reply[slot] = span.num_committed_rows == 0
+            self._is_anchor[slot] = not is_from_reply and not state.continues_reply
+            if is_from_reply:
+                self._forget_reply_snapshot(sequence)
+                state.reply_snapshot_position = span.snapshot_position
+        self.allocator.release(slot)
+
+    def _span(self, sequence: Sequence, num_committed_rows: int, snapshot_position: int) -> StateSpan:
+        state = sequence.state
+        assert state.slot is not None
+        if not snapshot_position or not self.allocator.num_free_pages:
+            return StateSpan(state.slot, num_committed_rows)
+        state.pending_snapshot_slots.append(self.allocator.allocate())
+        return StateSpan(state.slot, num_committed_rows, snapshot_position, state.pending_snapshot_slots[-1])
+
+    def _forget_reply_snapshot(self, sequence: Sequence) -> None:
+        position = sequence.state.reply_snapshot_position
+        if position and self._find(sequence, position) is not None:
+            self.allocator.forget(_hash(sequence, position))
+
+    def _find(self, sequence: Sequence, position: int) -> int | None:
+        return self.allocator.find(_hash(sequence, position))
+
+
+def _hash(sequence: Sequence, position: int) -> bytes:
+    return sequence.page_hash(position // PAGE_SIZE - 1)
