@@ -58,7 +58,7 @@ def main() -> None:
 
     # Every round's tokens are still in the prefix cache.
     num_cached_tokens = args.rounds * (SHORT_PROMPT_TOKENS + OUTPUT_TOKENS + LONG_PROMPT_TOKENS)
-    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).kv_elements_per_token
+    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).kv_elements_per_token("full")
     weight_bytes = BYTES_PER_VALUE * ModelSource(folder).num_params()
     samples["resident in all processes, GB"] = [total_bytes / 1e9]
     samples["  beyond 16-bit weights and KV, GB"] = [(total_bytes - weight_bytes - kv_bytes) / 1e9]

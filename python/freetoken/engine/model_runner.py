@@ -1,6 +1,6 @@
 """Runs a decoder on spans of tokens. It owns the fixed input buffers that let a GPU replay a pass as a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class _BaseRunner:
     def copy_page(self, source: int, target: int, group: CacheGroupName) -> None:
         self.decoder.copy_page(self.kv_cache, source, target, group)
 
-    def _write_tables(self, spans: list[TokenSpan] | list[RelativeSpan | TokenSpan]) -> list[tuple[_Table, int]]:
+    def _write_tables(self, spans: Sequence[RelativeSpan | TokenSpan]) -> list[tuple[_Table, int]]:
         """Returns the tables that the model reads, each with the number of its columns that are in use."""
         num_pages = 0
         for index, span in enumerate(spans):
@@ -178,8 +178,9 @@ class AsyncModelRunner(_BaseRunner):
         self._host_inputs[_SLOTS, num_relative_rows:num_rows] = -1
         self._pad_and_upload_inputs(num_rows, num_padded_rows)
 
-        num_spans = len(relative_spans) + len(spans)
-        for table, width in self._write_tables([*relative_spans, *spans]):
+        all_spans: list[RelativeSpan | TokenSpan] = [*relative_spans, *spans]
+        num_spans = len(all_spans)
+        for table, width in self._write_tables(all_spans):
             self._upload(table.array[:num_spans, :width], table.tensor[:num_spans, :width])
         token_ids, positions, _, _, slots = self._inputs[:, :num_rows].unbind()
         self.kernels.resolve_inputs(self.table, slots, token_ids, positions, self.vocab_size)

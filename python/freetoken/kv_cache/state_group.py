@@ -1,6 +1,6 @@
 """The cache group of recurrent layers: a slot for each running sequence's state, and snapshots in the other slots.
 
-A state cannot be cut back to a shorter prefix, so the prefix cache can serve only the lengths at which it has a snapshot.
+A state cannot be cut back to a shorter prefix, so the prefix cache can serve only the lengths that have a snapshot.
 One is taken at each of a prompt's checkpoints, and at a reply's latest page boundary, where it replaces the last.
 """
 

@@ -47,6 +47,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensor_files
 
+    @property
+    def num_parameters(self) -> int:
+        """In all its tensors, whether or not they are read."""
+        return sum(map(math.prod, self._shapes.values()))
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shapes[name]
 

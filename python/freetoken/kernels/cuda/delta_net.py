@@ -1,9 +1,9 @@
 """Gated DeltaNet, a token at a time. A program keeps some columns of one head's state in registers for a whole span.
 
-One compiled kernel serves every batch, and a token takes the same path through it whether its inputs come from the batch
-or from the ring. That makes it batch-invariant.
+One compiled kernel serves every batch, and a token takes the same path through it whether its inputs come from the
+batch or from the ring. That makes it batch-invariant.
 
-A second kernel then stores the span's inputs in the ring, since other heads' programs read the entries that it replaces.
+A second kernel then stores the span's inputs in the ring, since other programs read the entries that it replaces.
 """
 
 import triton
@@ -64,7 +64,7 @@ def _read_state_span(
 
 @triton.jit
 def _load_inputs(source: tuple[tl.tensor, ...], position: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Some columns of the inputs at a position: zeros before the sequence, the ring's before the span, or the batch's."""
+    """Columns of the inputs at a position: zeros before the sequence, the ring's before the span, or the batch's."""
     span_ptr, row_stride, ring_ptr, width, start = source
     from_ring = tl.load(
         ring_ptr + tl.maximum(position, 0) % _RING_SIZE * width + columns,

@@ -45,7 +45,7 @@ def _inputs_of_all_layers(context: ForwardContext, config: PerLayerInputConfig) 
 
 
 class PerLayerEmbedding:
-    """Runs before the first layer: `(table[token] * sqrt(size) + norm(projection(x) / sqrt(hidden_size))) / sqrt(2)`."""
+    """Before the first layer: `(table[token] * sqrt(size) + norm(projection(x) / sqrt(hidden_size))) / sqrt(2)`."""
 
     def __init__(
         self, config: PerLayerInputConfig, loader: WeightLoader, bits: int | None, target: "PerLayerEmbedding | None"
