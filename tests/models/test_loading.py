@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.generation import load_generation_config
@@ -129,3 +131,13 @@ def test_limits_that_cannot_be_met_are_refused(tiny, settings, cause):
 def test_a_small_kv_cache_shortens_the_context_with_a_warning(tiny, caplog):
     assert real_engine(tiny, kv_cache_tokens=100).scheduler.config.max_model_len == 100
     assert "context is cut from 256" in caplog.text
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_weight_that_quantizing_would_hide_is_refused_by_name(folder, quantization, value):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][57, 33] = value
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"model\.layers\.1\.mlp\.up_proj\.weight holds a NaN or an infinity"):
+        real_engine(folder, quantization=quantization)

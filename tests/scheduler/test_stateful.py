@@ -20,10 +20,21 @@ from tests.support.fake_executor import VOCAB_SIZE, assert_has_the_pages_it_need
 from tests.support.requests import Result, request
 
 EVENTS = Counter()
+GROUPS = {
+    "full attention": [{}],
+    "windows and states": [
+        {"sliding_window": 5, "num_window_pages": 6},
+        {"sliding_window": 18, "num_window_pages": 16, "num_pages": 16},
+        {"num_state_slots": 2},
+        {"num_state_slots": 5, "num_pages": 12},
+        {"num_state_slots": 12, "sliding_window": 9, "num_window_pages": 10, "num_pages": 20},
+    ],
+}
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     overlaps_steps = False
+    groups = "full attention"
 
     @initialize(token_budget=st.integers(2, 24), slots=st.integers(1, 5), seed=st.integers(0, 99))
     def start(self, token_budget, slots, seed):
@@ -31,6 +42,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.requests = []
         self.results = []
         limits = {"max_model_len": 96, "num_pages": 6, "max_num_batched_tokens": token_budget, "max_num_seqs": slots}
+        limits |= self.random.choice(GROUPS[self.groups])
         self.engine = fake_engine(self.propose, self.overlaps_steps, **limits)
 
     def propose(self, msg, output):
@@ -97,6 +109,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler = self.engine.scheduler
         running = [sequence for each in scheduler.running for sequence in each.sequences]
         assert len({page for sequence in running for page in sequence.pages}) == scheduler.pool.num_used_pages
+        if windows := scheduler.pool.windows:
+            held = {page for sequence in running for page in sequence.window_pages[sequence.first_window_page :]}
+            assert len(held) == windows.allocator.num_used_pages
+        if states := scheduler.pool.states:
+            held = [slot for each in running for slot in (each.state.slot, *each.state.pending_snapshot_slots)]
+            assert len(held) == len(set(held)) == states.allocator.num_used_pages
         for each in scheduler.running:
             assert_has_the_pages_it_needs(each)
         assert not any(sequence.pages for each in scheduler.waiting.values() for sequence in each.sequences)
@@ -115,7 +133,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             EVENTS["scored"] += len(result.prompt_logprobs)
         totals = self.engine.scheduler.totals
         EVENTS.update(preempted=totals.preemptions, accepted=totals.accepted, rejected=totals.drafted - totals.accepted)
-        EVENTS["page copy"] += sum(len(plan.page_copies) for plan in self.engine.executor.plans)
+        EVENTS.update(f"{copy.group} copy" for plan in self.engine.executor.plans for copy in plan.page_copies)
 
 
 def assert_is_right(msg, result):
@@ -130,17 +148,20 @@ def assert_is_right(msg, result):
     assert [each.chosen for each in result.prompt_logprobs] == [next_token(msg.prompt_ids[:n]) for n in scored_lengths]
 
 
-def run_machine(overlaps_steps):
+def run_machine(overlaps_steps, groups):
+    SchedulerMachine.groups = groups
     SchedulerMachine.overlaps_steps = overlaps_steps
     options = settings(max_examples=200, stateful_step_count=25, deadline=None, derandomize=True)
     run_state_machine_as_test(SchedulerMachine, settings=options)
     endings = {"stop", "length", "abort", "queue_timeout", "model_failed"}
-    assert set(+EVENTS) == endings | {"preempted", "accepted", "rejected", "cache hit", "page copy", "scored"}, EVENTS
+    copies = {"full copy"} if groups == "full attention" else {"full copy", "window copy", "state copy"}
+    assert set(+EVENTS) == endings | copies | {"preempted", "accepted", "rejected", "cache hit", "scored"}, EVENTS
 
 
+@pytest.mark.parametrize("groups", GROUPS)
 @pytest.mark.parametrize("overlaps_steps", [False, True])
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(overlaps_steps):
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(overlaps_steps, groups):
     code = "import sys; sys.modules['torch'] = None; from tests.scheduler.test_stateful import run_machine; "
-    code += f"run_machine({overlaps_steps})"
+    code += f"run_machine({overlaps_steps}, {groups!r})"
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

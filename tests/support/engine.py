@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from freetoken.engine.build import build_engine
 from freetoken.engine.core import EngineCore
 from freetoken.engine.executor import Executor
+from freetoken.kv_cache import MAX_RECURRENT_DRAFT_TOKENS
 from freetoken.sampling.sampler import SamplingContext
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
@@ -31,6 +32,8 @@ def real_engine(folder, kernels=None, drafts=None, tokenizer_eos_id=None, **sett
     assert (kernels.name if kernels else "cpu-") in ready.summary
     if drafts:
         config = vars(engine.scheduler.config) | {"num_lookahead_tokens": MAX_DRAFT_TOKENS}
+        if config["num_state_slots"]:
+            config["num_lookahead_tokens"] = MAX_RECURRENT_DRAFT_TOKENS
         engine.scheduler = Scheduler(SchedulerConfig(**config))
         engine.executor.speculator = drafts(engine.executor)
     return engine

@@ -32,11 +32,14 @@ class FakeExecutor:
 
     So a page that is wrongly shared, copied, freed or skipped changes the tokens, as it would in a real engine. If it
     overlaps steps it is like a GPU: it knows each step's tokens at once, and the scheduler learns them a step later.
+
+    With a window or states, it keeps the tokens in those groups too, and asserts that they agree with the context.
     """
 
     num_lookahead_tokens = 32
 
-    def __init__(self, propose, overlaps_steps):
+    def __init__(self, propose, overlaps_steps, config):
+        self.config = config
         self.propose = propose  # (GenerateMsg, the output so far) -> draft token ids
         self.overlaps_steps = overlaps_steps
         self.blocked_uids = set()  # their grammar masks are not ready
@@ -46,6 +49,8 @@ class FakeExecutor:
         self.rows = []  # for each step, the rows of each span, drafts included
         self._outputs = {}
         self._slots = {}  # (page, offset) -> (cache salt, token id)
+        self._window_slots = {}
+        self._states = {}  # by slot: the tokens that the state has taken in, and its ring by position
         self._in_flight = StepOutput(StepPlan(), [])
 
     def add_request(self, msg):
@@ -60,9 +65,13 @@ class FakeExecutor:
 
     def execute(self, plan):
         self.plans.append(plan)
-        for source, target in plan.page_copies:
+        for source, target, group in plan.page_copies:
+            if group == "state":
+                self._states[target] = self._states[source]
+                continue
+            slots = self._slots if group == "full" else self._window_slots
             for offset in range(PAGE_SIZE):
-                self._slots[target, offset] = self._slots.get((source, offset))
+                slots[target, offset] = slots.get((source, offset))
         drafts = self._draft(plan)
         batch = [(scheduled, self._resolve(scheduled), drafts[scheduled.uid]) for scheduled in plan.requests]
         self.rows.append([len(span.token_ids) + len(draft) for _, spans, draft in batch for span in spans])
@@ -72,10 +81,33 @@ class FakeExecutor:
             for span in spans:
                 for position, token in enumerate(span.token_ids + draft, span.start):
                     self._slots[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = (salt, token)
+                    if self.config.sliding_window:
+                        page = span.window_pages[position // PAGE_SIZE]
+                        self._window_slots[page, position % PAGE_SIZE] = (salt, token, position)
+        for scheduled, spans, draft in batch:
+            for span in spans:
+                self._check_other_groups(self.requests[scheduled.uid], span, span.token_ids + draft)
         output = StepOutput(plan, [self._output(*entry) for entry in batch])
         if self.overlaps_steps:
             output, self._in_flight = self._in_flight, output
         return output
+
+    def _check_other_groups(self, msg, span, rows):
+        context = self._context(msg, span, span.start + len(rows))
+        if self.config.sliding_window:
+            for position in range(max(span.start + 1 - self.config.sliding_window, 0), len(context)):
+                cached = self._window_slots[span.window_pages[position // PAGE_SIZE], position % PAGE_SIZE]
+                assert cached == (msg.params.cache_salt, context[position], position)
+        if self.config.num_state_slots:
+            taken_in, ring = self._states[span.state.slot] if span.start else ([], {})
+            assert len(taken_in) <= span.start
+            assert taken_in + [ring[position] for position in range(len(taken_in), span.start)] + rows == context
+            commit_position = span.start + span.state.num_committed_rows
+            self._states[span.state.slot] = (context[:commit_position], dict(enumerate(rows, span.start)))
+            if span.state.snapshot_position:
+                is_passed = len(taken_in) < span.state.snapshot_position <= len(context)
+                snapshot = (context[: span.state.snapshot_position], {})
+                self._states[span.state.snapshot_slot] = snapshot if is_passed else None
 
     def _draft(self, plan):
         drafts = {}
@@ -144,4 +176,4 @@ def right_drafts(length):
 def fake_engine(propose=no_drafts, overlaps_steps=False, **config):
     defaults = {"max_model_len": 128, "num_pages": 32, "max_num_seqs": 8, "max_num_batched_tokens": 64}
     scheduler = Scheduler(SchedulerConfig(**defaults | config, num_lookahead_tokens=32))
-    return EngineCore(scheduler, FakeExecutor(propose, overlaps_steps))
+    return EngineCore(scheduler, FakeExecutor(propose, overlaps_steps, scheduler.config))

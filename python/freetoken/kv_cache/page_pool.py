@@ -65,7 +65,7 @@ class PagePool:
         # Later prompts are likely to part from this one where an earlier one did, or before its generation prompt.
         num_settled_pages = (len(sequence.token_ids) - _GENERATION_PROMPT_TOKENS) // PAGE_SIZE
         lengths = sorted({num_shared_pages, num_settled_pages}) if self.enable_prefix_caching else []
-        sequence.checkpoints = [length * PAGE_SIZE for length in lengths if length > num_hit_pages]
+        sequence.checkpoints = [length * PAGE_SIZE for length in lengths if length >= max(num_hit_pages, 1)]
         return self.grow(sequence, len(sequence.token_ids))
 
     def capacity(self, sequence: Sequence) -> int:

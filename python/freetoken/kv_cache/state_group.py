@@ -37,9 +37,9 @@ class StateGroup:
         state.source_slot = self._find(sequence, state.position) if num_hit_pages else None
         state.continues_reply = state.source_slot is not None and self._is_from_reply[state.source_slot]
         state.reply_snapshot_position = 0
-        for length in range(1, num_hit_pages + 1):
-            slot = self._find(sequence, length * PAGE_SIZE)
-            if slot is not None and (self._is_anchor[slot] or length == num_hit_pages):
+        slots = [self._find(sequence, length * PAGE_SIZE) for length in range(1, num_hit_pages + 1)]
+        for slot in (state.source_slot, *(slot for slot in slots if slot is not None and self._is_anchor[slot])):
+            if slot is not None:  # this makes it the most recently used
                 self.allocator.share(slot)
                 self.allocator.release(slot)
         state.slot = self.allocator.allocate()  # if it evicts the source, that has the right state already
@@ -70,14 +70,14 @@ class StateGroup:
         position = next((each for each in sequence.checkpoints if start < each <= end), 0)
         return self._span(sequence, end - start, position)
 
-    def begin_decode_span(self, sequence: Sequence, max_start: int) -> StateSpan:
+    def begin_decode_span(self, sequence: Sequence, max_start: int, min_state_position: int) -> StateSpan:
         """A decode step stores the state as it is before its first row, which may have to run again.
 
-        While a step is in flight, the host knows only a bound for that row's position. So the snapshot may prove to lie
-        beyond it, and `end_span` then drops it.
+        While a step is in flight, the host knows only bounds for that row's position and for the state's. So the
+        state may not pass the snapshot's position after all, and `end_span` then drops it.
         """
         position = max_start // PAGE_SIZE * PAGE_SIZE
-        return self._span(sequence, 0, position if position > sequence.state.position else 0)
+        return self._span(sequence, 0, position if position > min_state_position else 0)
 
     def end_span(self, sequence: Sequence, span: StateSpan, start: int) -> None:
         """Once a span has run. `start` is the true position of its first row."""

@@ -20,7 +20,8 @@ def schedule_unseen_token(
     spans = []
     for sequence_index, sequence in enumerate(request.sequences):
         min_start = len(sequence.token_ids)
-        state = states.begin_decode_span(sequence, min_start + max_unseen_tokens - 1) if states else _NO_STATE
+        max_start = min_start + max_unseen_tokens - 1
+        state = states.begin_decode_span(sequence, max_start, min_start - 1) if states else _NO_STATE
         owner = (request.uid, sequence_index)
         spans.append(TokenSpan([UNSEEN_TOKEN], min_start, sequence.pages, 1, owner, sequence.window_pages, state))
     return ScheduledRequest(request.uid, spans, 0, True, True, request.num_remaining_tokens - max_unseen_tokens)
@@ -53,12 +54,10 @@ def schedule_known_tokens(
             num_scored_tokens = max(min(end, unscored.stop) - max(start, unscored.start), 0)
             num_logits += num_scored_tokens
         state = _NO_STATE
-        if states:
-            state = (
-                states.begin_decode_span(sequence, start)
-                if is_decode
-                else states.begin_prefill_span(sequence, start, end)
-            )
+        if states and is_decode:
+            state = states.begin_decode_span(sequence, start, sequence.state.position)
+        elif states:
+            state = states.begin_prefill_span(sequence, start, end)
         token_ids = sequence.token_ids[start:end]
         owner = (request.uid, index)
         spans.append(TokenSpan(token_ids, start, sequence.pages, num_logits, owner, sequence.window_pages, state))

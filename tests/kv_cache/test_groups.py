@@ -1,0 +1,104 @@
+"""What windows and snapshots hold, and which prefixes they serve. The fake executor checks what they contain."""
+
+import random
+
+import pytest
+
+from freetoken.kv_cache import PAGE_SIZE
+from tests.support.fake_executor import VOCAB_SIZE, fake_engine, no_drafts, right_drafts
+from tests.support.requests import request, run
+
+WINDOWS = {"sliding_window": 40, "num_window_pages": 40}
+STATES = {"num_state_slots": 6}
+each_group = pytest.mark.parametrize("groups", [WINDOWS, STATES, WINDOWS | STATES], ids=["windows", "states", "both"])
+each_stepping = pytest.mark.parametrize("overlaps_steps", [False, True])
+
+
+def engine_with(groups, overlaps_steps=False, propose=no_drafts):
+    return fake_engine(propose, overlaps_steps, **{"max_model_len": 4096, "num_pages": 512} | groups)
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def ask(engine, prompt, max_tokens=1):
+    """The reply, and the number of cached tokens."""
+    (result,) = run(engine, request(0, prompt, max_tokens=max_tokens))
+    return result.tokens, result.steps[0].cached_tokens
+
+
+@each_group
+@each_stepping
+@pytest.mark.parametrize("propose", [no_drafts, right_drafts(5)], ids=["plain", "drafted"])
+def test_a_second_turn_goes_on_from_the_end_of_the_reply(groups, overlaps_steps, propose):
+    engine = engine_with(groups, overlaps_steps, propose)
+    reply, _ = ask(engine, text(300, 0), 48)
+    assert ask(engine, text(300, 0) + reply + text(20, 1))[1] == 336
+
+
+@each_group
+@each_stepping
+def test_a_turn_that_spells_the_generation_prompt_in_another_way_goes_on_from_before_it(groups, overlaps_steps):
+    engine = engine_with(groups, overlaps_steps)
+    ask(engine, text(306, 0), 200)
+    assert ask(engine, text(300, 0) + text(50, 1))[1] == 288
+
+
+@each_group
+def test_the_place_where_two_prompts_parted_serves_a_third(groups):
+    engine = engine_with(groups)
+    hits = [ask(engine, text(100, 0) + text(900, seed))[1] for seed in (1, 2, 3)]
+    assert hits[2] == 96
+
+
+def test_a_window_that_has_been_left_behind_serves_a_hit_until_its_pages_are_needed():
+    engine = engine_with(WINDOWS)
+    assert [ask(engine, text(100, 0) + text(100, seed))[1] for seed in (1, 2)] == [0, 96]
+
+
+def test_a_long_prompt_does_not_evict_the_window_at_the_end_of_another_conversation():
+    engine = engine_with(WINDOWS)
+    reply, _ = ask(engine, text(300, 0), 48)
+    ask(engine, text(3000, 1))
+    assert ask(engine, text(300, 0) + reply + text(20, 2))[1] == 336
+
+
+def test_a_hit_is_the_longest_length_that_all_groups_serve():
+    engine = engine_with(WINDOWS | STATES)
+    for length in (104, 200, 296):  # which leaves snapshots at 96, 192 and 288
+        ask(engine, text(300, 0)[:length])
+    engine.add_request(request(0, text(300, 0), max_tokens=1))
+    sequence = engine.scheduler.requests[0].sequence
+    for page_index in (17, 10):  # the windows now serve 272 tokens, but neither 288 nor 192
+        engine.scheduler.pool.windows.allocator.forget(sequence.page_hash(page_index))
+    engine.step()
+    assert engine.scheduler.requests[0].num_cached_tokens == 96
+
+
+@each_stepping
+def test_the_snapshot_at_a_users_message_outlasts_a_long_tool_loop(overlaps_steps):
+    """When the next message comes, the template drops all thinking since the last."""
+    engine = engine_with(STATES, overlaps_steps)
+    prompt = opening = text(300, 0)
+    for call in range(20):
+        reply, _ = ask(engine, prompt, 40)
+        prompt = prompt + reply + text(40, call + 1)
+    assert ask(engine, opening + text(600, 99))[1] == 288
+
+
+@each_stepping
+def test_choices_fork_from_one_snapshot(overlaps_steps):
+    engine = engine_with(STATES | {"num_state_slots": 20}, overlaps_steps)
+    results = run(engine, *(request(uid, text(300, 0), max_tokens=20) for uid in range(4)))
+    assert [result.steps[0].cached_tokens for result in results] == [0, 288, 288, 288]
+
+
+def test_a_long_sequence_holds_little_more_than_its_window():
+    engine = fake_engine(max_model_len=4096, num_pages=256, sliding_window=512, num_window_pages=90)
+    engine.add_request(request(0, text(3000, 0), max_tokens=40))
+    held = []
+    while engine.has_unfinished_requests:
+        if engine.step() and engine.has_unfinished_requests:
+            held.append(engine.scheduler.pool.windows.allocator.num_used_pages * PAGE_SIZE)
+    assert 512 <= min(held) <= max(held) <= 512 + 2 * PAGE_SIZE
