@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
@@ -27,8 +27,25 @@ def verify(
     max_tokens: Annotated[int, Option(min=2, help="The length of each reply.")] = 32,
     api_key: Annotated[str | None, Option(help="If the server requires one.")] = None,
     as_json: Annotated[bool, Option("--json", envvar="FREETOKEN_JSON", help="Print JSON, not a table.")] = False,
+    reference: Annotated[
+        bool, Option("--reference", envvar="FREETOKEN_REFERENCE", help="Compare logprobs with transformers' instead.")
+    ] = False,
+    reference_model: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="A hub id or a folder for transformers to load. Implies --reference.",
+            show_default="the served model's id",
+        ),
+    ] = None,
+    precision: Annotated[
+        Literal["float32", "float16", "bfloat16", "int8", "int4"],
+        Option(help="With --reference: the server's --quantization, or else its --dtype. It sets the tolerance."),
+    ] = "bfloat16",
+    device: Annotated[str, Option(help="With --reference: where transformers runs, such as cuda:1.")] = "cpu",
 ) -> None:
-    """Check that a running server gives the same answers with speculation on and off.
+    """Check that a running server gives the same answers with speculation on and off, or that it agrees with
+    transformers.
 
     Exits with 1 on any difference, and with 2 if nothing could be checked.
     """
@@ -37,6 +54,16 @@ def verify(
 
     from freetoken.client.prompts import read_prompts
     from freetoken.client.verify import CONTROLS, DECODINGS, PROMPTS, Verifier
+
+    if reference or reference_model:
+        from freetoken.cli.verify_reference import report_agreement
+        from freetoken.client.reference import ReferenceVerifier
+
+        with exit_on_error(exit_code=_EXIT_NOT_CHECKED):
+            given_prompts = read_prompts(prompts) if prompts else None
+            reference_verifier = ReferenceVerifier(url, reference_model, given_prompts, max_tokens, device, api_key)
+            agrees = report_agreement(reference_verifier, precision, as_json)
+        raise typer.Exit(0 if agrees else _EXIT_DIFFERENT)
 
     with exit_on_error(exit_code=_EXIT_NOT_CHECKED):
         texts = [prompt.text for prompt in read_prompts(prompts)] if prompts else PROMPTS
