@@ -85,7 +85,7 @@ class ReferenceVerifier:
         self.sliding_window: int | None = config.get("sliding_window")
         self._tokenizer = load_tokenizer(str(folder))
         self._token_names = TokenNames(self._tokenizer, config.get("vocab_size") or len(self._tokenizer))
-        self._max_model_len: int = self._server.request("POST", "/tokenize", {"prompt": "a"})["max_model_len"]
+        self._max_model_len = self._read_max_model_len()
 
         prompts = prompts or [Prompt(text, "short") for text in PROMPTS]
         self.prompts = [TokenizedPrompt(self._tokenize(text), task) for text, task in prompts]
@@ -147,6 +147,12 @@ class ReferenceVerifier:
             raise
         logprobs: Json = response["choices"][0]["logprobs"]
         return logprobs
+
+    def _read_max_model_len(self) -> int:
+        match self._server.request("POST", "/tokenize", {"prompt": "a"}):
+            case {"max_model_len": int(max_model_len)}:
+                return max_model_len
+        raise StartupError(f"{self._server.url}/tokenize gives no max_model_len: is `freetoken serve` running there?")
 
     def _tokenize(self, text: str) -> list[int]:
         token_ids: list[int] = self._server.request("POST", "/tokenize", {"prompt": text})["tokens"]
