@@ -99,7 +99,7 @@ def test_quantization_counts_as_rounding_only_when_it_is_declared(tmp_path, mode
         undeclared = verify(url, "--reference-model", model)
         declared = verify(url, "--reference-model", model, "--precision", "int4")
     assert undeclared.exit_code == 1
-    assert "int4 could cause that" in undeclared.stdout
+    assert "could differ that much" in undeclared.stdout
     assert declared.exit_code == 0
     assert f"No prompt passed the sliding window of {WINDOW} tokens" in declared.stdout
 

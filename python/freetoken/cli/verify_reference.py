@@ -70,7 +70,7 @@ def _print_verdict(difference: float, precision: str) -> None:
     print(f"Different: the largest mean difference, {difference:.2g}, exceeds {allowance}.")
     explaining = [name for name, limit in TOLERANCES.items() if difference <= limit]
     if explaining:
-        print(f"Rounding to {' or '.join(explaining)} could cause that. If the server does so, say it in --precision.")
+        print(f"A server in {explaining[0]} or coarser could differ that much. If this one is, give its --precision.")
     if explaining and precision != "float32":
         print("To rule out rounding, serve with --dtype float32 and check with --precision float32.")
     else:
