@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from freetoken.grammar.state import GrammarState
 from freetoken.kv_cache import MAX_RECURRENT_DRAFT_TOKENS, PAGE_SIZE
+from freetoken.models.decoder import Decoder
 from tests.engine.test_controls import controls, prompts, regex
 from tests.support.engine import drafting, each_alone, fix_costs, oracle, real_engine
 from tests.support.models import FAMILIES, save_tiny_byte_model
@@ -18,7 +19,9 @@ NEW_FAMILIES = ["qwen3_5_moe_text", "gemma4_text", "gpt_oss"]
 
 
 def save_family(folder, family, **overrides):
-    return save_tiny_byte_model(folder, family=family, **FAMILIES[family] | {"max_position_embeddings": 512} | overrides)
+    return save_tiny_byte_model(
+        folder, family=family, **FAMILIES[family] | {"max_position_embeddings": 512} | overrides
+    )
 
 
 @pytest.fixture(scope="module", params=NEW_FAMILIES)
@@ -64,15 +67,17 @@ def test_drafts_that_are_rejected_at_each_position(stepping, folder):
 )
 def mixtures_match(kernels, folder, seen, asked, rows, slack, length):
     requests = [
-        request(uid, prompt, max_tokens=40, logprobs=2, guidance_scale=1.7 if "negative" in each else 1.0, **each)
+        request(uid, text(24, 0) + prompt, max_tokens=40, logprobs=2, guidance_scale=scale, **each)
         for uid, (prompt, each) in enumerate(asked)
+        for scale in [1.7 if "negative" in each else 1.0]
     ]
     expected = each_alone(folder, None, requests)
     largest = max(len(m.prompt_ids) + len(m.negative_ids) + (80 if m.negative_ids else 40) for m in requests)
     drafts = oracle(requests, expected, 0.8, length, VOCAB)
     engine = real_engine(folder, kernels, drafts, max_num_batched_tokens=rows, kv_cache_tokens=largest + slack)
     assert run(engine, *requests) == expected
-    assert (again := run(engine, *requests)) == expected
+    again = run(engine, *requests)
+    assert again == expected
     totals = engine.scheduler.totals
     seen.update(["preempted"] * totals.preemptions, ["accepted"] * totals.accepted)
     seen.update("cached" for result in again if result.steps[0].cached_tokens)
@@ -115,19 +120,30 @@ def test_a_row_that_runs_again_for_a_late_mask_enters_the_state_once(stepping, h
 
 @pytest.mark.parametrize("draft_tokens", [3, 32, None])
 @pytest.mark.parametrize("drafter", ["self", "model"])
-def test_a_hybrid_drafter_keeps_its_state_right(each_executor, hybrid, drafter, draft_tokens):
-    """One whose state took in a rejected token, or missed an accepted one, would seldom be right again."""
+def test_a_hybrid_drafter_keeps_its_state_right(each_executor, hybrid, monkeypatch, drafter, draft_tokens):
+    """It is the target itself, unquantized, but for one token in seven. Its state must take in none of those."""
+    pack = type(each_executor).pack
+    monkeypatch.setattr(type(each_executor), "pack", lambda self, *parts, bits=None: pack(self, *parts))
     drafting = {"drafter": drafter, "draft_model": str(hybrid) if drafter == "model" else None}
     engine = real_engine(hybrid, each_executor, **drafting, draft_tokens=draft_tokens, max_num_batched_tokens=50)
-    requests = [ask(uid, text(120, uid), 200) for uid in range(2)]
+    compute_logits = Decoder.compute_logits
+
+    def never_drafting_multiples_of_seven(decoder, hidden_states):
+        logits = compute_logits(decoder, hidden_states)
+        if decoder is not engine.executor.runner.decoder:
+            logits[:, ::7] = -1e4
+        return logits
+
+    requests = [ask(uid, text(120, uid), 150) for uid in range(2)]
+    expected = each_alone(hybrid, None, requests)
+    monkeypatch.setattr(Decoder, "compute_logits", never_drafting_multiples_of_seven)
     results = run(fix_costs(engine), *requests)
-    assert results == each_alone(hybrid, None, requests)
-    late_steps = [step for result in results for step in result.steps[len(result.steps) // 2 :]]
-    num_accepted = sum(len(step.token_ids) - 1 for step in late_steps)
-    num_wrong = sum(len(step.token_ids) - 1 < step.drafted for step in late_steps)
-    assert num_accepted / (num_accepted + num_wrong) > (0.9 if drafter == "model" else 0.6)
-    assert max(step.drafted for step in late_steps) <= MAX_RECURRENT_DRAFT_TOKENS
-    assert not engine.scheduler.totals.drafter_failures
+    assert results == expected
+    steps = [step for result in results for step in result.steps]
+    corrections = [step.token_ids[-1] for step in steps if len(step.token_ids) <= step.drafted]
+    assert len(corrections) > 20
+    assert {token % 7 for token in corrections} == {0}
+    assert 2 < max(step.drafted for step in steps) <= MAX_RECURRENT_DRAFT_TOKENS
 
 
 def test_a_draft_token_costs_no_copy_of_a_state(hybrid):

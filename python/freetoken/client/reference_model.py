@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from freetoken.engine.transformers_runner import _pin_longrope_factors
+from freetoken.engine.transformers_runner import pin_longrope_factors
 from freetoken.errors import StartupError
 
 # Smaller weights are widened once, at load. They include those that a module reads from its child without running it,
@@ -65,7 +65,7 @@ def _load(folder: Path, max_model_len: int) -> tuple[Any, set[str]]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _pin_longrope_factors(config.get_text_config(), max_model_len)
+    pin_longrope_factors(config.get_text_config(), max_model_len)
     if getattr(config, "quantization_config", None):  # such as gpt-oss's MXFP4, whose kernels round their inputs
         config.quantization_config["dequantize"] = True
     is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

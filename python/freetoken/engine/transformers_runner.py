@@ -124,7 +124,7 @@ def _load_model(settings: EngineSettings, device: torch.device) -> Any:
             raise StartupError(f"not enough memory for the weights: {missing_bytes / 1e9:.1f} GB short")
     with _explain_failure(folder):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-        _pin_longrope_factors(config.get_text_config(), settings.max_model_len)
+        pin_longrope_factors(config.get_text_config(), settings.max_model_len)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
@@ -139,7 +139,7 @@ def _load_model(settings: EngineSettings, device: torch.device) -> Any:
     return model.to(device)
 
 
-def _pin_longrope_factors(config: Any, max_model_len: int | None) -> None:
+def pin_longrope_factors(config: Any, max_model_len: int | None) -> None:
     """Choose LongRoPE's factors once, by the rule of `RopeConfig.for_max_len`, and put them in both places.
 
     transformers chooses in each pass by its last position, so the tokens would depend on how a prefill is chunked.
