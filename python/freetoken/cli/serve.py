@@ -95,7 +95,7 @@ def serve(
         int | None, Option(min=1, max=MAX_DRAFT_TOKENS, show_default="planned each step", help="A fixed draft length.")
     ] = None,
     chat_template: Annotated[
-        Path | None, Option(metavar="FILE", show_default="the model's", help="A Jinja chat template.")
+        Path | None, Option(metavar="FILE", show_default="the model's", help="A chat template, in Jinja or JSON.")
     ] = None,
     reasoning_parser: Annotated[
         ReasoningName, Option(help="The format of reasoning; auto infers it from the chat template.")

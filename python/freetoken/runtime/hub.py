@@ -17,6 +17,9 @@ log = logging.getLogger("freetoken.runtime.hub")  # __name__ is "__main__" in th
 
 _CONFIG_AND_TOKENIZER_PATTERNS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _WEIGHT_PATTERNS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference; only one kind is fetched
+# A "*" also matches a slash, so subfolders must be ruled out: each one whose name differs somewhere from this one's.
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_OTHER_SUBFOLDERS = [f"{_TEMPLATES_FOLDER[:index]}[!{char}]*/*" for index, char in enumerate(_TEMPLATES_FOLDER)]
 
 
 def find_model(model: str, revision: str | None = None, weights: bool = True, code: bool = False) -> Path:
@@ -49,7 +52,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_SUBFOLDERS)
+        return Path(folder)
     except GatedRepoError as error:
         raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (HFValidationError, RepositoryNotFoundError) as error:

@@ -7,8 +7,8 @@ from jinja2 import TemplateSyntaxError
 
 from freetoken.chat.capabilities import TemplateCapabilities, detect_capabilities
 from freetoken.errors import StartupError, loading_error
-from freetoken.runtime.files import read_text
 from freetoken.settings import EngineSettings
+from freetoken.tokenizer.template_files import find_processor_template, read_template_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,6 +19,8 @@ def load_tokenizer_and_template(settings: EngineSettings) -> tuple["PreTrainedTo
     tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
     if settings.chat_template:
         load_chat_template(tokenizer, Path(settings.chat_template))
+    else:
+        tokenizer.chat_template = find_processor_template(Path(settings.model)) or tokenizer.chat_template
     if settings.draft_model:
         check_draft_vocabulary(tokenizer, settings.draft_model)
     return tokenizer, detect_capabilities(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
@@ -38,7 +40,7 @@ def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedT
 
 def load_chat_template(tokenizer: "PreTrainedTokenizerBase", path: Path) -> None:
     """Replace the tokenizer's chat template with the one in a file, and check that it can render a message."""
-    tokenizer.chat_template = read_text(path)
+    tokenizer.chat_template = read_template_file(path)
     try:
         prompt = str(tokenizer.apply_chat_template([{"role": "user", "content": "Hi!"}], tokenize=False))
     except TemplateSyntaxError as error:
