@@ -9,11 +9,14 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "torch"]
 DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
-# qwen3 and deepseek_r1 are vLLM's names for think.
-ReasoningName = Literal["auto", "none", "think", "mistral", "qwen3", "deepseek_r1"]
-# A tool-call format's name is that of its module in chat/tool_formats/. `auto` tries them in this order.
-# qwen3_coder is vLLM's name for qwen3_xml.
-ToolCallsName = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "qwen3_coder"]
+# A format's name is that of its module, in chat/reasoning_formats/ or chat/tool_formats/. `auto` tries them in this
+# order. The names after gpt_oss are vLLM's for the same formats.
+ReasoningName = Literal[
+    "auto", "none", "think", "mistral", "gemma4", "gpt_oss", "qwen3", "deepseek_r1", "openai_gptoss"
+]
+ToolCallsName = Literal[
+    "auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4", "gpt_oss", "qwen3_coder", "openai"
+]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -1,26 +1,25 @@
 """The reasoning parser and the tool-call parsers, on text and on tokens."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
-from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freetoken.chat.reasoning import REASONING_MARKERS
+from freetoken.chat.reasoning_formats import REASONING_FORMATS
 from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.chat.tool_formats import formats_for
 from freetoken.message import DetokenizeMsg, Tool
 from freetoken.protocol.blocks import ContentBlocks
-from freetoken.settings import ReasoningName
 from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from freetoken.tokenizer.output_parser import OutputParser, merge_parts
 from tests.support.templates import with_template
 
 FORMATS = {type(tool_format).__name__: tool_format for tool_format in formats_for("auto")}
-THINK = REASONING_MARKERS["think"]
+THINK = REASONING_FORMATS["think"]
 PROPERTIES = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
@@ -33,6 +32,7 @@ CALL_F = ("f", F_ARGUMENTS)
 CALL_G = ("g", {})
 F_JSON = json.dumps(F_ARGUMENTS, ensure_ascii=False)
 XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>".format
+GEMMA = "<|tool_call>call:f{{{}}}<tool_call|>".format
 TWO_CALLS = {
     "Hermes": f'<tool_call>\n{{"name": "f", "arguments": {F_JSON}}}\n</tool_call>'
     + '\n<tool_call>{"name":"g"}</tool_call>',
@@ -42,6 +42,9 @@ TWO_CALLS = {
     "MistralList": f'[TOOL_CALLS] [{{"name": "f", "arguments": {F_JSON}}}, '
     + '{"name": "g", "arguments": {}, "id": "a"}]',
     "MistralArgs": f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{F_JSON}[TOOL_CALLS]g[ARGS]{{}}",
+    "Gemma4": GEMMA(f's:<|"|>{F_ARGUMENTS["s"]}<|"|>,n:1') + "<|tool_call>call:g{}<tool_call|>",
+    "GptOss": f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{F_JSON}"
+    + "<|channel|>commentary to=functions.g<|message|>{}",
 }
 each_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -80,10 +83,6 @@ def test_a_parser_name_selects_the_formats_of_that_name():
     assert formats_for("qwen3_coder") == [FORMATS["QwenXml"]]
 
 
-def test_every_reasoning_parser_name_has_markers():
-    assert set(get_args(ReasoningName)) == {"auto", "none", *REASONING_MARKERS}
-
-
 def test_every_format_is_tested():
     assert TWO_CALLS.keys() == FORMATS.keys()
 
@@ -115,6 +114,10 @@ def test_parallel_calls_are_parsed(name, enforced):
             XML("<parameter=maybe>None</parameter><parameter=x>[1]</parameter>"),
             [("f", {"maybe": None, "x": [1]})],
         ),
+        ("Gemma4", GEMMA('a:[{b c:None},[],-1.5e3],d:<|"|><|"|>'), [("f", {"a": [{"b c": None}, [], -1500], "d": ""})]),
+        ("Gemma4", GEMMA(' <|"|>a:b<|"|> : true , "s": "\\n" '), [("f", {"a:b": True, "s": "\n"})]),
+        ("Gemma4", GEMMA('s:<|"|>\\n<tool_call|><|"|>'), [("f", {"s": "\\n<tool_call|>"})]),
+        ("Gemma4", "Well.<|tool_call>call:g{}", [("text", "Well."), CALL_G]),
     ],
 )
 def test_variations_that_models_write_are_parsed(name, text, expected):
@@ -136,6 +139,12 @@ def test_variations_that_models_write_are_parsed(name, text, expected):
         ("Llama", 'Like this: {"name": "g", "parameters": {}}'),
         ("MistralList", '[TOOL_CALLS]{"name": "g"}'),
         ("MistralArgs", "[TOOL_CALLS]g{}"),
+        ("Gemma4", GEMMA("s:Lima")),
+        ("Gemma4", GEMMA("n:1,")),
+        ("Gemma4", "<|tool_call>call:g[1]<tool_call|>"),
+        pytest.param("Gemma4", GEMMA("n:" + "[" * 2000), id="deeply nested"),
+        ("GptOss", "<|channel|>commentary to=functions.unknown<|message|>{}"),
+        ("GptOss", "<|channel|>commentary to=functions.f<|message|>print(1)"),
     ],
 )
 def test_a_call_that_does_not_parse_is_text(name, text, enforced):
@@ -178,7 +187,7 @@ def test_arguments_stream_if_a_grammar_enforces_them_or_they_are_long(name):
     ],
 )
 def test_reasoning_is_separated_from_the_answer(text, opened, expected):
-    assert parse(text, reasoning=THINK._replace(opened=opened)) == expected
+    assert parse(text, reasoning=replace(THINK, state="open" if opened else "optional")) == expected
 
 
 def test_stop_strings_and_calls_count_only_in_the_answer():
@@ -195,6 +204,91 @@ FRAGMENTS = st.sampled_from(
         *(text[45:] for text in TWO_CALLS.values()),
     ]
 )
+
+
+GEMMA_THOUGHT = "<|channel>thought\nHm.\n<channel|>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm."
+NEXT = "<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+HM = ("reasoning", "Hm.")
+YES = ("text", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("text", "state", "expected"),
+    [
+        (GEMMA_THOUGHT + "Yes.", "optional", [HM, YES]),
+        ("Hm.<channel|>Yes.", "open", [HM, YES]),
+        (" thought", "closed", [("text", " thought")]),
+        ("<|channel>thought\n<channel|>Yes.<channel|>", "closed", [YES]),
+        ("Yes." + GEMMA_THOUGHT + "Yes.", "optional", [YES, HM, YES]),
+        ("Hm.\n<|tool_call>call:g{}<tool_call|>", "open", [HM, CALL_G]),
+    ],
+)
+def test_gemma_thoughts_are_separated_from_the_answer(text, state, expected):
+    assert parse(text, "Gemma4", replace(REASONING_FORMATS["gemma4"], state=state)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (ANALYSIS + NEXT + FINAL + "Yes.", [HM, YES]),
+        (ANALYSIS + NEXT + ANALYSIS + NEXT + "<|channel|>fin", [("reasoning", "Hm.\nHm.")]),
+        ("<|channel|>final <|constrain|>json<|message|>Yes.<|end|>", [YES]),
+        ("<|channel|>commentary to=assistant" + ANALYSIS, [HM]),
+        (FINAL + "It ends in <|end|>, yes.", [("text", "It ends in <|end|>, yes.")]),
+        (" No header.", [("text", " No header.")]),
+        (ANALYSIS + NEXT + "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}", [HM, CALL_G]),
+        (" to=functions.g<|channel|>commentary json<|message|>{}", [CALL_G]),
+        ("<|channel|>analysis to=functions.g<|constrain|>json<|message|> {}", [CALL_G]),
+        (
+            f"<|channel|>commentary<|message|>Yes.{NEXT}{ANALYSIS}{NEXT} to=functions.g<|message|>{{}}",
+            [YES, HM, CALL_G],
+        ),
+        (" to=python<|channel|>analysis<|message|>1", [("text", "<|channel|>commentary to=python<|message|>1")]),
+    ],
+)
+def test_gpt_oss_channels_are_separated(text, expected):
+    assert parse(text, "GptOss", REASONING_FORMATS["gpt_oss"]) == expected
+
+
+def test_a_stop_string_does_not_match_the_headers_of_gpt_oss():
+    text = ANALYSIS + NEXT + FINAL + "Yes.final"
+    assert parse(text, reasoning=REASONING_FORMATS["gpt_oss"], stop=["assistant", "final", "Hm"]) == [HM, YES]
+
+
+def test_reasoning_within_a_streaming_call_retracts_the_call():
+    start = '<|tool_call>call:f{s:<|"|>' + "x" * 300
+    assert parse(start + GEMMA_THOUGHT + "Yes.", "Gemma4", REASONING_FORMATS["gemma4"]) == [("text", start), HM, YES]
+
+
+@pytest.mark.parametrize(("name", "header"), [("gemma4", ""), ("gpt_oss", FINAL)])
+def test_a_constrained_answer_may_spell_the_markers(name, header):
+    answer = json.dumps(GEMMA_THOUGHT + NEXT + ANALYSIS)
+    parser = OutputParser(reasoning=REASONING_FORMATS[name], is_constrained=True)
+    assert blocks(merge_parts(parser.feed(header + answer, is_last=True, may_stop=True))) == [("text", answer)]
+
+
+CHANNEL_FRAGMENTS = st.sampled_from(
+    [
+        *(GEMMA_THOUGHT, "<|channel>", "thought", "<channel|>", ANALYSIS, NEXT, FINAL, "<|end|>", "<|message|>"),
+        *(" to=functions.g", "<|channel|>commentary", "{}", "\n", " ", "<", "Yes", "E", "ND", "x" * 270),
+        *(TWO_CALLS[name][:end] for name in ("Gemma4", "GptOss") for end in (30, 75, None)),
+    ]
+)
+
+
+@settings(max_examples=300)
+@given(
+    fragments=st.lists(CHANNEL_FRAGMENTS, max_size=8),
+    name=st.sampled_from(["Gemma4", "GptOss"]),
+    state=st.sampled_from(["optional", "open", "closed"]),
+    parallel=st.booleans(),
+)
+def test_any_channels_parse_the_same_however_the_text_is_cut(fragments, name, state, parallel):
+    reasoning = replace(REASONING_FORMATS[FORMATS[name].name], state=state)
+    options = {"name": name, "reasoning": reasoning, "stop": ["END"], "parallel": parallel}
+    assert blocks(parse_chunks(fragments, **options)) == parse("".join(fragments), **options)
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])
@@ -227,7 +321,7 @@ def test_reasoning_content_calls_and_counts_do_not_depend_on_the_steps(
 ):
     tokenizer, manager = tokenizer_and_manager
     tool_calls = ToolCallConfig(FORMATS[name], TOOLS, parallel, enforced=enforced)
-    structure = ReplyStructure(THINK._replace(opened=opened), tool_calls)
+    structure = ReplyStructure(replace(THINK, state="open" if opened else "optional"), tool_calls)
     ids = tokenizer.encode("".join(fragments))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)), max_size=6)))
     steps = [ids[start:end] for start, end in pairwise([0, *cuts, len(ids)])]

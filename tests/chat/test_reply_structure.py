@@ -2,26 +2,27 @@
 
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
-from tokenizers.pre_tokenizers import ByteLevel
-from transformers import GPT2Tokenizer
 
-from freetoken.chat.reasoning import REASONING_MARKERS
+from freetoken.chat.reasoning_formats import REASONING_FORMATS
 from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.chat.tool_formats import formats_for
+from freetoken.errors import RequestError
 from freetoken.grammar.matcher import GrammarTokenizer, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
 from freetoken.protocol.blocks import ContentBlocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from tests.support.templates import TEMPLATES, with_template
+from tests.support.tokenizers import single_byte_tokenizer
 
-THINK = REASONING_MARKERS["think"]
-OPENED_THINK = THINK._replace(opened=True)
+THINK = REASONING_FORMATS["think"]
+OPENED_THINK = replace(THINK, state="open")
 EOS = 256
 FORMATS = {type(tool_format).__name__: tool_format for tool_format in formats_for("auto")}
 PARAMETERS = {
@@ -38,8 +39,7 @@ class GrammarSampler:
     """Stands in for a model: it picks uniformly among the tokens that a grammar allows."""
 
     def __init__(self, folder, markers):
-        vocab = {piece: index for index, piece in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
-        self.tokenizer = with_template(GPT2Tokenizer(vocab=vocab, merges=[]), None, markers)
+        self.tokenizer = with_template(single_byte_tokenizer(), None, markers)
         self.tokenizer.save_pretrained(folder)
         tokenizer_file = folder / "tokenizer.json"
         self.grammar_tokenizer = GrammarTokenizer(tokenizer_file, len(self.tokenizer), [EOS])
@@ -93,7 +93,7 @@ def test_a_required_call_is_made_and_fits_its_schema(sampler, tool_format, paral
         for call in reply:
             assert_fits_schema(call)
     assert {reply[0].name for reply in replies} == {"get", "get_time"}
-    assert any(len(reply) > 1 for reply in replies) == parallel
+    assert any(len(reply) > 1 for reply in replies) == (parallel and tool_format.name != "gpt_oss")
 
 
 @each_format
@@ -152,7 +152,7 @@ DAYS = {"type": "array", "items": {"type": "integer"}}
 LOOKAHEAD = {"type": "string", "pattern": "^(?!x).*$"}
 
 
-@pytest.mark.parametrize("name", ["Hermes", "QwenXml"])
+@pytest.mark.parametrize("name", ["Hermes", "QwenXml", "Gemma4"])
 @pytest.mark.parametrize(
     ("parameters", "good", "bad"),
     [
@@ -173,9 +173,103 @@ def test_schemas_as_libraries_write_them_are_enforced_as_far_as_they_can_be(samp
     structure = requiring_call(FORMATS[name], (Tool("f", parameters=json.dumps(parameters)),))
 
     def render_call(arguments):
-        messages = [{"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        messages = [
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": arguments}}]}
+        ]
         text = sampler.tokenizer.apply_chat_template(messages, chat_template=TEMPLATES[name], tokenize=False)
-        return text[text.index("<tool_call>") :].removesuffix("<|im_end|>")
+        return text[text.index(FORMATS[name].start_marker) :].removesuffix("<|im_end|>")
 
     assert json.loads(sampler.sample(structure, render_call(good))[0].text) == good
     assert not sampler.allows(structure, render_call(bad))
+
+
+GPT_OSS = REASONING_FORMATS["gpt_oss"]
+ANALYSIS = "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+THOUGHTS = [
+    pytest.param(GPT_OSS, "GptOss", ANALYSIS, id="gpt_oss"),
+    pytest.param(GPT_OSS, "Hermes", ANALYSIS, id="gpt_oss with the generic prompt"),
+    pytest.param(REASONING_FORMATS["gemma4"], "Gemma4", "<|channel>thought\nHm {\n<channel|>", id="gemma4"),
+    pytest.param(REASONING_FORMATS["mistral"], "MistralArgs", "[THINK]Hm {[/THINK]", id="mistral"),
+]
+
+
+@pytest.mark.parametrize(("reasoning", "name", "thought"), THOUGHTS)
+def test_each_models_reasoning_may_precede_a_call_or_a_structured_answer(sampler, reasoning, name, thought):
+    structure = ReplyStructure(reasoning, ToolCallConfig(FORMATS[name], TOOLS, parallel=False, enforced=True), ANSWER)
+    replies = [sampler.sample(structure, thought) for _ in range(20)]
+    assert {(block.kind, block.text) for block, _ in replies} == {("reasoning", "Hm {")}
+    assert {outcome.kind for _, outcome in replies} == {"text", "call"}
+
+    after_prefill = structure._replace(reasoning=replace(reasoning, state="closed"))
+    replies += [sampler.sample(after_prefill) for _ in range(10)]
+    for *_, outcome in replies:
+        if outcome.kind == "text":
+            assert json.loads(outcome.text) in [{"sky": "blue"}, {"sky": "grey"}]
+        else:
+            assert_fits_schema(outcome)
+
+
+def test_gpt_oss_writes_a_constrained_answer_in_the_final_channel(sampler):
+    structure = ReplyStructure(GPT_OSS, constraint=Constraint("regex", "yes", ""))
+    assert sampler.allows(structure, FINAL + "yes")
+    assert sampler.allows(structure, ANALYSIS + FINAL + "yes")
+    for text in ("yes", ANALYSIS + "yes", FINAL + "no", "<|channel|>commentary<|message|>yes"):
+        assert not sampler.allows(structure, text)
+
+
+def test_a_strict_tool_constrains_gpt_oss_calls_but_not_its_text(sampler):
+    structure = ReplyStructure(GPT_OSS, ToolCallConfig(FORMATS["GptOss"], TOOLS, enforced=True))
+    call = '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"unit": "C"}'
+    assert sampler.allows(structure, ANALYSIS + FINAL + "It is 1 < 2.")
+    assert sampler.allows(structure, ANALYSIS + call)
+    assert not sampler.allows(structure, ANALYSIS + call.replace('"C"', '"K"'))
+
+
+def gemma_structure(schema, strict=False):
+    parameters = json.dumps({"properties": {"a": schema}, "required": ["a"]})
+    return requiring_call(FORMATS["Gemma4"], (Tool("f", parameters=parameters, strict=strict),))
+
+
+def gemma_call(value):
+    """An apostrophe stands for the quote token."""
+    return "<|tool_call>call:f{a:" + value.replace("'", '<|"|>') + "}<tool_call|>"
+
+
+OPTIONAL_MEMBERS = {"properties": {"z": {"type": "null"}, "b": {"type": "boolean"}, "M": {"const": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string"}, {"''": "", "'\"}\n\\'": '"}\n\\'}, ["1", "'a'b'"]),
+        ({"type": ["integer", "null"], "maximum": 5}, {"-3": -3, "null": None}, ["6", "1.5"]),
+        (DAYS | {"minItems": 2, "maxItems": 3}, {"[1,2]": [1, 2], "[1,2,3]": [1, 2, 3]}, ["[]", "[1]", "[1,2,3,4]"]),
+        (DAYS | {"maxItems": 1}, {"[]": [], "[1]": [1]}, ["[1,2]"]),
+        ({"type": "array", "prefixItems": [{"type": "string"}, UNIT]}, {"['x','C']": ["x", "C"]}, ["['x','x']"]),
+        (
+            OPTIONAL_MEMBERS,
+            {"{}": {}, "{M:1}": {"M": 1}, "{b:true,z:null}": {"b": True, "z": None}},
+            ["{,M:1}", "{y:1}"],
+        ),
+        (OPTIONAL_MEMBERS | {"required": ["M"]}, {"{b:false,M:1}": {"b": False, "M": 1}}, ["{}", "{b:true}"]),
+        (OPTIONAL_MEMBERS | {"additionalProperties": DAYS}, {"{M:1,y:[]}": {"M": 1, "y": []}}, ["{M:1,M:[]}", "{y:1}"]),
+        ({"properties": {"x:y": {"type": "integer"}}}, {"{'x:y':1}": {"x:y": 1}}, ["{x:y:1}"]),
+        ({"enum": ["", [1, {"k": "v"}]]}, {"''": "", "[1,{k:'v'}]": [1, {"k": "v"}]}, ["'v'"]),
+        (True, {"{k:[{},'v',0.5]}": {"k": [{}, "v", 0.5]}}, ["v", "[1,]"]),
+    ],
+)
+def test_gemma_arguments_are_held_to_their_schema(sampler, schema, good, bad):
+    structure = gemma_structure(schema)
+    for text, value in good.items():
+        (call,) = sampler.sample(structure, gemma_call(text))
+        assert json.loads(call.text) == {"a": value}
+    for text in bad:
+        assert not sampler.allows(structure, gemma_call(text))
+
+
+def test_every_keyword_of_a_strict_gemma_tool_is_enforced_or_refused(sampler):
+    (call,) = sampler.sample(gemma_structure({"type": "string", "pattern": "^x{3}$"}, strict=True))
+    assert json.loads(call.text) == {"a": "xxx"}
+    with pytest.raises(RequestError, match="uniqueItems"):
+        sampler.compile(gemma_structure(DAYS | {"uniqueItems": True}, strict=True))

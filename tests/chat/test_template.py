@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from freetoken.chat.capabilities import detect_capabilities
 from freetoken.chat.escape import ControlTokenEscaper
-from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
 from freetoken.chat.template import ChatTemplate
 from freetoken.errors import StartupError
 from freetoken.protocol.chat import ChatCompletionRequest
@@ -31,7 +31,7 @@ HI = [{"role": "user", "content": "Hi"}]
 class Rendered(NamedTuple):
     text: str
     token_ids: list[int]
-    reasoning: ReasoningMarkers | None
+    reasoning: ReasoningFormat | None
 
 
 def render(tokenizer, messages=HI, **fields):
@@ -51,7 +51,7 @@ def test_the_tool_format_is_detected_and_the_template_renders_a_history_of_calls
     assert detect_capabilities(tokenizer, tool_call_parser=tool_format.name).tool_format is tool_format
 
     prompt = render(tokenizer, HISTORY, tools=TOOLS).text
-    if name == "Llama":  # each call is followed by its result
+    if name in ("Llama", "GptOss"):  # each call is followed by its result
         order = ["The sky.", "dry?", "Oslo", "Rain", "Lima", "Sun"]
     else:
         order = ["The sky.", "dry?", "Oslo", "Lima", "Rain", "Sun"]
@@ -103,20 +103,20 @@ def test_variables_and_the_effort_reach_the_template_and_a_rejected_effort_is_dr
 
 
 @pytest.mark.parametrize(
-    ("opening", "prefill", "opened"),
+    ("opening", "prefill", "state"),
     [
-        ("{# </think> #}", None, False),
-        ("<think>\n", None, True),
-        ("<think>\n\n</think>\n\n", None, None),
+        ("{# </think> #}", None, "optional"),
+        ("<think>\n", None, "open"),
+        ("<think>\n\n</think>\n\n", None, "closed"),
         ("", None, None),
-        ("<think>", "Sure,", None),
-        ("<think>", "<think>First,", True),
+        ("<think>", "Sure,", "closed"),
+        ("<think>", "<think>First,", "open"),
     ],
 )
-def test_the_prompt_decides_whether_reasoning_is_open_optional_or_over(byte_level, opening, prefill, opened):
+def test_the_prompt_decides_whether_reasoning_is_open_optional_or_over(byte_level, opening, prefill, state):
     messages = [*HI, {"role": "assistant", "content": prefill}] if prefill else HI
     prompt = render(with_template(byte_level, template(HERMES_CALL, opening=opening)), messages)
-    assert prompt.reasoning == (None if opened is None else ReasoningMarkers("<think>", "</think>", opened))
+    assert prompt.reasoning == (None if state is None else ReasoningFormat("<think>", "</think>", state))
     assert prompt.text.endswith(prefill or opening.replace("{# </think> #}", "") or "assistant\n\n")
     assert prompt.text.count("<think>") <= 1
 

@@ -2,7 +2,14 @@
 
 import pytest
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoTokenizer, GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+
+
+def single_byte_tokenizer():
+    """A token for each byte, and then the EOS."""
+    pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    return GPT2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[])
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,15 @@
 
 import json
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from freetoken.chat.tool_formats.base import ChatMessage
 from freetoken.chat.tool_formats.hermes import END_TAG, START_TAG
+
+# Where a template reads an earlier turn's reasoning: in one of two fields, or in a "thinking" chunk of the content.
+ReasoningField: TypeAlias = Literal["reasoning_content", "thinking", "chunk"]
+# Where the text of a message with calls must go, for the template to render it before them.
+CallText: TypeAlias = Literal["content", "own message", "reasoning"]
 
 _TOOL_PROMPT = """\
 You can call these functions:
@@ -50,6 +55,65 @@ def _calls_as_text(message: ChatMessage) -> ChatMessage:
     return rewritten
 
 
+def one_call_per_message(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Give each call a message of its own, followed by its result. The first keeps the text and the reasoning."""
+    rewritten: list[ChatMessage] = []
+    remainder: ChatMessage = {}  # what the next call's message has besides the call
+    unanswered: list[dict[str, Any]] = []
+
+    def add_call(index: int) -> None:
+        nonlocal remainder
+        rewritten.append(remainder | {"tool_calls": [unanswered.pop(index)]})
+        remainder = {"role": remainder["role"], "content": ""}
+
+    for message in messages:
+        if message["role"] != "tool":
+            while unanswered:
+                add_call(0)
+            remainder = message
+            unanswered.extend(message.get("tool_calls", ()))
+        elif unanswered:
+            call_ids = [call["id"] for call in unanswered]
+            # A result whose id is unknown is taken to be in the order of the calls.
+            add_call(call_ids.index(message["tool_call_id"]) if message["tool_call_id"] in call_ids else 0)
+        if "tool_calls" not in message:
+            rewritten.append(message)
+    while unanswered:
+        add_call(0)
+    return rewritten
+
+
+def move_call_text(messages: list[ChatMessage], destination: CallText) -> list[ChatMessage]:
+    """Take the text out of each message that has calls too."""
+    rewritten = []
+    for message in messages:
+        if destination == "content" or not (message["content"] and "tool_calls" in message):
+            rewritten.append(message)
+        elif destination == "own message":
+            rewritten.append({key: value for key, value in message.items() if key != "tool_calls"})
+            rewritten.append({"role": message["role"], "content": "", "tool_calls": message["tool_calls"]})
+        else:
+            reasoning = f"{message.get('reasoning_content', '')}\n\n{message['content']}".lstrip("\n")
+            rewritten.append(message | {"content": "", "reasoning_content": reasoning})
+    return rewritten
+
+
+def move_reasoning(messages: list[ChatMessage], field: ReasoningField) -> list[ChatMessage]:
+    """Move the assistant's `reasoning_content` to where the template reads it."""
+    rewritten = []
+    for message in messages:
+        if message["role"] == "assistant" and "reasoning_content" in message:
+            message = message.copy()
+            reasoning = message.pop("reasoning_content")
+            if field == "chunk":
+                text_chunks = [{"type": "text", "text": message["content"]}] if message["content"] else []
+                message["content"] = [{"type": "thinking", "thinking": reasoning}, *text_chunks]
+            else:
+                message[field] = reasoning
+        rewritten.append(message)
+    return rewritten
+
+
 def alternate_roles(messages: list[ChatMessage], supports_system: bool) -> list[ChatMessage]:
     """Give a conversation the order that strict templates require.
 
@@ -74,6 +138,9 @@ def alternate_roles(messages: list[ChatMessage], supports_system: bool) -> list[
 def _merge(messages: list[ChatMessage]) -> ChatMessage:
     merged = messages[-1].copy()
     merged["content"] = "\n\n".join(message["content"] for message in messages if message["content"])
+    reasoning = [message["reasoning_content"] for message in messages if "reasoning_content" in message]
+    if reasoning:
+        merged["reasoning_content"] = "\n\n".join(reasoning)
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if calls:
         merged["tool_calls"] = calls

@@ -1,68 +1,41 @@
 """Separating a model's reasoning from its answer."""
 
-from typing import NamedTuple
-
-from freetoken.chat.text_stream import Parsing, RstripSink, TextStream
-
-
-class ReasoningMarkers(NamedTuple):
-    start: str
-    end: str
-    # Whether the prompt has already opened the block. If not, the model may open it at the very start of its reply.
-    opened: bool = False
-
-
-_THINK = ReasoningMarkers("<think>", "</think>")
-
-# By the value of --reasoning-parser, in the order in which "auto" tries them. The last two are vLLM's names.
-REASONING_MARKERS = {
-    "think": _THINK,
-    "mistral": ReasoningMarkers("[THINK]", "[/THINK]"),
-    "qwen3": _THINK,
-    "deepseek_r1": _THINK,
-}
-
-
-class ReasoningDelta(NamedTuple):
-    reasoning: str
-    answer: str
-    in_reasoning: bool  # whether any of the chunk lay within the block, markers included
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
+from freetoken.chat.text_stream import TextStream
+from freetoken.message import Part
 
 
 class ReasoningParser:
-    """Splits a streamed reply. The markers, and the newlines next to them, are in neither part."""
+    """Drives a format's parser over a streamed reply. It is also the `ReasoningSink` to which that parser reports."""
 
-    def __init__(self, markers: ReasoningMarkers) -> None:
-        self._markers = markers
-        self._in_block = markers.opened
-        self._chunk_in_block = markers.opened
+    def __init__(self, reasoning_format: ReasoningFormat, is_constrained: bool = False) -> None:
+        self.is_constrained = is_constrained
+        self._in_block = reasoning_format.state == "open"
+        self.in_reasoning = self._in_block  # whether any of the last chunk lay within a block, markers included
         self._stream = TextStream()
-        self._reasoning: list[str] = []
-        self._answer: list[str] = []
-        self._parser = self._parse()
+        self._parts: list[Part] = []
+        self._parser = reasoning_format.parse(self._stream, self)
 
-    def feed(self, chunk: str, is_last: bool) -> ReasoningDelta:
-        self._chunk_in_block = self._in_block
+    def feed(self, chunk: str, is_last: bool) -> list[Part]:
+        """Return parts of the kinds "reasoning" and "text", in order. None is empty."""
+        self.in_reasoning = self._in_block
         self._stream.append(chunk, is_last)
         next(self._parser, None)
-        delta = ReasoningDelta("".join(self._reasoning), "".join(self._answer), self._chunk_in_block)
-        self._reasoning.clear()
-        self._answer.clear()
-        return delta
+        parts = self._parts
+        self._parts = []
+        return parts
 
-    def _parse(self) -> Parsing[None]:
-        stream = self._stream
-        markers = self._markers
-        leading_space = yield from stream.skip("" if markers.opened else " \n")
-        has_start_marker = yield from stream.accept(markers.start)  # a model may repeat the one in its prompt
-        if has_start_marker or markers.opened:
-            self._in_block = True
-            self._chunk_in_block = True
-            yield from stream.skip("\n")
-            yield from stream.read_until(markers.end, RstripSink(self._reasoning.append, "\n"))
-            yield from stream.accept(markers.end)
-            self._in_block = False
-            yield from stream.skip("\n")
-        else:
-            self._answer.append(leading_space)
-        yield from stream.read_rest(self._answer.append)
+    def begin_reasoning(self) -> None:
+        self._in_block = True
+        self.in_reasoning = True
+
+    def add_reasoning(self, text: str, /) -> None:
+        if text:
+            self._parts.append(Part("reasoning", text))
+
+    def end_reasoning(self) -> None:
+        self._in_block = False
+
+    def add_answer(self, text: str, /) -> None:
+        if text:
+            self._parts.append(Part("text", text))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
 from freetoken.chat.tool_calls import ToolCallConfig
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.grammar.lark import LarkBuilder
@@ -17,16 +17,16 @@ _TEXT_NOT_STARTING_WITH_BRACE = r"/\s*[^{\s](?s:.*)/"
 class ReplyStructure(NamedTuple):
     """Both the output parser and the grammar are made from this, so they agree. It is a `trial.GrammarSource`."""
 
-    reasoning: ReasoningMarkers | None = None  # None if the reply cannot have reasoning
+    reasoning: ReasoningFormat | None = None  # None if the reply cannot have reasoning
     tool_calls: ToolCallConfig | None = None  # None if it cannot call tools
     constraint: Constraint | None = None  # structured output, which applies to the answer alone
 
     @property
     def markers(self) -> list[str]:
         """The strings that the parsers look for, each of which may be a special token."""
-        markers = []
+        markers: list[str] = []
         if self.reasoning:
-            markers += [self.reasoning.start, self.reasoning.end]
+            markers += self.reasoning.markers
         if self.tool_calls:
             markers += [self.tool_calls.format.start_marker, *self.tool_calls.format.other_markers]
         return markers
@@ -42,17 +42,17 @@ class ReplyStructure(NamedTuple):
 
     def to_grammar(self, special_ids: Mapping[str, int]) -> str:
         """Reasoning is free text within the grammar, so the committed tokens alone say where the constraint starts."""
-        if self.constraint and not self.reasoning and not self.tool_calls:
+        lark = LarkBuilder(special_ids)
+        reasoning = self.reasoning.grammar(lark) if self.reasoning else ""
+        if self.constraint and not reasoning and not self.tool_calls:
             return constraint_to_grammar(self.constraint)
 
-        lark = LarkBuilder(special_ids)
+        header = self.reasoning.answer_header_grammar(lark) if self.reasoning else ""
         if self.tool_calls:
-            reply = _calls_or_answer_grammar(lark, self.tool_calls, has_constraint=self.constraint is not None)
+            outcome = _calls_or_answer_grammar(lark, self.tool_calls, header, self.constraint is not None)
         else:
-            reply = f"@{_ANSWER_GRAMMAR}"
-        if self.reasoning:
-            reply = f"{_reasoning_grammar(lark, self.reasoning)} {reply}"
-        grammars = [{"lark_grammar": lark.build(reply)}]
+            outcome = f"{header} @{_ANSWER_GRAMMAR}"
+        grammars = [{"lark_grammar": lark.build(f"{reasoning} {outcome}")}]
 
         tool_call_required = self.tool_calls is not None and self.tool_calls.required
         if self.constraint and not tool_call_required:
@@ -63,22 +63,20 @@ class ReplyStructure(NamedTuple):
         return json.dumps({"grammars": grammars})
 
 
-def _reasoning_grammar(lark: LarkBuilder, markers: ReasoningMarkers) -> str:
-    rest_of_block = rf"{lark.text_through(markers.end)} /\n{{1,2}}/?"
-    if markers.opened:
-        return rest_of_block
-    return f"({lark.marker(markers.start)} {rest_of_block})?"
-
-
-def _calls_or_answer_grammar(lark: LarkBuilder, config: ToolCallConfig, has_constraint: bool) -> str:
+def _calls_or_answer_grammar(lark: LarkBuilder, config: ToolCallConfig, header: str, has_constraint: bool) -> str:
+    """`header` is the expression for what starts an answer."""
     start_marker = config.format.start_marker
     after_marker = config.format.grammar(lark, config.tools, config.parallel)
     calls = f"{lark.marker(start_marker)} {after_marker}" if start_marker else after_marker
+    if not config.format.has_own_header:
+        calls = f"{header} {calls}"
     if config.required:
         return calls
     if has_constraint:
-        return lark.one_of([calls, f"@{_ANSWER_GRAMMAR}"])
+        return lark.one_of([calls, f"{header} @{_ANSWER_GRAMMAR}"])
     # The answer is free text, but whatever the parser would take for a call must be a valid one.
     if not start_marker:
-        return lark.one_of([calls, _TEXT_NOT_STARTING_WITH_BRACE])
-    return lark.one_of([f"{lark.text_through(start_marker)} {after_marker}", lark.text_without(start_marker)])
+        return lark.one_of([calls, f"{header} {_TEXT_NOT_STARTING_WITH_BRACE}"])
+    if not config.format.has_own_header:
+        calls = f"{header} {lark.text_through(start_marker)} {after_marker}"
+    return lark.one_of([calls, f"{header} {lark.text_without(start_marker)}"])

@@ -1,5 +1,6 @@
 """Turning a conversation into a prompt with the model's chat template."""
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Iterator
@@ -10,11 +11,18 @@ from msgspec.structs import replace
 
 from freetoken.chat.capabilities import TemplateCapabilities
 from freetoken.chat.escape import ControlTokenEscaper
-from freetoken.chat.history import acknowledge_tool_results, add_tool_prompt, alternate_roles, tool_history_as_text
+from freetoken.chat.history import (
+    acknowledge_tool_results,
+    add_tool_prompt,
+    alternate_roles,
+    move_call_text,
+    move_reasoning,
+    tool_history_as_text,
+)
 from freetoken.chat.length import reject_if_far_too_long
-from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
 from freetoken.chat.text_stream import ParseError
-from freetoken.chat.tool_formats.base import ChatMessage
+from freetoken.chat.tool_formats.base import ChatMessage, ToolCallFormat
 from freetoken.chat.tool_formats.json_call import parse_json
 from freetoken.errors import RequestError
 from freetoken.message import Chat, Tool
@@ -33,32 +41,30 @@ class ChatTemplate:
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved_variables = parameters | {"self", "messages", "conversations"}
 
-    def encode(self, chat: Chat, max_tokens: int) -> tuple[list[int], ReasoningMarkers | None]:
-        """Return the prompt's token ids, and the markers of the reply's reasoning if it can have any.
+    def encode(self, chat: Chat, max_tokens: int) -> tuple[list[int], ReasoningFormat | None]:
+        """Return the prompt's token ids, and the model's reasoning format in the state in which the prompt leaves it.
 
         A prompt that is far longer than `max_tokens` is rejected before it is tokenized.
         """
-        markers = self._capabilities.reasoning
-        if markers and _prefills_reasoning(chat, markers):
-            prompt = self._render_reasoning_prefill(chat, markers)
-            markers = markers._replace(opened=True)
+        reasoning = self._capabilities.reasoning
+        if reasoning and _prefills_reasoning(chat, reasoning):
+            prompt = self._render_reasoning_prefill(chat, reasoning)
+            reasoning = dataclasses.replace(reasoning, state="open")
         else:
             prompt = self._render(chat)
-            if markers is None or chat.ending == "continued" or prompt.rstrip().endswith(markers.end):
-                markers = None  # the reply starts within its answer
-            else:
-                markers = markers._replace(opened=prompt.rstrip().endswith(markers.start))
+            if reasoning:
+                reasoning = reasoning.after_prompt(prompt, is_prefill=chat.ending == "continued")
         reject_if_far_too_long(self._tokenizer, self._escaper.unescape(prompt), max_tokens, chat.field)
-        return self._escaper.encode(prompt), markers
+        return self._escaper.encode(prompt), reasoning
 
-    def _render_reasoning_prefill(self, chat: Chat, markers: ReasoningMarkers) -> str:
+    def _render_reasoning_prefill(self, chat: Chat, reasoning: ReasoningFormat) -> str:
         """Append the prefill to a new turn. A template would take it for the answer, and put a closed block first."""
         *history, prefill = chat.messages
         if not history:
             history = [{"role": "user", "content": ""}]
         prompt = self._render(replace(chat, messages=history, ending="new turn"))
-        if prompt.rstrip().endswith(markers.start):  # the prefill has its own
-            prompt = prompt.rstrip().removesuffix(markers.start)
+        if prompt.rstrip().endswith(reasoning.start):  # the prefill has its own
+            prompt = prompt.rstrip().removesuffix(reasoning.start)
         content: str = self._escaper.escape(prefill["content"])
         return prompt + content
 
@@ -69,9 +75,10 @@ class ChatTemplate:
             raise RequestError(f"{chat.field}: {problem}", chat.field)
 
         messages = self._escaper.escape([_with_parsed_arguments(message) for message in chat.messages])
-        tools = self._escaper.escape([_tool_definition(tool) for tool in chat.tools])
+        tool_format = self._capabilities.tool_format
+        tools = self._escaper.escape([_tool_definition(tool, tool_format) for tool in chat.tools])
         if self._capabilities.supports_tool_history:
-            messages = self._capabilities.tool_format.adapt_history(messages)
+            messages = tool_format.adapt_history(messages)
         else:
             messages = tool_history_as_text(messages)
         if tools and not self._capabilities.supports_tools:
@@ -88,6 +95,8 @@ class ChatTemplate:
         errors = []
         for variables in self._variables_to_try(chat):
             for conversation in self._conversations_to_try(messages, has_tools=bool(tools)):
+                conversation = move_call_text(conversation, self._capabilities.call_text)
+                conversation = move_reasoning(conversation, self._capabilities.reasoning_field)
                 try:
                     return str(apply_template(conversation, **variables))
                 except Exception as error:  # a template can raise any exception
@@ -101,8 +110,11 @@ class ChatTemplate:
         if reserved:
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable", "chat_template_kwargs")
         variables = {} if chat.enable_thinking is None else {"enable_thinking": chat.enable_thinking}
-        if chat.reasoning_effort:
-            yield variables | {"reasoning_effort": self._escaper.escape(chat.reasoning_effort)} | client_variables
+        effort = chat.reasoning_effort
+        if self._capabilities.reasoning:
+            effort = self._capabilities.reasoning.template_effort(effort, chat.enable_thinking)
+        if effort:
+            yield variables | {"reasoning_effort": self._escaper.escape(effort)} | client_variables
         yield variables | client_variables
 
     def _conversations_to_try(self, messages: list[ChatMessage], has_tools: bool) -> Iterator[list[ChatMessage]]:
@@ -126,16 +138,17 @@ class ChatTemplate:
         yield acknowledge_tool_results(alternating)
 
 
-def _prefills_reasoning(chat: Chat, markers: ReasoningMarkers) -> bool:
+def _prefills_reasoning(chat: Chat, reasoning: ReasoningFormat) -> bool:
     """Whether the reply is to continue a reasoning block that the client has left open."""
-    if chat.ending != "continued":
+    if chat.ending != "continued" or not reasoning.clients_write_markers:
         return False
     content: str = chat.messages[-1]["content"]
-    return content.startswith(markers.start) and markers.end not in content
+    return content.startswith(reasoning.start) and reasoning.end not in content
 
 
-def _tool_definition(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
+def _tool_definition(tool: Tool, tool_format: ToolCallFormat) -> dict[str, Any]:
+    parameters = tool_format.adapt_parameters(json.loads(tool.parameters))
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 

@@ -10,7 +10,7 @@ A parser is a generator that yields whenever it needs more text, and calls the m
 Whoever drives it calls `stream.append(chunk, is_last)` and then `next(parser, None)` for each chunk.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -45,11 +45,15 @@ class TextStream:
             raise ParseError
         return self._consume(1)
 
-    def accept(self, literal: str) -> Parsing[bool]:
-        """Consume `literal` if it comes next, and return whether it did."""
+    def starts_with(self, literal: str) -> Parsing[bool]:
+        """Whether `literal` comes next. Nothing is consumed."""
         while len(self._buffer) < len(literal) and literal.startswith(self._buffer) and not self._closed:
             yield
-        if not self._buffer.startswith(literal):
+        return self._buffer.startswith(literal)
+
+    def accept(self, literal: str) -> Parsing[bool]:
+        """Consume `literal` if it comes next, and return whether it did."""
+        if not (yield from self.starts_with(literal)):
             return False
         self._consume(len(literal))
         return True
@@ -78,13 +82,18 @@ class TextStream:
 
     def read_until(self, marker: str, sink: TextSink) -> Parsing[bool]:
         """Stream the text before `marker` to `sink`, and return whether the marker came. It is left unconsumed."""
-        while marker not in self._buffer and not self._closed:
-            sink(self._consume(self._partial_marker_start(marker)))
+        return bool((yield from self.read_until_any([marker], sink)))
+
+    def read_until_any(self, markers: Sequence[str], sink: TextSink) -> Parsing[str]:
+        """Like `read_until`, but return the marker that came first, or "". No marker may contain another."""
+        while True:
+            matches = [(self._buffer.find(marker), marker) for marker in markers if marker in self._buffer]
+            if matches or self._closed:
+                position, found = min(matches, default=(len(self._buffer), ""))
+                sink(self._consume(position))
+                return found
+            sink(self._consume(min(self._partial_marker_start(marker) for marker in markers)))
             yield
-        position = self._buffer.find(marker)
-        found = position >= 0
-        sink(self._consume(position if found else len(self._buffer)))
-        return found
 
     def read_rest(self, sink: TextSink) -> Parsing[None]:
         while (yield from self.peek()):

@@ -57,6 +57,11 @@ class ToolCallParser:
         self._parts = []
         return parts
 
+    def restart(self) -> None:
+        """Take more text after the last chunk. The calls so far still count."""
+        self._stream = TextStream()
+        self._parser = self._parse()
+
     def begin_call(self, name: str) -> Tool:
         if name not in self._tools:
             raise ParseError

@@ -1,6 +1,7 @@
 """Building a grammar in llguidance's variant of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ class LarkBuilder:
         """`special_ids` has the id of each marker that is a special token, since a grammar cannot spell those."""
         self._special_ids = special_ids
         self._rules: list[str] = []
+        self._num_names = 0
 
     def build(self, start: str) -> str:
         """The source of a grammar whose start rule is the expression `start`."""
@@ -30,10 +32,24 @@ class LarkBuilder:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, marker: str) -> str:
-        """A string such as "<tool_call>", which is a special token in some models and plain text in others."""
-        if marker in self._special_ids:
-            return f"<[{self._special_ids[marker]}]>"
-        return self.literal(marker)
+        """A string such as "<tool_call>", which is a special token in some models and plain text in others.
+
+        It may also mix such tokens with text, as "<|channel|>final<|message|>" does.
+        """
+        if not self._special_ids:
+            return self.literal(marker)
+        special_tokens = "|".join(re.escape(token) for token in self._special_ids)
+        expressions = []
+        for piece in re.split(f"({special_tokens})", marker):
+            if piece in self._special_ids:
+                expressions.append(f"<[{self._special_ids[piece]}]>")
+            elif piece:
+                expressions.append(self.literal(piece))
+        return " ".join(expressions)
+
+    def regex_except(self, pattern: str, excluded: Iterable[str]) -> str:
+        """Any match of the regex other than the `excluded` strings."""
+        return self._add_rule("TEXT", " & ~".join([f"/{pattern}/", *map(self.literal, excluded)]))
 
     def text_without(self, marker: str) -> str:
         """Any text that does not contain the marker."""
@@ -57,10 +73,17 @@ class LarkBuilder:
                 expression = _json_expression({"type": schema.get("type", "object")}, strict)
         return self._add_rule("json", expression)
 
-    def _add_rule(self, prefix: str, expression: str, options: str = "") -> str:
-        """Return the new rule's name. In Lark, a name in capitals defines a terminal."""
-        name = f"{prefix}_{len(self._rules)}"
+    def declare_rule(self, prefix: str) -> str:
+        """Return a new name, which expressions may use before it is defined. A name in capitals is a terminal's."""
+        self._num_names += 1
+        return f"{prefix}_{self._num_names}"
+
+    def define_rule(self, name: str, expression: str, options: str = "") -> None:
         self._rules.append(f"{name}{options}: {expression}")
+
+    def _add_rule(self, prefix: str, expression: str, options: str = "") -> str:
+        name = self.declare_rule(prefix)
+        self.define_rule(name, expression, options)
         return name
 
 

@@ -53,7 +53,9 @@ class IncrementalDetokenizer:
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser = OutputParser(stop, structure.reasoning, structure.tool_calls)
+        is_constrained = structure.constraint_field is not None
+        self._parser = OutputParser(stop, structure.reasoning, structure.tool_calls, is_constrained)
+        self._num_classified_tokens = 0  # how many tokens are known to be reasoning, or known not to be
         self._marker_bytes = {marker.encode() for marker in structure.markers if marker}
         self._min_tokens = min_tokens
         self._pending_echo = echo
@@ -117,8 +119,10 @@ class IncrementalDetokenizer:
         self._text_offset += len(text)
         may_stop = self.usage.completion_tokens > self._min_tokens
         parts.extend(self._parser.feed(text, is_last, may_stop))
-        if self._parser.in_reasoning:  # reasoning comes first, so every token so far is part of it
-            self.usage.reasoning_tokens = self.usage.completion_tokens
+        if self._parser.in_reasoning:  # so the tokens before this one that gave nothing were the block's start marker
+            self.usage.reasoning_tokens += self.usage.completion_tokens - self._num_classified_tokens
+        if self._parser.in_reasoning or self._parser.gave_answer:
+            self._num_classified_tokens = self.usage.completion_tokens
         return text
 
     def _finish_reason(self, msg: DetokenizeMsg) -> FinishReason:

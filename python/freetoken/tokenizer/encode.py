@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from freetoken.chat.capabilities import TemplateCapabilities
 from freetoken.chat.length import CHUNK_CHARS, prompt_too_long, reject_if_far_too_long
-from freetoken.chat.reasoning import ReasoningMarkers
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
 from freetoken.chat.reply_structure import ReplyStructure
 from freetoken.chat.template import ChatTemplate
 from freetoken.chat.tool_calls import ToolCallConfig
@@ -37,7 +37,7 @@ _PREDICTION_CHUNK_CHARS = 8 * CHUNK_CHARS
 
 class _EncodedPrompt(NamedTuple):
     token_ids: list[int]
-    reasoning: ReasoningMarkers | None = None  # None if the reply cannot have reasoning
+    reasoning: ReasoningFormat | None = None  # None if the reply cannot have reasoning
 
 
 class InputProcessor:
@@ -50,9 +50,11 @@ class InputProcessor:
         self._tool_format = capabilities.tool_format
         self._template = ChatTemplate(tokenizer, capabilities)
         self._ready = ready
+        added_tokens = tokenizer.get_added_vocab()
+        stop_ids = [added_tokens[token] for token in self._tool_format.stop_tokens if token in added_tokens]
+        self._chat_stop_ids = [token_id for token_id in stop_ids if token_id < ready.vocab_size]
         self._compile_grammar: Callable[[ReplyStructure], str] | None = None
         if ready.tokenizer_file:
-            added_tokens = tokenizer.get_added_vocab()
             compiler = TrialCompiler(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids, added_tokens)
             self._compile_grammar = lru_cache(_NUM_CACHED_GRAMMARS)(compiler.compile)
 
@@ -88,7 +90,7 @@ class InputProcessor:
             request = GenerateMsg(
                 uid=msg.uid,
                 prompt_ids=prompt_ids,
-                params=replace(params, grammar=self._grammar_for(structure)),
+                params=self._params_for(prompt, params, structure),
                 negative_ids=negative_ids,
                 prediction_ids=prediction_in_context,
                 prediction_length=len(prediction_ids),
@@ -144,6 +146,14 @@ class InputProcessor:
         return ToolCallConfig(
             self._tool_format, tools, prompt.parallel, required=prompt.tool_call_required, enforced=enforced
         )
+
+    def _params_for(self, prompt: Prompt, params: SamplingParams, structure: ReplyStructure) -> SamplingParams:
+        """Add the reply's grammar, which ends it with an EOS, or else the stop tokens of the conversation's format."""
+        grammar = self._grammar_for(structure)
+        stop_token_ids = params.stop_token_ids
+        if isinstance(prompt, Chat) and not grammar and not params.ignore_eos:
+            stop_token_ids = stop_token_ids + self._chat_stop_ids
+        return replace(params, grammar=grammar, stop_token_ids=stop_token_ids)
 
     def _grammar_for(self, structure: ReplyStructure) -> str | None:
         field = structure.constraint_field

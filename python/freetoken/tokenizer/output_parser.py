@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from freetoken.chat.reasoning import ReasoningMarkers, ReasoningParser
+from freetoken.chat.reasoning import ReasoningParser
+from freetoken.chat.reasoning_formats.base import ReasoningFormat
 from freetoken.chat.tool_calls import ToolCallConfig, ToolCallParser
 from freetoken.message import Part
 
@@ -57,11 +58,15 @@ class OutputParser:
     def __init__(
         self,
         stop_strings: Sequence[str] = (),
-        reasoning: ReasoningMarkers | None = None,
+        reasoning: ReasoningFormat | None = None,
         tool_calls: ToolCallConfig | None = None,
+        is_constrained: bool = False,
     ) -> None:
+        """`is_constrained` says that a grammar shapes the reply."""
+        self.gave_answer = False  # whether the last chunk added to the answer
+        self._in_answer = False  # whether the answer has begun, and no reasoning has followed it
         self.in_reasoning = False  # whether any of the last chunk lay within the reasoning block
-        self._reasoning_parser = ReasoningParser(reasoning) if reasoning else None
+        self._reasoning_parser = ReasoningParser(reasoning, is_constrained) if reasoning else None
         self._stop_checker = StopChecker(stop_strings)
         self._tool_parser = ToolCallParser(tool_calls) if tool_calls else None
 
@@ -83,17 +88,39 @@ class OutputParser:
 
     def feed(self, chunk: str, is_last: bool, may_stop: bool) -> list[Part]:
         """Return the parts that can now be sent. Some may be empty, until `merge_parts` has tidied them."""
-        reasoning = ""
-        answer = chunk
-        if self._reasoning_parser:
-            reasoning, answer, self.in_reasoning = self._reasoning_parser.feed(chunk, is_last)
-        answer = self._stop_checker.feed(answer, is_last, may_stop)
+        if self._reasoning_parser is None:
+            return self._feed_answer(chunk, is_last, may_stop)
+        pieces = self._reasoning_parser.feed(chunk, is_last)
+        self.in_reasoning = self._reasoning_parser.in_reasoning
+        self.gave_answer = any(piece.kind == "text" for piece in pieces)
 
-        parts = [Part("reasoning", reasoning)]
+        parts = []
+        for piece in pieces:
+            if piece.kind == "text":
+                self._in_answer = True
+                parts += self._feed_answer(piece.text, is_last=False, may_stop=may_stop)
+            elif self._in_answer:
+                parts += self._interrupt_answer(may_stop)
+            if self.finished:
+                return parts
+            if piece.kind == "reasoning":
+                parts.append(piece)
+        if is_last:
+            parts += self._feed_answer("", is_last=True, may_stop=may_stop)
+        return parts
+
+    def _feed_answer(self, chunk: str, is_last: bool, may_stop: bool) -> list[Part]:
+        text = self._stop_checker.feed(chunk, is_last, may_stop)
         if self._tool_parser:
-            parts += self._tool_parser.feed(answer, is_last or self.finished)
-        else:
-            parts.append(Part("text", answer))
+            return self._tool_parser.feed(text, is_last or self.finished)
+        return [Part("text", text)]
+
+    def _interrupt_answer(self, may_stop: bool) -> list[Part]:
+        """Send whatever is held back, because neither a stop string nor a call can go on across reasoning."""
+        self._in_answer = False
+        parts = self._feed_answer("", is_last=True, may_stop=may_stop)
+        if self._tool_parser:
+            self._tool_parser.restart()
         return parts
 
 

@@ -15,7 +15,7 @@ from typing import get_args
 from freetoken.chat.tool_formats.base import ToolCallFormat
 from freetoken.settings import ToolCallsName
 
-_ALIASES = {"qwen3_coder": "qwen3_xml"}  # vLLM's names
+_ALIASES = {"qwen3_coder": "qwen3_xml", "openai": "gpt_oss"}  # vLLM's names
 
 
 def formats_for(parser_name: str) -> list[ToolCallFormat]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from freetoken.chat.text_stream import Parsing, TextStream
 from freetoken.grammar.lark import LarkBuilder
+from freetoken.grammar.schema import Schema
 from freetoken.message import Tool
 
 ChatMessage = dict[str, Any]  # in the shape of OpenAI's chat completions, which is what chat templates take
@@ -31,6 +32,8 @@ class ToolCallFormat(ABC):
     start_marker: str  # what a call starts with; if empty, a reply that starts with "{" is taken for a call
     # The format's other strings that may be special tokens. A special token is left out of the text unless listed.
     other_markers: tuple[str, ...] = ()
+    stop_tokens: tuple[str, ...] = ()  # they end the model's turn, even if its config does not list them all
+    has_own_header = False  # whether a call comes in place of the answer and its header, and not within the answer
 
     @abstractmethod
     def parse(self, stream: TextStream, sink: ToolCallSink) -> Parsing[None]:
@@ -44,6 +47,10 @@ class ToolCallFormat(ABC):
         """Rewrite earlier calls and their results, if this format's chat templates have rules about them."""
         return messages
 
+    def adapt_parameters(self, schema: Schema) -> Schema:
+        """Rewrite a tool's schema for the prompt, if this format's chat templates cannot render some schemas."""
+        return schema
+
     def locate_call(self, rendered: str, tool_name: str) -> str:
-        """For detection: drop the text before a rendered call. Only a format with no start marker needs to."""
+        """For detection: turn a rendered conversation into text in which the parser can find its call."""
         return rendered

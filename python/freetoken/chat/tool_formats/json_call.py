@@ -13,6 +13,12 @@ from freetoken.message import Tool
 
 _CALL_KEYS = ("name", "arguments", "type", "id")
 _VALUE_DELIMITERS = WHITESPACE + ",}]"
+# Chat templates render earlier calls with Python's spellings, and models copy those.
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+
+
+def json_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def parse_json(text: str, expected_type: Any = Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from freetoken.chat.history import one_call_per_message
 from freetoken.chat.text_stream import Parsing, TextStream
 from freetoken.chat.tool_formats.base import ChatMessage, ToolCallFormat, ToolCallSink
 from freetoken.chat.tool_formats.json_call import json_call_grammar, parse_json_call
@@ -25,24 +26,8 @@ class Llama(ToolCallFormat):
         return call
 
     def adapt_history(self, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """Llama's templates take one call in a message, so each call gets its own, followed by its result."""
-        adapted: list[ChatMessage] = []
-        unanswered: dict[str, ChatMessage] = {}  # by call id
-        for message in messages:
-            if message["role"] != "tool":
-                adapted.extend(unanswered.values())
-                unanswered = {}
-                for index, call in enumerate(message.get("tool_calls", ())):
-                    unanswered[call["id"] or str(index)] = message | {"tool_calls": [call]}
-            elif unanswered:
-                call_id = message["tool_call_id"]
-                if call_id not in unanswered:  # then results are taken to be in the order of their calls
-                    call_id = next(iter(unanswered))
-                adapted.append(unanswered.pop(call_id))
-            if "tool_calls" not in message:
-                adapted.append(message)
-        adapted.extend(unanswered.values())
-        return adapted
+        """Llama's templates take one call in a message."""
+        return one_call_per_message(messages)
 
     def locate_call(self, rendered: str, tool_name: str) -> str:
         """The call must start the assistant's turn, whose header ends with an empty line."""

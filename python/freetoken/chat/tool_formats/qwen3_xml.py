@@ -10,7 +10,7 @@ from typing import Any
 from freetoken.chat.text_stream import ParseError, Parsing, TextSink, TextStream
 from freetoken.chat.tool_formats.base import ToolCallSink
 from freetoken.chat.tool_formats.hermes import Hermes
-from freetoken.chat.tool_formats.json_call import parse_json
+from freetoken.chat.tool_formats.json_call import PYTHON_LITERALS, json_string, parse_json
 from freetoken.grammar.lark import LarkBuilder
 from freetoken.grammar.schema import (
     Schema,
@@ -24,8 +24,6 @@ from freetoken.grammar.schema import (
 from freetoken.message import Tool
 
 _PARAMETER_END = "</parameter>"
-# Chat templates render earlier calls with Python's spellings, and models copy those.
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 class QwenXml(Hermes):
@@ -44,7 +42,7 @@ class QwenXml(Hermes):
         yield from stream.skip()
         while not (yield from stream.accept("</function>")):
             key = yield from _read_opening_tag(stream, "parameter")
-            sink.add_arguments(f"{separator}{_json_string(key)}: ")
+            sink.add_arguments(f"{separator}{json_string(key)}: ")
             types = allowed_types(properties.get(key), root)
             yield from stream.accept("\n")  # one newline at each end of a value is layout
             if types == {"string"}:
@@ -87,7 +85,7 @@ def _stream_string_value(stream: TextStream, sink: TextSink) -> Parsing[None]:
         nonlocal held
         text = held + chunk
         held = "\n" if text.endswith("\n") else ""
-        sink(_json_string(text.removesuffix("\n"))[1:-1])
+        sink(json_string(text.removesuffix("\n"))[1:-1])
 
     sink('"')
     yield from stream.read_until(_PARAMETER_END, add_chunk)
@@ -104,19 +102,15 @@ def _read_value(stream: TextStream) -> Parsing[str]:
 
 def _value_to_json(text: str, types: set[str]) -> str:
     """Text that parses as JSON is taken as that, unless the schema allows a string but not the parsed type."""
-    literal = _PYTHON_LITERALS.get(text.strip(), text.strip())
+    literal = PYTHON_LITERALS.get(text.strip(), text.strip())
     try:
         parsed_type = json_type(parse_json(literal))
     except ParseError:
-        return _json_string(text)
+        return json_string(text)
     fits_other_type = parsed_type in types - {"string"} or (parsed_type == "integer" and "number" in types)
     if fits_other_type or "string" not in types:
         return literal
-    return _json_string(text)
-
-
-def _json_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json_string(text)
 
 
 # The grammar.

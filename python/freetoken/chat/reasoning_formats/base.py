@@ -1,0 +1,93 @@
+"""A reasoning format. The base class is the commonest kind: one block between two tags, at the start of a reply."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Protocol, Self
+
+from freetoken.chat.text_stream import Parsing, RstripSink, TextStream
+from freetoken.grammar.lark import LarkBuilder
+
+
+class ReasoningSink(Protocol):
+    """Receives a reply's text, in order, from a format's parser."""
+
+    # Whether a grammar shapes the reply. No reasoning can then follow the answer, whatever the answer spells.
+    is_constrained: bool
+
+    def begin_reasoning(self) -> None: ...
+
+    def add_reasoning(self, text: str, /) -> None: ...
+
+    def end_reasoning(self) -> None: ...
+
+    def add_answer(self, text: str, /) -> None:
+        """The answer includes any tool calls."""
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    start: str
+    end: str
+    # How the prompt leaves the block: for the model to open if it likes, already open, or over.
+    state: Literal["optional", "open", "closed"] = "optional"
+
+    # Whether clients write the tags themselves, in earlier turns and in prefills. If not, their spelling is escaped.
+    clients_write_markers: ClassVar[bool] = True
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The format's strings that may be special tokens. A special token is left out of the text unless listed."""
+        return self.start, self.end
+
+    def is_used_by(self, template_source: str) -> bool:
+        return self.start in template_source or self.end in template_source
+
+    def after_prompt(self, prompt: str, is_prefill: bool) -> Self:
+        """The format in the state in which `prompt` leaves it. A prefill is the start of the answer."""
+        if is_prefill or prompt.rstrip().endswith(self.end):
+            return replace(self, state="closed")
+        if prompt.rstrip().endswith(self.start):
+            return replace(self, state="open")
+        return self
+
+    def template_effort(self, effort: str | None, enable_thinking: bool | None) -> str | None:
+        """The `reasoning_effort` that the template gets for the one that the request has."""
+        return effort
+
+    def parse(self, stream: TextStream, sink: ReasoningSink) -> Parsing[None]:
+        """Split a whole reply. The markers, and the newlines next to them, are in neither part."""
+        if self.state != "closed":
+            leading_space = yield from stream.skip("" if self.state == "open" else " \n")
+            has_start_marker = yield from stream.accept(self.start)  # a model may repeat the one in its prompt
+            if has_start_marker or self.state == "open":
+                yield from self._parse_block(stream, sink)
+            else:
+                sink.add_answer(leading_space)
+        yield from self._parse_answer(stream, sink)
+
+    def grammar(self, lark: LarkBuilder) -> str:
+        """A Lark expression for the reasoning, which is free text."""
+        if self.state == "closed":
+            return ""
+        rest_of_block = rf"{lark.text_through(self.end)} /\n{{1,2}}/?"
+        if self.state == "open":
+            return rest_of_block
+        return f"({lark.marker(self.start)} {rest_of_block})?"
+
+    def answer_header_grammar(self, lark: LarkBuilder) -> str:
+        """A Lark expression for what must come between the reasoning and an answer."""
+        return ""
+
+    def _parse_block(self, stream: TextStream, sink: ReasoningSink) -> Parsing[None]:
+        """Parse what follows the start marker."""
+        sink.begin_reasoning()
+        yield from stream.skip("\n")
+        yield from stream.read_until_any(self._block_endings(sink), RstripSink(sink.add_reasoning, "\n"))
+        yield from stream.accept(self.end)
+        sink.end_reasoning()
+        yield from stream.skip("\n")
+
+    def _block_endings(self, sink: ReasoningSink) -> list[str]:
+        return [self.end]
+
+    def _parse_answer(self, stream: TextStream, sink: ReasoningSink) -> Parsing[None]:
+        yield from stream.read_rest(sink.add_answer)
