@@ -218,6 +218,13 @@ def test_a_prefill_with_reasoning_is_continued_as_the_answer(model):
     assert response["choices"][0]["message"]["content"] == " to=day."
 
 
+def test_a_stray_tag_token_is_left_out_once_the_prompt_has_closed_the_block():
+    messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    reply = " dry.[/THINK]<|endoftext|>"
+    response, _ = Frontend(MINISTRAL_TEMPLATE).respond(ChatCompletionRequest, reply, messages=messages)
+    assert response["choices"][0]["message"]["content"] == " dry."
+
+
 @pytest.mark.parametrize("markers", ["special", "added"])
 @pytest.mark.parametrize("name", ["gemma4", "gpt_oss"])
 def test_a_clients_text_cannot_spell_a_control_token(name, markers):

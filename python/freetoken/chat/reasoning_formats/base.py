@@ -36,7 +36,7 @@ class ReasoningFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """The format's strings that may be special tokens. A special token is left out of the text unless listed."""
-        return self.start, self.end
+        return () if self.state == "closed" else (self.start, self.end)
 
     def is_used_by(self, template_source: str) -> bool:
         return self.start in template_source or self.end in template_source
