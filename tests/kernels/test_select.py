@@ -9,6 +9,7 @@ from freetoken.engine.build import build_engine
 from freetoken.errors import StartupError
 from freetoken.kernels import _native
 from freetoken.kernels.check import AttentionShape, ModelShape, check_kernels
+from freetoken.kernels.interface import DeltaNetShape
 from freetoken.kernels.select import select_kernels
 from freetoken.settings import EngineSettings
 from tests.support.requests import request, run
@@ -21,7 +22,11 @@ def test_the_cpu_gets_its_fastest_cpp_kernels():
 
 
 def test_the_cpp_kernels_pass_the_self_test(native):
-    check_kernels(native, SHAPE._replace(windowed=True, experts=True))
+    windowed = AttentionShape(4, 4, 16, windowed=True, has_sinks=True)
+    check_kernels(
+        native,
+        SHAPE._replace(attention=(*SHAPE.attention, windowed), delta_net=DeltaNetShape(2, 4, 12, 20), experts=True),
+    )
 
 
 @pytest.mark.parametrize(("drafter", "drafts"), [("auto", False), ("lookup", True)])

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from freetoken.errors import StartupError
 from freetoken.models import families
 from freetoken.models.load_config import load_config
 from tests.support.engine import fix_costs, oracle, real_engine
@@ -19,6 +20,7 @@ from tests.support.models import (
     assert_generates_as_transformers,
     assert_matches_transformers,
     edit_json,
+    load_reference_model,
     save_tiny_model,
 )
 from tests.support.requests import request, run
@@ -76,6 +78,7 @@ FOREIGN_KEYS = [
     {"norm_topk_prob": False},
     {"moe_intermediate_size": 8, "decoder_sparse_step": 2, "mlp_only_layers": [0]},
 ]
+BROKEN_IN_TRANSFORMERS = [("ministral3", "partial_rotary_factor"), ("gemma4_text", "attention_chunk_size")]
 
 
 def save_family(folder, family, **overrides):
@@ -114,6 +117,12 @@ def foreign_key_cases():
 def test_foreign_keys_act_only_as_they_do_in_transformers(tmp_path, cpu, family, foreign_keys):
     folder = save_family(tmp_path, family)
     edit_json(folder / "config.json", **foreign_keys)
+    if (family, *foreign_keys) in BROKEN_IN_TRANSFORMERS:
+        with pytest.raises((ValueError, RuntimeError)):
+            load_reference_model(folder)(torch.tensor([PROMPT]))
+        with pytest.raises(StartupError, match=next(iter(foreign_keys))):
+            load_config(folder)
+        return
     assert_matches_transformers(folder, cpu, max_tokens=3)
 
 
