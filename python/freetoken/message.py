@@ -103,6 +103,10 @@ class Chat(msgspec.Struct):
     enable_thinking: bool | None = None
 
     @property
+    def ends_with_tool_result(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "tool"
+
+    @property
     def needs_grammar(self) -> bool:
         return self.tool_call_required or any(tool.strict for tool in self.callable_tools())
 
@@ -153,6 +157,7 @@ class GenerateMsg(msgspec.Struct, tag=True):
     prediction_length: int = 0  # before that cut
     request_id: str = ""
     is_first_choice: bool = True  # only a client request's first choice is subject to the queue timeout
+    ends_with_tool_result: bool = False  # rather than with a user's message, or as a prompt that is no chat
 
     @property
     def memory_bytes(self) -> int:

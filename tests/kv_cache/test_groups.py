@@ -22,9 +22,11 @@ def text(length, seed):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
-def ask(engine, prompt, max_tokens=1):
+def ask(engine, prompt, max_tokens=1, is_tool_result=False):
     """The reply, and the number of cached tokens."""
-    (result,) = run(engine, request(0, prompt, max_tokens=max_tokens))
+    msg = request(0, prompt, max_tokens=max_tokens)
+    msg.ends_with_tool_result = is_tool_result
+    (result,) = run(engine, msg)
     return result.tokens, result.steps[0].cached_tokens
 
 
@@ -77,13 +79,14 @@ def test_a_hit_is_the_longest_length_that_all_groups_serve():
 
 
 @each_stepping
-def test_the_snapshot_at_a_users_message_outlasts_a_long_tool_loop(overlaps_steps):
+@pytest.mark.parametrize("num_replayed_tokens", [40, 20], ids=["replies replayed exactly", "or not"])
+def test_the_snapshot_at_a_users_message_outlasts_a_long_tool_loop(overlaps_steps, num_replayed_tokens):
     """When the next message comes, the template drops all thinking since the last."""
     engine = engine_with(STATES, overlaps_steps)
     prompt = opening = text(300, 0)
     for call in range(20):
-        reply, _ = ask(engine, prompt, 40)
-        prompt = prompt + reply + text(40, call + 1)
+        reply, _ = ask(engine, prompt, 40, is_tool_result=call > 0)
+        prompt = prompt + reply[:num_replayed_tokens] + text(40, call + 1)
     assert ask(engine, opening + text(600, 99))[1] == 288
 
 

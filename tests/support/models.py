@@ -63,9 +63,10 @@ FAMILIES = {
         },
     },
     "qwen3_5_text": _HYBRID,
+    # With fewer experts for a token or narrower keys, random weights are chaotic: 8 bits already change the reply.
     "qwen3_5_moe_text": _HYBRID
-    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 44}
-    | {"initializer_range": 0.07},  # its norms double their input, and with larger weights rounding changes the experts
+    | {"num_experts": 5, "num_experts_per_tok": 4, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 44}
+    | {"linear_key_head_dim": 36, "initializer_range": 0.07},
     "gemma4_text": GEMMA4 | GEMMA4_SMALL,
     "gpt_oss": _WINDOW | _EXPERTS | {"head_dim": 20, "swiglu_limit": 1.5, "rope_parameters": {"rope_type": "default"}},
 }

@@ -22,7 +22,7 @@ class RecurrentState:
     slot: int | None = None
     position: int = 0  # the tokens that the stored state has taken in
     source_slot: int | None = None  # of the snapshot from which it was admitted
-    continues_reply: bool = False  # whether that was taken in a reply
+    leaves_anchors: bool = False  # whether the snapshots of its prompt are anchors
     reply_snapshot_position: int = 0
     pending_snapshot_slots: list[int] = field(default_factory=list)  # that steps in flight may write
 

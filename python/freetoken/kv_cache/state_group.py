@@ -12,16 +12,13 @@ from freetoken.kv_cache.sequence import Sequence, StateSpan
 class StateGroup:
     """Snapshots are evicted least recently used first, and a hit counts as a use of the anchors before it too.
 
-    An anchor is the snapshot of a prompt that does not simply go on from a cached reply, as a tool's result does. Such
-    a prompt usually ends with a user's message. Some chat templates drop all thinking since that message when the next
-    one comes, so it may be needed again many requests later.
+    An anchor is a snapshot of a prompt that ends with a user's message. Some chat templates drop all thinking since
+    that message when the next one comes, so it may be needed again after many tool calls.
     """
 
     def __init__(self, num_slots: int) -> None:
         self.allocator = Allocator(num_slots)
-        # By slot. They mean something only while the slot holds a snapshot.
-        self._is_anchor = [False] * num_slots
-        self._is_from_reply = [False] * num_slots
+        self._is_anchor = [False] * num_slots  # by slot, for as long as it holds a snapshot
 
     def longest_hit(self, sequence: Sequence, max_pages: int) -> int:
         lengths = range(max_pages, 0, -1)
@@ -35,7 +32,6 @@ class StateGroup:
         state = sequence.state
         state.position = num_hit_pages * PAGE_SIZE
         state.source_slot = self._find(sequence, state.position) if num_hit_pages else None
-        state.continues_reply = state.source_slot is not None and self._is_from_reply[state.source_slot]
         state.reply_snapshot_position = 0
         slots = [self._find(sequence, length * PAGE_SIZE) for length in range(1, num_hit_pages + 1)]
         for slot in (state.source_slot, *(slot for slot in slots if slot is not None and self._is_anchor[slot])):
@@ -89,8 +85,8 @@ class StateGroup:
         state.pending_snapshot_slots.remove(slot)
         was_taken = earlier_position < span.snapshot_position <= state.position
         if was_taken and self.allocator.remember(_hash(sequence, span.snapshot_position), slot):
-            is_from_reply = self._is_from_reply[slot] = span.num_committed_rows == 0
-            self._is_anchor[slot] = not is_from_reply and not state.continues_reply
+            is_from_reply = span.num_committed_rows == 0
+            self._is_anchor[slot] = state.leaves_anchors and not is_from_reply
             if is_from_reply:
                 self._forget_reply_snapshot(sequence)
                 state.reply_snapshot_position = span.snapshot_position

@@ -17,6 +17,7 @@ class Request:
         self.prompt_logprobs: list[Logprobs] = []  # from the second token on
 
         self.sequence = Sequence(list(msg.prompt_ids), msg.params.cache_salt)
+        self.sequence.state.leaves_anchors = not msg.ends_with_tool_result
         self.sequences = [self.sequence]
         if msg.negative_ids:
             # Classifier-free guidance adds the unconditional sequence: another prompt, then the same output.

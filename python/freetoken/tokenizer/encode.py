@@ -95,6 +95,7 @@ class InputProcessor:
                 prediction_ids=prediction_in_context,
                 prediction_length=len(prediction_ids),
                 request_id=msg.request_id,
+                ends_with_tool_result=isinstance(prompt, Chat) and prompt.ends_with_tool_result,
             )
             memory_bytes += msg.n * request.memory_bytes
             if memory_bytes > limits.MAX_REQUEST_MEMORY_BYTES:
