@@ -1,9 +1,11 @@
 """Gated DeltaNet, a token at a time. A program keeps some columns of one head's state in registers for a whole span.
 
 One compiled kernel serves every batch, and a token takes the same path through it whether its inputs come from the
-batch or from the ring. That makes it batch-invariant.
+batch or from the ring. That makes it batch-invariant. FMA fusion is off, because the compiler may copy the loop's body,
+as for its first iteration, and could then round each copy differently.
 
-A second kernel then stores the span's inputs in the ring, since other programs read the entries that it replaces.
+A second kernel then stores the span's inputs and its state's position, since all of the span's programs read the old
+ones.
 """
 
 import triton
@@ -22,7 +24,6 @@ _NUM_WARPS = 4
 _COPY_BLOCK_SIZE = 1024
 _SEARCH_BLOCK_SIZE = tl.constexpr(256)
 _RING_SIZE = tl.constexpr(RING_SIZE)
-_CONV_HISTORY = tl.constexpr(CONV_SIZE - 1)
 _L2_NORM_EPS = tl.constexpr(L2_NORM_EPS)
 
 
@@ -45,25 +46,16 @@ def _find_nth_span(seq_indices_ptr: tl.tensor, span_index: tl.tensor, num_rows: 
 
 
 @triton.jit
-def _read_state_span(
-    state_table_ptr: tl.tensor, seq: tl.tensor, state_positions_ptr: tl.tensor, start: tl.tensor, end: tl.tensor
+def _read_state_positions(
+    state_position_ptr: tl.tensor, num_committed_rows: tl.tensor, start: tl.tensor, end: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The slot, the state's position before the pass and after it, and the snapshot's position and slot."""
-    entry_ptr = state_table_ptr + 4 * seq
-    slot = tl.load(entry_ptr)
-    state_position = tl.where(start == 0, 0, tl.load(state_positions_ptr + slot))
-    commit_position = tl.maximum(state_position, start + tl.minimum(tl.load(entry_ptr + 1), end - start))
-    return (
-        slot.to(tl.int64),
-        state_position,
-        commit_position,
-        tl.load(entry_ptr + 2),
-        tl.load(entry_ptr + 3).to(tl.int64),
-    )
+    """The stored state's position before the pass, and after it."""
+    state_position = tl.where(start == 0, 0, tl.load(state_position_ptr))
+    return state_position, tl.maximum(state_position, start + tl.minimum(num_committed_rows, end - start))
 
 
 @triton.jit
-def _load_inputs(source: tuple[tl.tensor, ...], position: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load_inputs(source: tl.tuple, position: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Columns of the inputs at a position: zeros before the sequence, the ring's before the span, or the batch's."""
     span_ptr, row_stride, ring_ptr, width, start = source
     from_ring = tl.load(
@@ -78,14 +70,27 @@ def _load_inputs(source: tuple[tl.tensor, ...], position: tl.tensor, columns: tl
 
 
 @triton.jit
-def _load_history(
-    source: tuple[tl.tensor, ...], position: tl.tensor, columns: tl.tensor, mask: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def _load_history(source: tl.tuple, position: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     return (
         _load_inputs(source, position - 3, columns, mask),
         _load_inputs(source, position - 2, columns, mask),
         _load_inputs(source, position - 1, columns, mask),
     )
+
+
+@triton.jit
+def _store_history(
+    ring_ptr: tl.tensor,
+    width: tl.tensor,
+    position: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    history: tl.tuple,
+) -> None:
+    """Store what `_load_history` will read from that ring at `position`."""
+    for index in tl.static_range(3):
+        entry = (position + _RING_SIZE - 3 + index) % _RING_SIZE  # Triton's remainder of a negative number is negative
+        tl.store(ring_ptr + entry * width + columns, history[index], mask=mask)
 
 
 @triton.jit
@@ -101,9 +106,7 @@ def _load_taps(
 
 
 @triton.jit
-def _advance_convolution(
-    taps: tuple[tl.tensor, ...], history: tuple[tl.tensor, ...], x: tl.tensor
-) -> tuple[tl.tensor, tuple[tl.tensor, ...]]:
+def _advance_convolution(taps: tl.tuple, history: tl.tuple, x: tl.tensor) -> tuple[tl.tensor, tuple[tl.tensor, ...]]:
     """The convolution's output at `x`, after SiLU, and its new history."""
     mixed = taps[0] * history[0] + taps[1] * history[1] + taps[2] * history[2] + taps[3] * x
     return mixed * tl.sigmoid(mixed), (history[1], history[2], x)
@@ -145,9 +148,14 @@ def _delta_rule_kernel(
         return
     start = tl.load(positions_ptr + first_row)
     end = start + num_span_rows
-    slot, state_position, commit_position, snapshot_position, snapshot_slot = _read_state_span(
-        state_table_ptr, tl.load(seq_indices_ptr + first_row), state_positions_ptr, start, end
-    )
+    state_span_ptr = state_table_ptr + 4 * tl.load(seq_indices_ptr + first_row)
+    slot = tl.load(state_span_ptr).to(tl.int64)
+    num_committed_rows = tl.load(state_span_ptr + 1)
+    snapshot_position = tl.load(state_span_ptr + 2)
+    snapshot_slot = tl.load(state_span_ptr + 3).to(tl.int64)
+    state_position, commit_position = _read_state_positions(state_positions_ptr + slot, num_committed_rows, start, end)
+    if state_position >= end:  # its history might lie beyond the batch's last row
+        return
     source = (inputs_ptr + first_row * row_stride, row_stride, ring_ptr + slot * _RING_SIZE * WIDTH, WIDTH, start)
 
     head = tl.program_id(1)
@@ -171,6 +179,7 @@ def _delta_rule_kernel(
     state_ptrs = states_ptr + (head * KEY_DIM + k_dims[:, None]) * VALUE_DIM + v_dims[None, :]
     state_mask = k_mask[:, None] & v_mask[None, :]
     state = tl.load(state_ptrs + slot * SLOT_SIZE, mask=state_mask & (state_position > 0), other=0.0)
+    tl.debug_barrier()  # several threads may hold one element, and all must have read it before one overwrites it
     for position in range(state_position, end):
         query, q_history = _advance_convolution(q_taps, q_history, _load_inputs(source, position, q_columns, k_mask))
         key, k_history = _advance_convolution(k_taps, k_history, _load_inputs(source, position, k_columns, k_mask))
@@ -189,6 +198,12 @@ def _delta_rule_kernel(
             tl.store(state_ptrs + slot * SLOT_SIZE, state, mask=state_mask)
         if position + 1 == snapshot_position:
             tl.store(state_ptrs + snapshot_slot * SLOT_SIZE, state, mask=state_mask)
+            # Several programs store the same values here, and no program reads a snapshot's slot.
+            tl.store(state_positions_ptr + snapshot_slot, snapshot_position)
+            snapshot_ring_ptr = ring_ptr + snapshot_slot * _RING_SIZE * WIDTH
+            _store_history(snapshot_ring_ptr, WIDTH, snapshot_position, q_columns, k_mask, q_history)
+            _store_history(snapshot_ring_ptr, WIDTH, snapshot_position, k_columns, k_mask, k_history)
+            _store_history(snapshot_ring_ptr, WIDTH, snapshot_position, v_columns, v_mask, v_history)
 
 
 @triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["positions_ptr", "seq_indices_ptr"])
@@ -204,36 +219,24 @@ def _store_inputs_kernel(
     WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: (spans, blocks of columns).
-
-    A span's first program updates the states' positions. The others read them too, but use nothing of what they read.
-    """
+    """Store a span's last inputs in its ring, and its state's new position. Grid: (spans, blocks of columns)."""
     first_row, num_span_rows = _find_nth_span(seq_indices_ptr, tl.program_id(0), num_rows)
     if num_span_rows == 0:
         return
     start = tl.load(positions_ptr + first_row)
     end = start + num_span_rows
-    slot, _, commit_position, snapshot_position, snapshot_slot = _read_state_span(
-        state_table_ptr, tl.load(seq_indices_ptr + first_row), state_positions_ptr, start, end
-    )
-    source = (inputs_ptr + first_row * row_stride, row_stride, ring_ptr + slot * _RING_SIZE * WIDTH, WIDTH, start)
+    state_span_ptr = state_table_ptr + 4 * tl.load(seq_indices_ptr + first_row)
+    slot = tl.load(state_span_ptr).to(tl.int64)
+
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     mask = columns < WIDTH
-
-    # The snapshot comes first, since it may need inputs that the sequence's new ones replace.
-    has_snapshot = (snapshot_position > 0) & (snapshot_position <= end)
-    if has_snapshot:
-        for position in range(tl.maximum(snapshot_position - _CONV_HISTORY, 0), snapshot_position):
-            entry_ptr = ring_ptr + (snapshot_slot * _RING_SIZE + position % _RING_SIZE) * WIDTH
-            tl.store(entry_ptr + columns, _load_inputs(source, position, columns, mask), mask=mask)
-    tl.debug_barrier()
-    for position in range(tl.maximum(start, end - _RING_SIZE), end):
-        entry_ptr = ring_ptr + (slot * _RING_SIZE + position % _RING_SIZE) * WIDTH
-        tl.store(entry_ptr + columns, _load_inputs(source, position, columns, mask), mask=mask)
+    for row in range(tl.maximum(num_span_rows - _RING_SIZE, 0), num_span_rows):
+        inputs = tl.load(inputs_ptr + (first_row + row) * row_stride + columns, mask=mask)
+        tl.store(ring_ptr + (slot * _RING_SIZE + (start + row) % _RING_SIZE) * WIDTH + columns, inputs, mask=mask)
 
     if tl.program_id(1) == 0:
+        _, commit_position = _read_state_positions(state_positions_ptr + slot, tl.load(state_span_ptr + 1), start, end)
         tl.store(state_positions_ptr + slot, commit_position)
-        tl.store(state_positions_ptr + snapshot_slot, snapshot_position, mask=has_snapshot)
 
 
 def gated_delta_rule(
@@ -266,6 +269,7 @@ def gated_delta_rule(
         BLOCK_K=triton.next_power_of_2(shape.key_dim),
         BLOCK_V=block_v,
         num_warps=_NUM_WARPS,
+        enable_fp_fusion=False,
     )
     _store_inputs_kernel[max_spans, triton.cdiv(shape.input_width, _COPY_BLOCK_SIZE)](
         inputs,
