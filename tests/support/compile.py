@@ -110,6 +110,7 @@ def launch_attention_kernels(kernels, dtype):
             (6, 64, looped, 512),
             (4, 256, parallel, 512),
             (16, 512, parallel, NO_WINDOW),
+            (16, 512, looped, NO_WINDOW),
         ],
         torch.float16: [(8, 128, looped, 512)],
         torch.float32: [

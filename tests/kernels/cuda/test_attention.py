@@ -68,10 +68,10 @@ class AttentionInputs:
         kernels.rope_and_cache(qkv, self.cos_sin, batch, cache)
         return qkv, batch
 
-    def attend(self, kernels, cache, rows, window=NO_WINDOW):
+    def attend(self, kernels, cache, rows, window=NO_WINDOW, sinks=None):
         qkv, batch = self.rope_and_cache(kernels, cache, rows)
         out = nans(len(rows), self.out_width)
-        kernels.attention(qkv, batch, cache, SCALE, out, window)
+        kernels.attention(qkv, batch, cache, SCALE, out, window, sinks)
         return out
 
 
@@ -83,7 +83,9 @@ def prefill_rows(boundary):
 
 
 @each_dtype
-@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (6, 2, 12), (7, 1, 100), (4, 1, 128)])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (6, 2, 12), (7, 1, 100), (4, 1, 128), (8, 1, 512)]
+)
 def test_attention_matches_the_reference_from_an_empty_cache(
     triton, reference, dtype, num_heads, num_kv_heads, head_dim
 ):
@@ -127,6 +129,61 @@ def test_sliding_window_attention_is_batch_invariant(triton, reference, boundary
 
     for start, end in [(29, 30), (50, 51), (32, 38), (25, 45)]:
         assert torch.equal(inputs.attend(triton, cache, rows[start:end], window), prefill[start:end])
+
+
+def each_tile_and_way_of_splitting(boundary):
+    """Batches that begin with the same 3 rows, around `boundary`. A second sequence makes a batch large."""
+    short = rows_of(0, boundary - 2, boundary + 1)
+    long = rows_of(0, boundary - 2, boundary + 18)
+    filler = [*rows_of(1, 0, MAX_ROWS_FOR_PARALLEL_SPLITS), PADDING_ROW]
+    return [[*short, PADDING_ROW], long, short + filler, long + filler]
+
+
+@pytest.mark.parametrize(("num_heads", "num_kv_heads", "window"), [(3, 1, NO_WINDOW), (4, 2, 21)])
+def test_sinks_join_the_softmax_once_however_it_is_split(triton, reference, num_heads, num_kv_heads, window):
+    inputs = AttentionInputs(num_heads, num_kv_heads, 16, torch.float16, seq_len=KV_CHUNK + 20)
+    sinks = torch.tensor([6.0, -200.0, 200.0, 3.0], device=DEVICE)[:num_heads]  # two are beyond the range of exp
+    batches = each_tile_and_way_of_splitting(KV_CHUNK)
+    cache = inputs.full_cache(triton)
+    outputs = [inputs.attend(triton, cache, rows, window, sinks) for rows in batches]
+
+    expected = inputs.attend(reference, inputs.full_cache(reference), batches[-1][:-1], window, sinks)
+    assert_close(outputs[-1][:-1], expected, atol=TOLERANCE[torch.float16], rtol=0)
+    for rows, out in zip(batches, outputs, strict=True):
+        assert torch.equal(out[:3], outputs[0][:3])
+        assert rows[-1] != PADDING_ROW or out[-1].eq(0).all()
+
+
+def test_rows_of_queries_alone_get_the_bits_of_whole_rows(triton):
+    """Such are the rows of a layer that reads another layer's cache."""
+    inputs = AttentionInputs(4, 2, 12, torch.float16, seq_len=MAX_ROWS_FOR_PARALLEL_SPLITS)
+    cache = inputs.full_cache(triton)
+    for rows in each_tile_and_way_of_splitting(40):
+        qkv, batch = inputs.rope_and_cache(triton, cache, rows)
+        queries = inputs.qkv[batch.sequences, batch.positions, : inputs.out_width]
+        triton.rope(queries, inputs.cos_sin, batch.positions)
+        assert_close(queries, qkv[:, : inputs.out_width], atol=1e-5, rtol=0)  # each kernel may fuse other FMAs
+
+        out, expected = nans(2, len(rows), inputs.out_width)
+        triton.attention(qkv[:, : inputs.out_width].contiguous(), batch, cache, SCALE, out)
+        triton.attention(qkv, batch, cache, SCALE, expected)
+        assert torch.equal(out, expected)
+
+
+def test_the_pages_before_a_window_may_be_any_page(triton):
+    """The window starts part way through a block of keys, so the kernel does read those pages."""
+    boundary, window = KV_CHUNK, 20
+    inputs = AttentionInputs(3, 1, 16, torch.float16, seq_len=boundary + 20, num_seqs=3)
+    cache = inputs.full_cache(triton)
+    batches = each_tile_and_way_of_splitting(boundary)
+    expected = inputs.attend(triton, cache, batches[0], window)[:3]
+
+    placeholder = int(inputs.page_table[2, 0])
+    cache.keys[placeholder] = torch.nan
+    cache.values[placeholder] = torch.finfo(torch.float16).max  # the worst that `rope_and_cache` stores
+    inputs.page_table[0, : (boundary - 1 - window) // PAGE_SIZE] = placeholder
+    for rows in batches:
+        assert torch.equal(inputs.attend(triton, cache, rows, window)[:3], expected)
 
 
 @pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(1, 1), (8, 2), (7, 1), (20, 1)])
