@@ -78,6 +78,7 @@ def launch_per_row_kernels(kernels, dtype):
     kernels.affine(torch.zeros(1, 2048), 1.0, torch.zeros(2048))
     kernels.qk_norm(torch.zeros(1, 512), torch.zeros(3, 128), 1e-5)
     kernels.rms_norm(torch.zeros(1, 640), torch.zeros(640), 1e-5, torch.zeros(1, 640), accumulate=True)
+    kernels.rms_norm(torch.zeros(1, 256), torch.zeros(256), 1e-5, torch.zeros(1, 256), accumulate=True)
     kernels.rms_norm(torch.zeros(1, 4096), torch.zeros(4096), 1e-5, torch.zeros(1, 4096, dtype=dtype))
     for activation in (GELU, SIGMOID, Activation(1.7, limit=7.0, up_offset=1.0)):
         kernels.glu(torch.zeros(1, 1024), torch.zeros(1, 1024), torch.zeros(1, 1024, dtype=dtype), activation)
@@ -88,14 +89,18 @@ def launch_per_row_kernels(kernels, dtype):
     kernels.softcap(torch.zeros(1, 2048), 30.0)
     kernels.rope(torch.zeros(1, 2048), torch.zeros(1, 256), index)
 
+
+def launch_delta_net_kernels(kernels):
+    """With Qwen3.5's shape, for batches of 1, 16 and 3 rows whose positions are aligned or not."""
     shape = DeltaNetShape(16, 32, 128, 128)
     weights = DeltaNetWeights(torch.zeros(CONV_SIZE, shape.conv_width), torch.zeros(32), torch.zeros(32))
-    batch = ForwardBatch(index, index, index, index[None])
     cache = RecurrentCache.allocate(1, shape, kernels.device)
     state_table = torch.zeros(1, 4, dtype=torch.int32)
-    kernels.gated_delta_rule(
-        torch.zeros(1, shape.input_width), weights, batch, state_table, cache, torch.zeros(1, 4096)
-    )
+    for num_rows, misalignment in [(1, 0), (16, 1), (3, 3)]:
+        indices = torch.zeros(misalignment + num_rows, dtype=torch.int32)[misalignment:]
+        batch = ForwardBatch(indices, indices, indices, indices[None])
+        inputs = torch.zeros(num_rows, shape.input_width)
+        kernels.gated_delta_rule(inputs, weights, batch, state_table, cache, torch.zeros(num_rows, 4096))
 
 
 def launch_attention_kernels(kernels, dtype):
@@ -191,6 +196,7 @@ def main(architecture, shared_memory_bytes):
         launch_matmul_kernels(kernels, dtype)
         launch_per_row_kernels(kernels, dtype)
         launch_attention_kernels(kernels, dtype)
+    launch_delta_net_kernels(kernels)
     launch_step_kernels(kernels)
     print(json.dumps(list(variants.values())))
 

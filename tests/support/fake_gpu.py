@@ -70,6 +70,13 @@ class _FakeStream(TorchFunctionMode):
                 assert argument.device == FAKE_DEVICE, "a kernel got a host tensor"
         self.kernel_variants.add((kernel.__name__, *_specialization(kernel, args), *options.items()))
 
+    @contextlib.contextmanager
+    def capture(self, graph, pool):
+        """Stands in for `torch.cuda.graph`. A replay runs no Python, so a pass's waits can be seen only here."""
+        num_syncs = self.num_syncs
+        yield
+        assert self.num_syncs == num_syncs, "the host waited for the GPU during a capture"
+
     def enqueue(self):
         self._num_queued += 1
         return self._num_queued
@@ -128,6 +135,7 @@ _DRIVERLESS_REPLACEMENTS = {
     Tensor.__setitem__: _setitem,
     Tensor.__invert__: torch.ops.aten.bitwise_not.default,
     Tensor.copy_: torch.ops.aten.copy_.default,
+    Tensor.contiguous: partial(torch.clone, memory_format=torch.contiguous_format),
 }
 
 
@@ -155,13 +163,14 @@ def fake_gpu(free=80 << 30, total=80 << 30):
             get_device_properties=lambda device: _H100_PROPERTIES,
             synchronize=stream.synchronize,
             Event=partial(_FakeEvent, stream),
-            graph=mock.DEFAULT,
+            graph=stream.capture,
             CUDAGraph=mock.DEFAULT,
         ),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(stream.launch, kernel)),
         mock.patch.object(Checkpoint, "read", lambda checkpoint, name, *shape: torch.zeros(shape)),
         mock.patch.object(FakeTensor, "tolist", lambda tensor: stream.read(tensor)),
         mock.patch.object(FakeTensor, "item", lambda tensor: stream.read(tensor)),
+        mock.patch.object(FakeTensor, "__float__", lambda tensor: float(stream.read(tensor.sum()))),
         FakeTensorMode(allow_non_fake_inputs=True),
         stream,
     ):

@@ -14,6 +14,7 @@ from freetoken.kernels.interface import (
     EXPERT_ALIGN,
     GELU,
     NO_WINDOW,
+    RING_SIZE,
     SIGMOID,
     Activation,
     DeltaNetShape,
@@ -66,7 +67,8 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     cases: dict[str, _Case] = {}
     for each in shape.attention:
         name = "sliding-window attention" if each.windowed else "attention"
-        cases[f"{name} with heads of {each.head_dim}"] = _AttentionCase(inputs, shape.dtype, each)
+        name += f" with {each.heads}/{each.kv_heads} heads of {each.head_dim}{' and sinks' if each.has_sinks else ''}"
+        cases[name] = _AttentionCase(inputs, shape.dtype, each)
     if shape.delta_net:
         cases["the gated delta rule"] = _DeltaNetCase(inputs, shape.delta_net)
     cases[f"matmul of {shape.dtype} with few outputs"] = _MatmulCase(inputs, shape.dtype, None, narrow)
@@ -175,6 +177,7 @@ class _PointwiseCase(_Case):
         kernels.indexed_affine(hidden[:, :64], tokens, self._vector[: self.num_rows], self._rows)
         kernels.rope(hidden, self._rows, tokens)
         kernels.softcap(hidden, 4.0)
+        kernels.rms_norm(hidden, self._vector, 1e-5, hidden)
         kernels.glu(hidden[:, :256], hidden[:, 256:], activated, self._activation)
         kernels.rms_norm(activated, self._vector[:256], 1e-5, normed)
         return normed.float()
@@ -196,9 +199,10 @@ class _MoeCase(_Case):
         topk_ids = x.new_zeros(len(x), self._TOP_K, dtype=torch.int32)
         topk_weights = x.new_zeros(len(x), self._TOP_K)
         expert_outputs = x.new_zeros(len(x) * self._TOP_K, self._NUM_OUTPUTS)
-        out = x.new_zeros(len(x), self._NUM_OUTPUTS)
+        out = x.new_full((len(x), self._NUM_OUTPUTS), torch.nan)
         kernels.topk_softmax(self._router_logits[start:end], True, topk_ids, topk_weights)
         kernels.moe_matmul(x, kernels.pack(self._weights, bits=self._bits), topk_ids, expert_outputs)
+        kernels.moe_sum(expert_outputs, topk_weights, out, accumulate=False)
         kernels.moe_sum(expert_outputs, topk_weights, out)
         return out
 
@@ -262,31 +266,39 @@ class _AttentionCase(_Case):
 
 
 class _DeltaNetCase(_Case):
-    """One sequence, whose state is stored only up to the last two rows of a batch, and then goes on from a snapshot."""
+    """Two sequences and a padding row, for more tokens than a ring holds. A row of results has both sequences'.
 
-    batch_boundaries = (0, 5, 6, 20, 24)
-    _SNAPSHOT_POSITION = 20
+    Each state is stored only up to the last two rows of a batch, and the last batch goes on from snapshots.
+    """
+
+    _NUM_SEQUENCES = 2
+    _SNAPSHOT_POSITION = RING_SIZE + 1
+    batch_boundaries = (0, 5, 6, _SNAPSHOT_POSITION - 2, _SNAPSHOT_POSITION, _SNAPSHOT_POSITION + 3)
 
     def __init__(self, inputs: _Inputs, shape: DeltaNetShape) -> None:
         self._inputs = inputs
         self._shape = shape
-        self._x = inputs.randn(self.num_rows, shape.input_width)
-        decay_rates = inputs.randn(shape.num_value_heads).exp() / 10
-        self._weights = DeltaNetWeights(inputs.randn(CONV_SIZE, shape.conv_width), decay_rates, decay_rates.log())
-        self._cache = RecurrentCache.allocate(2, shape, self._x.device)
+        self._x = inputs.randn(self._NUM_SEQUENCES, self.num_rows, shape.input_width)
+        decay_rates = inputs.randn(shape.num_value_heads).sigmoid() / 10  # so that a state remembers every token
+        dt_bias = inputs.randn(shape.num_value_heads)
+        self._weights = DeltaNetWeights(inputs.randn(CONV_SIZE, shape.conv_width), decay_rates, dt_bias)
+        self._cache = RecurrentCache.allocate(2 * self._NUM_SEQUENCES, shape, self._x.device)
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         num_rows = end - start
-        span = StateSpan(0, num_rows - 2, self._SNAPSHOT_POSITION, snapshot_slot=1)
+        seqs = range(self._NUM_SEQUENCES)
+        spans = [StateSpan(seq, num_rows - 2, self._SNAPSHOT_POSITION, self._NUM_SEQUENCES + seq) for seq in seqs]
         if start == self._SNAPSHOT_POSITION:
-            span = StateSpan(slot=1)
-        positions = self._inputs.int32(list(range(start, end)))
-        zeros = torch.zeros_like(positions)
-        batch = ForwardBatch(zeros, positions, zeros, zeros[:, None])
-        out = self._x.new_empty(num_rows, self._shape.num_value_heads * self._shape.value_dim)
-        state_table = self._inputs.int32([list(span)])
-        kernels.gated_delta_rule(self._x[start:end], self._weights, batch, state_table, self._cache, out)
-        return out
+            spans = [StateSpan(span.snapshot_slot) for span in spans]
+        state_table = self._inputs.int32([list(span) for span in spans])
+
+        positions = self._inputs.int32([position for _ in seqs for position in range(start, end)] + [-1])
+        sequences = self._inputs.int32([seq for seq in seqs for _ in range(num_rows)] + [-1])
+        batch = ForwardBatch(torch.zeros_like(positions), positions, sequences, torch.zeros_like(state_table))
+        x = F.pad(self._x[:, start:end].flatten(0, 1), (0, 0, 0, 1))  # a copy, so aligned as a model's buffer is
+        out = x.new_empty(len(x), self._shape.num_value_heads * self._shape.value_dim)
+        kernels.gated_delta_rule(x, self._weights, batch, state_table, self._cache, out)
+        return torch.cat(out[:-1].split(num_rows), dim=1)
 
 
 def _check_refine_top_logits(

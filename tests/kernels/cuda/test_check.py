@@ -21,6 +21,7 @@ from freetoken.kernels.interface import DeltaNetShape, ForwardBatch
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.step import COUNT_UNIT, SlotParams
 from freetoken.kernels.step_reference import ReferenceStepKernels
+from freetoken.kv_cache.sequence import StateSpan
 from freetoken.settings import EngineSettings
 from tests.support.compile import kernels_in_source
 from tests.support.device import DTYPES
@@ -52,14 +53,14 @@ class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
             one_row = ForwardBatch(batch.tokens[row], batch.positions[row], batch.sequences[row], batch.page_table)
             super().attention(qkv[row], one_row, cache, scale, out[row], window, sinks)
 
-    def rms_norm(self, x, weight, eps, out):
+    def rms_norm(self, x, weight, eps, out, accumulate=False):
         for row in range(len(x)):
-            super().rms_norm(x[row], weight, eps, out[row])
+            super().rms_norm(x[row], weight, eps, out[row], accumulate)
 
 
 class WrongNorm(RowByRowKernels):
-    def rms_norm(self, x, weight, eps, out):
-        super().rms_norm(x, weight * 1.1, eps, out)
+    def rms_norm(self, x, weight, eps, out, accumulate=False):
+        super().rms_norm(x, weight * 1.1, eps, out, accumulate)
 
 
 class BatchDependentMatmul(RowByRowKernels):
@@ -73,6 +74,23 @@ class GraphsThatDoNotReplay(RowByRowKernels):
     def capture(self, step):
         step()
         return lambda: None
+
+
+class NoSinks(RowByRowKernels):
+    def attention(self, qkv, batch, cache, scale, out, window, sinks):
+        super().attention(qkv, batch, cache, scale, out, window, None)
+
+
+class NoSnapshots(RowByRowKernels):
+    def gated_delta_rule(self, inputs, weights, batch, state_table, cache, out):
+        state_table[:, StateSpan._fields.index("snapshot_position")] = 0
+        super().gated_delta_rule(inputs, weights, batch, state_table, cache, out)
+
+
+class StatesThatDoNotCatchUp(RowByRowKernels):
+    def gated_delta_rule(self, inputs, weights, batch, state_table, cache, out):
+        cache.positions.fill_(batch.positions[0])
+        super().gated_delta_rule(inputs, weights, batch, state_table, cache, out)
 
 
 class WrongNoise(RowByRowKernels):
@@ -171,7 +189,23 @@ def start_engine(one_layer_llama, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_triton_kernels_pass_the_check(triton):
-    check_kernels(triton, SHAPE._replace(windowed=True, experts=True))  # raises if they do not
+    attention = SHAPE.attention[0]._replace(windowed=True, has_sinks=True)
+    shape = SHAPE._replace(attention=(attention,), experts=True, delta_net=DeltaNetShape(1, 1, 8, 8))
+    check_kernels(triton, shape)  # raises if they do not
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [
+        (NoSinks, "and sinks differs"),
+        (NoSnapshots, "the gated delta rule differs"),
+        (StatesThatDoNotCatchUp, "the gated delta rule differs"),
+    ],
+)
+def test_the_check_catches_broken_sinks_and_states(broken, reason):
+    shape = SHAPE._replace(attention=(AttentionShape(3, 1, 16, has_sinks=True),), delta_net=DeltaNetShape(1, 2, 8, 8))
+    with pytest.raises(check.KernelCheckError, match=reason):
+        check_kernels(broken(), shape)
 
 
 @pytest.mark.gpu
@@ -260,7 +294,7 @@ def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, cap
 @pytest.mark.parametrize(
     ("make_kernels", "capability", "reason"),
     [
-        (WrongNorm, (8, 0), "norm differs from the reference by 10%"),
+        (WrongNorm, (8, 0), "norm differs from the reference by 1[01]%"),
         (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
         (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
         (WrongNoise, (9, 0), "a drafted step differs from the reference"),

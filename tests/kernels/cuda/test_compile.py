@@ -79,3 +79,8 @@ def test_each_step_kernel_has_one_variant_whatever_its_arguments(compiled, archi
     step_kernels = kernels_in_source("request_table.py", "processors.py", "sampling.py")
     assert len(step_kernels) == 7
     assert {name: names.count(name) for name in step_kernels} == dict.fromkeys(step_kernels, 1)
+
+
+def test_the_delta_rule_has_one_variant_whatever_the_batch(compiled, architecture):
+    """Another could spread the state over its threads in another way, and so sum in another order."""
+    assert [variant["name"] for variant in compiled[architecture]].count("_delta_rule_kernel") == 1

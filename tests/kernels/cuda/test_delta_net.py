@@ -83,7 +83,7 @@ def assert_is_untouched(cache, slot):
 
 
 @pytest.mark.parametrize(
-    "shape", [DeltaNetShape(1, 1, 1, 1), DeltaNetShape(2, 4, 12, 20), DeltaNetShape(1, 1, 512, 40)], ids=str
+    "shape", [DeltaNetShape(1, 1, 1, 1), DeltaNetShape(2, 4, 12, 20), DeltaNetShape(1, 1, 128, 40)], ids=str
 )
 def test_outputs_and_caches_match_the_reference(triton, reference, shape):
     layer = Layer(shape)

@@ -9,6 +9,7 @@ from freetoken.engine.model_runner import AsyncModelRunner
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.step import RequestTable
+from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
 from freetoken.models.loading import ModelSource
@@ -23,6 +24,31 @@ pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 PLAIN = [ask(0, [1, 2, 3] * 6), ask(1, [4, 5] * 6, temperature=0.9, top_k=4, logit_bias={4: 5.0, 5: 5.0})]
+# Overrides of `FAMILIES` that leave each special part with as few layers, heads and experts as will do.
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+SMALLEST = {
+    "gemma3_text": {"sliding_window": 3, "attention_bias": True},
+    "qwen3_moe": {"mlp_only_layers": [], "num_local_experts": 3},
+    "qwen3_5_moe_text": _HYBRID | {"num_experts": 3},
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "sliding_window": 3,
+        "num_kv_shared_layers": 1,
+        "enable_moe_block": True,
+        "num_experts": 2,
+        "top_k_experts": 1,
+        "moe_intermediate_size": 12,
+    },
+    "gpt_oss": {"layer_types": ["sliding_attention"], "sliding_window": 3, "num_local_experts": 3},
+    "ministral3": {
+        "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
+        | {"factor": 64.0, "original_max_position_embeddings": 4}
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -135,24 +161,36 @@ def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
     assert result.accepted and result.rejected
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        FAMILIES["gemma3_text"] | {"family": "gemma3_text", "sliding_window": 3, "attention_bias": True},
-        FAMILIES["qwen3_moe"] | {"family": "qwen3_moe", "mlp_only_layers": [], "num_local_experts": 3},
-    ],
-    ids=lambda variant: variant["family"],
-)
-def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, reference, variant):
+def save_smallest_model(folder, family, overrides):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    folder, msg = save_tiny_model(tmp_path, dtype=torch.float32, **variant | shape), ask(0, [1, 2, 3, 4], max_tokens=6)
-    engine = partial(real_engine, folder, max_num_batched_tokens=4)
+    return save_tiny_model(folder, dtype=torch.float32, family=family, **FAMILIES[family] | shape | overrides)
+
+
+@pytest.mark.parametrize("family", SMALLEST)
+def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, reference, family):
+    msg = ask(0, [1, 2, 3, 4], max_tokens=6)
+    engine = partial(real_engine, save_smallest_model(tmp_path, family, SMALLEST[family]), max_num_batched_tokens=4)
     (plain,), (theirs,) = run(engine(triton), msg), run(engine(reference), msg)
     assert plain.tokens == theirs.tokens
     assert [each.chosen for each in plain.logprobs] == pytest.approx([e.chosen for e in theirs.logprobs], abs=1e-4)
     (drafted,) = run(engine(triton, right_then_wrong([msg], [plain])), msg)
     assert drafted == plain
     assert drafted.accepted and drafted.rejected
+
+
+def test_a_hybrid_is_exact_with_its_self_draft_and_from_a_snapshot(tmp_path, triton):
+    engine = partial(real_engine, save_smallest_model(tmp_path, "qwen3_5_text", _HYBRID), triton, dtype="float16")
+    msg = ask(0, range(PAGE_SIZE - 4))
+    (expected,) = alone(engine(max_num_batched_tokens=PAGE_SIZE), [msg])
+    drafted = engine(drafter="self", draft_tokens=2, max_num_batched_tokens=4)
+    (first,) = run(drafted, msg)
+    assert first == expected
+    assert first.accepted
+
+    # This prompt ends just past the page boundary at which the reply left a snapshot.
+    (second,) = run(drafted, ask(1, msg.prompt_ids + expected.tokens[:5], max_tokens=3))
+    assert second.steps[0].cached_tokens == PAGE_SIZE
+    assert (second.tokens, second.logprobs) == (expected.tokens[5:], expected.logprobs[5:])
 
 
 class Unpadded(CudaKernels):
@@ -174,7 +212,8 @@ def test_padding_replay_and_leftovers_in_the_buffers_change_no_bit(one_layer_lla
         decoder = ModelSource(one_layer_llama).load(kernels, 32)
         table = RequestTable.allocate(1, 32, decoder.config.vocab_size, DEVICE)
         runner = AsyncModelRunner(decoder, decoder.new_kv_cache(4), 7, 2, kernels, table)
-        for buffer in vars(runner._activations).values():
+        decoder.forward(runner._context(8))  # a GPU's warm-up allocates the buffers, but the interpreter has none
+        for buffer in runner._buffers._tensors.values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
         return torch.cat([runner.launch([], spans) for spans in steps]), runner
 

@@ -17,7 +17,7 @@ from freetoken.speculative.async_speculator import AsyncSpeculator
 from freetoken.speculative.cost_model import CostModel
 from tests.support.engine import FunctionDrafter, fix_costs, real_engine
 from tests.support.fake_gpu import FAKE_DEVICE, FAKE_TOKEN, fake_gpu
-from tests.support.models import save_watermark
+from tests.support.models import FAMILIES, save_tiny_model, save_watermark
 from tests.support.requests import request, run
 
 CONTROLS = {
@@ -154,6 +154,44 @@ def test_every_kernel_variant_is_compiled_before_the_first_request(one_layer_lla
         run(engine, *requests)
     assert engine.scheduler.totals.drafted
     assert gpu.kernel_variants == compiled
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_5_moe_text", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}),
+    ],
+    ids=["a hybrid", "Gemma 4"],
+)
+def test_states_and_windows_add_no_wait_capture_or_kernel_variant(tmp_path, family, overrides):
+    folder = save_tiny_model(tmp_path, family=family, **FAMILIES[family] | overrides)
+    with fake_gpu() as gpu:
+        engine = on_gpu(folder, drafter="self", draft_tokens=2, max_num_batched_tokens=16)
+        sampler = engine.executor.sampler
+        check_step._ToyEngine(sampler.kernels, FAKE_DEVICE, sampler.vocab_size, [0]).run()  # as the self-check does
+        compiled = gpu.kernel_variants.copy()
+        captured = torch.cuda.CUDAGraph.call_count
+        prompt = [2] * (2 * PAGE_SIZE + 8)  # no snapshot is taken in the last 8 tokens of a prompt
+        run(engine, request(0, prompt, max_tokens=3))
+
+        engine.add_request(request(1, [3] * 4, max_tokens=9))
+        for _ in range(3):
+            engine.step()
+        engine.add_request(request(2, prompt, max_tokens=3))  # a hit, for which a hybrid copies a snapshot
+        before = gpu.num_syncs
+        messages = [msg for _ in range(3) for msg in engine.step()]
+        assert gpu.num_syncs - before == 3
+        assert torch.cuda.CUDAGraph.call_count == captured
+    assert next(msg for msg in messages if msg.uid == 2).cached_tokens == 2 * PAGE_SIZE
+    assert engine.scheduler.totals.drafted
+    assert not engine.scheduler.totals.drafter_failures
+    assert gpu.kernel_variants == compiled
+
+
+def test_the_fake_gpu_refuses_a_wait_during_a_capture():
+    with fake_gpu(), pytest.raises(AssertionError, match="during a capture"):
+        CudaKernels(FAKE_DEVICE).capture(torch.ones(1, device=FAKE_DEVICE).item)
 
 
 def test_no_garbage_is_collected_during_a_capture():

@@ -14,6 +14,7 @@ from freetoken.kernels.interface import SILU, Activation, ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
 _BLOCK_SIZE = 1024
+_MAX_ONE_WARP_NORM_WIDTH = 256  # such rows are heads or per-layer inputs, of which a token has dozens
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 
 
@@ -113,8 +114,9 @@ def _rms_norm_kernel(
 def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, accumulate: bool = False) -> None:
     width = len(weight)
     block_size = triton.next_power_of_2(width)
+    num_warps = 1 if width <= _MAX_ONE_WARP_NORM_WIDTH else 8
     _rms_norm_kernel[len(x), 1](
-        x, weight, out, width, width, eps, ACCUMULATE=accumulate, BLOCK_SIZE=block_size, num_warps=8
+        x, weight, out, width, width, eps, ACCUMULATE=accumulate, BLOCK_SIZE=block_size, num_warps=num_warps
     )
 
 
