@@ -5,6 +5,7 @@ import random
 import pytest
 
 from freetoken.kv_cache import PAGE_SIZE
+from freetoken.kv_cache.window_group import window_pages_for
 from tests.support.fake_executor import VOCAB_SIZE, fake_engine, no_drafts, right_drafts
 from tests.support.requests import request, run
 
@@ -105,3 +106,32 @@ def test_a_long_sequence_holds_little_more_than_its_window():
         if engine.step() and engine.has_unfinished_requests:
             held.append(engine.scheduler.pool.windows.allocator.num_used_pages * PAGE_SIZE)
     assert 512 <= min(held) <= max(held) <= 512 + 2 * PAGE_SIZE
+
+
+@pytest.mark.parametrize("window", [2, 3, 16, 17, 18, 31])
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_a_sequence_never_needs_more_window_pages_than_the_memory_plan_gives_it(window, rows):
+    limits = {"num_window_pages": window_pages_for(window, 2 * rows), "max_num_batched_tokens": rows}
+    engine = engine_with({"sliding_window": window} | limits, overlaps_steps=True)
+    engine.add_request(request(0, text(70, 0), max_tokens=40))
+    for _ in range(200):
+        engine.step()
+    assert not engine.has_unfinished_requests
+    assert not engine.scheduler.totals.preemptions
+
+
+@each_stepping
+@pytest.mark.parametrize("num_slots", [16, 24])
+def test_long_replies_do_not_evict_the_snapshots_of_their_own_prompts(overlaps_steps, num_slots):
+    engine = engine_with({"num_state_slots": num_slots}, overlaps_steps)
+    run(engine, *(request(uid, text(104, uid), max_tokens=100) for uid in range(8)))
+    second_turns = run(engine, *(request(uid, text(100, uid) + text(9, 99), max_tokens=1) for uid in range(8)))
+    assert [result.steps[0].cached_tokens for result in second_turns] == [96] * 8
+
+
+@each_stepping
+def test_a_burst_does_not_evict_the_snapshot_that_it_shares(overlaps_steps):
+    engine = engine_with({"num_state_slots": 7, "max_num_seqs": 4}, overlaps_steps)
+    ask(engine, text(200, 0))
+    results = run(engine, *(request(uid, text(200, 0) + text(40, uid + 1), max_tokens=40) for uid in range(30)))
+    assert {result.steps[0].cached_tokens for result in results} == {192}

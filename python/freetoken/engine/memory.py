@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from freetoken.engine.cache_sizer import CacheCosts, CacheSizer
 from freetoken.engine.drafters import DrafterConfig, choose_drafters
@@ -19,6 +20,7 @@ from freetoken.settings import MAX_DRAFT_TOKENS, EngineSettings
 
 _GPU_SCRATCH_BYTES = 512 << 20  # CUDA graphs, partial sums, and weights on their way in
 _FLOAT32_BYTES = 4
+_MIN_NUM_SEQS = 4
 
 
 def plan_memory(
@@ -37,14 +39,20 @@ def plan_memory(
         free_bytes -= _activation_bytes(target.config, sizer.max_num_batched_tokens)
         max_model_len = settings.max_model_len or target.config.max_model_len
         free_bytes -= RequestTable.num_bytes(sizer.max_num_seqs, max_model_len, target.config.vocab_size)
+        rope_tables = {(layer.rope, layer.head_dim) for layer in target.config.attention_layers}
+        free_bytes -= _FLOAT32_BYTES * max_model_len * sum(head_dim for _, head_dim in rope_tables)
     costs = CacheCosts(
         target.kv_bytes_per_token("full"),
         target.kv_bytes_per_token("window"),
         target.config.sliding_window,
         target.state_slot_bytes,
+        has_only_windows=target.kv_bytes_per_token("full") == target.state_slot_bytes == 0,
     )
 
-    base_cache_bytes = costs.total_bytes(sizer.fit(free_bytes, costs))
+    # What a drafter must leave: the context, and on a GPU the windows and states of a few requests.
+    few_requests = structs.replace(settings, max_num_seqs=min(settings.max_num_seqs, _MIN_NUM_SEQS))
+    base_config = (replace(sizer, settings=few_requests) if on_gpu else sizer).fit(free_bytes, costs)
+    base_cache_bytes = costs.total_bytes(base_config)
     drafter_config = choose_drafters(settings, hf_configs, target, kernels, free_bytes - base_cache_bytes)
     was_asked_for = bool(settings.draft_model) or settings.drafter == "self"
     # On a CPU the cache takes at most half the free memory, and a copy that `auto` chose fits in the other half.
@@ -57,7 +65,8 @@ def plan_memory(
             draft_bytes_per_token = draft_model.kv_bytes_per_token("full", "window")
             costs = costs._replace(bytes_per_token=costs.bytes_per_token + draft_bytes_per_token)
 
-    config = sizer.fit(free_bytes, costs, take_all=fills_device)
+    min_tokens = 0 if was_asked_for else base_config.max_model_len
+    config = sizer.fit(free_bytes, costs, take_all=fills_device, min_tokens=min_tokens)
     sizer.warn_if_context_was_cut(config)
     is_recurrent = target.state_slot_bytes or (draft_model and draft_model.state_slot_bytes)
     max_draft_tokens = MAX_RECURRENT_DRAFT_TOKENS if is_recurrent else MAX_DRAFT_TOKENS

@@ -4,7 +4,6 @@ import math
 import time
 
 from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
-from freetoken.kernels.interface import NO_WINDOW
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.scheduler.config import SchedulerConfig
@@ -37,10 +36,13 @@ def profile_costs(
     machine = MachineSpeed(time.perf_counter)
     costs = []
     for source, seconds_by_rows in zip(sources, timings, strict=True):
-        # A window's cost stops growing with the context, so it is left to the other terms.
-        full_layers = [layer for layer in source.config.attention_layers if layer.sliding_window == NO_WINDOW]
-        multiplies_per_pair = sum(2 * layer.q_size for layer in full_layers)
-        per_key = source.kv_bytes_per_token("full") * seconds_per_byte
+        # Beside layers that read every key, a window's cost, which soon stops growing, is left to the other terms.
+        layers = source.config.attention_layers
+        layers = [layer for layer in layers if layer.sliding_window >= config.max_model_len] or layers
+        multiplies_per_pair = sum(2 * layer.q_size for layer in layers)
+        per_key = (
+            sum(2 * layer.num_kv_heads * layer.head_dim for layer in layers) * source.dtype.itemsize * seconds_per_byte
+        )
         per_pair = multiplies_per_pair * seconds_per_multiply
         costs.append(CostModel(seconds_by_rows, per_key, per_pair, machine, source is target, padded_rows))
     return costs

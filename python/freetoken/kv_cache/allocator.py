@@ -1,6 +1,7 @@
 """Reference-counted pages that a prefix cache can find again by a hash. Each cache group has an allocator."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 
 
 class Allocator:
@@ -32,13 +33,21 @@ class Allocator:
         """Pages that are empty or evictable."""
         return self.num_pages - len(self._ref_counts)
 
+    @property
+    def has_empty_page(self) -> bool:
+        return bool(self._empty)
+
+    def evictable_hashes(self) -> Iterator[bytes]:
+        """Least recently used first."""
+        return (self._hash_by_page[page] for page in self._evictable)
+
     def can_hold(self, cached_pages: list[int], num_new_pages: int) -> bool:
         """Whether one more sequence could share these pages and allocate so many others."""
         return sum(page not in self._ref_counts for page in cached_pages) + num_new_pages <= self.num_free_pages
 
     def allocate(self) -> int:
         if not self._empty:
-            self.forget(self._hash_by_page[next(iter(self._evictable))])
+            self.forget(next(self.evictable_hashes()))
         page = self._empty.pop()
         self._ref_counts[page] = 1
         return page

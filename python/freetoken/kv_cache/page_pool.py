@@ -57,15 +57,15 @@ class PagePool:
         num_hit_pages = self._longest_common_hit(sequence, num_shared_pages)
         if not all(group.can_admit(sequence, num_hit_pages) for group in self._groups):
             return False
-        for group in self._groups:
-            group.admit(sequence, num_hit_pages)
-        sequence.num_cached_pages = num_hit_pages
-        sequence.num_computed_tokens = num_hit_pages * PAGE_SIZE
 
         # Later prompts are likely to part from this one where an earlier one did, or before its generation prompt.
         num_settled_pages = (len(sequence.token_ids) - _GENERATION_PROMPT_TOKENS) // PAGE_SIZE
         lengths = sorted({num_shared_pages, num_settled_pages}) if self.enable_prefix_caching else []
         sequence.checkpoints = [length * PAGE_SIZE for length in lengths if length >= max(num_hit_pages, 1)]
+        for group in self._groups:
+            group.admit(sequence, num_hit_pages)
+        sequence.num_cached_pages = num_hit_pages
+        sequence.num_computed_tokens = num_hit_pages * PAGE_SIZE
         return self.grow(sequence, len(sequence.token_ids))
 
     def capacity(self, sequence: Sequence) -> int:

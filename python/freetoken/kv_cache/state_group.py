@@ -4,6 +4,8 @@ A state cannot be cut back to a shorter prefix, so the prefix cache can serve on
 One is taken at each of a prompt's checkpoints, and at a reply's latest page boundary, where it replaces the last.
 """
 
+from collections import Counter
+
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.allocator import Allocator
 from freetoken.kv_cache.sequence import Sequence, StateSpan
@@ -14,11 +16,14 @@ class StateGroup:
 
     An anchor is a snapshot of a prompt that ends with a user's message. Some chat templates drop all thinking since
     that message when the next one comes, so it may be needed again after many tool calls.
+
+    Those at running sequences' checkpoints make way for no other snapshot, and only as a last resort for a sequence.
     """
 
     def __init__(self, num_slots: int) -> None:
         self.allocator = Allocator(num_slots)
         self._is_anchor = [False] * num_slots  # by slot, for as long as it holds a snapshot
+        self._wanted_hashes: Counter[bytes] = Counter()  # of running sequences' checkpoints
 
     def longest_hit(self, sequence: Sequence, max_pages: int) -> int:
         lengths = range(max_pages, 0, -1)
@@ -35,9 +40,9 @@ class StateGroup:
         state.reply_snapshot_position = 0
         slots = [self._find(sequence, length * PAGE_SIZE) for length in range(1, num_hit_pages + 1)]
         for slot in (state.source_slot, *(slot for slot in slots if slot is not None and self._is_anchor[slot])):
-            if slot is not None:  # this makes it the most recently used
-                self.allocator.share(slot)
-                self.allocator.release(slot)
+            self._touch(slot)
+        self._wanted_hashes.update(_hash(sequence, position) for position in sequence.checkpoints)
+        self._empty_a_slot()
         state.slot = self.allocator.allocate()  # if it evicts the source, that has the right state already
 
     def can_grow(self, sequence: Sequence, num_tokens: int) -> bool:
@@ -54,6 +59,9 @@ class StateGroup:
         if state.slot is not None:
             self.allocator.release(state.slot)
             state.slot = None
+            self._wanted_hashes -= Counter(_hash(sequence, position) for position in sequence.checkpoints)
+            for position in sequence.checkpoints:  # its next turn is yet to come, however long ago it began
+                self._touch(self._find(sequence, position))
         while state.pending_snapshot_slots:
             self.allocator.release(state.pending_snapshot_slots.pop())
 
@@ -95,10 +103,28 @@ class StateGroup:
     def _span(self, sequence: Sequence, num_committed_rows: int, snapshot_position: int) -> StateSpan:
         state = sequence.state
         assert state.slot is not None
-        if not snapshot_position or not self.allocator.num_free_pages:
+        if snapshot_position and not self.allocator.has_empty_page:
+            self._forget_reply_snapshot(sequence)
+        if not snapshot_position or not self._empty_a_slot():
             return StateSpan(state.slot, num_committed_rows)
         state.pending_snapshot_slots.append(self.allocator.allocate())
         return StateSpan(state.slot, num_committed_rows, snapshot_position, state.pending_snapshot_slots[-1])
+
+    def _empty_a_slot(self) -> bool:
+        """If none is empty, evict a snapshot that no running sequence wants. Returns whether one is empty now."""
+        if not self.allocator.has_empty_page:
+            unwanted = next(
+                (each for each in self.allocator.evictable_hashes() if each not in self._wanted_hashes), None
+            )
+            if unwanted is not None:
+                self.allocator.forget(unwanted)
+        return self.allocator.has_empty_page
+
+    def _touch(self, slot: int | None) -> None:
+        """Make a snapshot the most recently used."""
+        if slot is not None:
+            self.allocator.share(slot)
+            self.allocator.release(slot)
 
     def _forget_reply_snapshot(self, sequence: Sequence) -> None:
         position = sequence.state.reply_snapshot_position

@@ -8,8 +8,8 @@ _PLACEHOLDER_PAGE = 0  # in a page table, before the window: attention masks wha
 
 
 def window_pages_for(window: int, max_tokens_ahead: int) -> int:
-    """The most pages that one sequence holds."""
-    return pages_for(window + max_tokens_ahead) + 1
+    """The most pages that one sequence holds: the window before its last page boundary, and all that follows."""
+    return pages_for(window - 1) + pages_for(PAGE_SIZE - 1 + max_tokens_ahead)
 
 
 class WindowGroup:

@@ -13,7 +13,7 @@ from freetoken.models.config import ModelConfig
 from freetoken.models.layers.base import Block, ForwardContext
 from freetoken.models.layers.delta_net import DeltaNetConfig
 from freetoken.models.layers.per_layer_input import PerLayerEmbedding
-from freetoken.models.weights import WeightLoader
+from freetoken.models.weights import CosSinCaches, WeightLoader
 
 # A self-draft copy recomputes this many of each row's highest logits with the target's LM head.
 _NUM_REFINED_LOGITS = 12
@@ -42,7 +42,16 @@ class Decoder:
         self._target = target
         self._zero_bias = torch.zeros(config.hidden_size, dtype=torch.float32, device=kernels.device)
 
-        loader = WeightLoader(checkpoint, kernels, dtype, max_seq_len, config.rms_norm_eps, config.norm_weight_offset)
+        self._cos_sin_caches: CosSinCaches = target._cos_sin_caches if target else {}
+        loader = WeightLoader(
+            checkpoint,
+            kernels,
+            dtype,
+            max_seq_len,
+            config.rms_norm_eps,
+            config.norm_weight_offset,
+            self._cos_sin_caches,
+        )
         num_layers = len(config.layers)
         if f"{loader.layer_name(num_layers)}.input_layernorm.weight" in checkpoint:
             raise StartupError(f"the checkpoint has more layers than the {num_layers} in config.json")

@@ -49,7 +49,7 @@ class ModelSource:
         if dtype == "auto":
             dtype = self.config.dtype if self.config.dtype in _DTYPES else "float32"
         self.dtype_name = dtype
-        self._dtype = _DTYPES[dtype]
+        self.dtype = _DTYPES[dtype]
 
     @property
     def shape(self) -> ModelShape:
@@ -61,7 +61,7 @@ class ModelSource:
             for layer in config.attention_layers
         }
         return ModelShape(
-            self._dtype,
+            self.dtype,
             config.vocab_size,
             tuple(sorted(attention_shapes)),
             experts=any(isinstance(block, MoeConfig | ParallelMoeConfig) for block in config.blocks),
@@ -70,7 +70,7 @@ class ModelSource:
 
     @property
     def bytes_per_weight(self) -> float:
-        return self._dtype.itemsize if self.bits is None else _bytes_per_weight(self.bits)
+        return self.dtype.itemsize if self.bits is None else _bytes_per_weight(self.bits)
 
     def num_params(self, is_self_draft: bool = False) -> int:
         """In the matrices that are loaded, and so not in a checkpoint's vision tower or draft head."""
@@ -100,7 +100,7 @@ class ModelSource:
 
     def kv_bytes_per_token(self, *groups: CacheGroupName) -> int:
         """The size of one token's keys and values in these groups of the cache."""
-        return sum(self.config.kv_elements_per_token(group) for group in groups) * self._dtype.itemsize
+        return sum(self.config.kv_elements_per_token(group) for group in groups) * self.dtype.itemsize
 
     @property
     def state_slot_bytes(self) -> int:
@@ -117,7 +117,7 @@ class ModelSource:
         # Quantizing would turn a NaN into a number. A self-draft's weights are its target's, which shows any NaN.
         must_be_finite = self.bits is not None and target is None
         with Checkpoint(self.folder, description, self.num_params(target is not None), must_be_finite) as checkpoint:
-            return Decoder(self.config, checkpoint, kernels, self._dtype, max_seq_len, self.bits, target)
+            return Decoder(self.config, checkpoint, kernels, self.dtype, max_seq_len, self.bits, target)
 
 
 def _bytes_per_weight(bits: int) -> float:

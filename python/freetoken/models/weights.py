@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into norms and linear layers, fused and packed in the back end's layout."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from freetoken.models.rope import RopeConfig, build_cos_sin_cache
 
 # Where a checkpoint may keep the language model: a causal LM, two layouts of a multimodal model, and a bare base model.
 _MODEL_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "")
+
+CosSinCaches: TypeAlias = dict[tuple[RopeConfig | None, int], Tensor]  # by RoPE parameters and head size
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class WeightLoader:
         max_seq_len: int,
         rms_norm_eps: float,
         norm_weight_offset: float,
+        cos_sin_caches: CosSinCaches,
     ) -> None:
         self.checkpoint = checkpoint
         self.device = kernels.device
@@ -57,7 +61,7 @@ class WeightLoader:
         self._kernels = kernels
         self._dtype = dtype
         self._norm_weight_offset = norm_weight_offset
-        self._cos_sin_caches: dict[tuple[RopeConfig | None, int], Tensor] = {}
+        self._cos_sin_caches = cos_sin_caches
 
     def layer_name(self, index: int) -> str:
         return f"{self.prefix}layers.{index}"
