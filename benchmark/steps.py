@@ -20,7 +20,7 @@ from rich.progress import track
 from benchmark.common import ratios, report
 from freetoken.engine.model_runner import ModelRunner
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.kv_cache.sequence import TokenSpan, pages_for
+from freetoken.kv_cache.sequence import StateSpan, TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.host import default_num_threads
 from freetoken.runtime.hub import find_model
@@ -79,7 +79,9 @@ def main() -> None:
         for way, reader in enumerate(readers):
             read_ms[way].append(milliseconds(reader))
         for rows in ROWS:
-            step = partial(runner.forward, [TokenSpan(list(range(rows)), args.context, pages, rows)])
+            step = partial(
+                runner.forward, [TokenSpan(list(range(rows)), args.context, pages, rows, state=StateSpan(0, 0))]
+            )
             samples[f"{rows}-row step, ms"].append(milliseconds(step))
 
     samples["memory read rate, GB/s"] = [weight_bytes / ms / 1e6 for ms in min(read_ms.values(), key=median)]

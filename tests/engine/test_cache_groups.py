@@ -171,3 +171,12 @@ def test_a_gemma_sequence_of_32000_tokens_holds_little_more_than_it_needs(tmp_pa
         most_held = max(most_held, (pool.num_used_pages + 5 * pool.windows.allocator.num_used_pages) * PAGE_SIZE)
     needed = 32000 + 5 * 1024
     assert needed <= most_held <= 1.1 * needed
+
+
+def test_layers_that_share_their_kv_run_only_for_the_rows_with_logits(tmp_path, reference, monkeypatch):
+    engine = real_engine(save_family(tmp_path, "gemma4_text", vocab_size_per_layer_input=VOCAB), reference)
+    rope = reference.rope  # which only those layers call
+    positions = []
+    monkeypatch.setattr(reference, "rope", lambda *args: positions.append(args[2].tolist()) or rope(*args))
+    run(engine, ask(0, text(300, 0), 1), ask(1, text(20, 1), 1))
+    assert positions == [[299, 19]] * 2

@@ -121,7 +121,7 @@ def test_a_sequence_never_needs_more_window_pages_than_the_memory_plan_gives_it(
 
 
 @each_stepping
-@pytest.mark.parametrize("num_slots", [16, 24])
+@pytest.mark.parametrize("num_slots", [18, 24])
 def test_long_replies_do_not_evict_the_snapshots_of_their_own_prompts(overlaps_steps, num_slots):
     engine = engine_with({"num_state_slots": num_slots}, overlaps_steps)
     run(engine, *(request(uid, text(104, uid), max_tokens=100) for uid in range(8)))

@@ -22,7 +22,9 @@ _TOKEN_IDS, _POSITIONS, _SEQUENCE_INDICES, _LOGITS_INDICES, _SLOTS = range(5)
 
 class _CapturedForward(NamedTuple):
     run: Callable[[], None]
-    hidden_states: Tensor  # [padded rows, hidden_size], where `run` leaves its result
+    run_tail: Callable[[], None] | None  # for a decoder that has one
+    tail_inputs: list[Tensor]
+    hidden_states: Tensor  # [padded rows, hidden_size], where they leave their result
 
 
 class _Table:
@@ -91,19 +93,41 @@ class _BaseRunner:
         return num_rows, num_logits
 
     def _run(self, num_rows: int, num_padded_rows: int, num_logits: int) -> Tensor:
-        run, hidden_states = self._captured_forward(num_padded_rows)
-        run()
-        if num_logits < num_rows:
+        captured = self._captured_forward(num_padded_rows)
+        captured.run()
+        hidden_states = captured.hidden_states
+        if captured.run_tail and num_logits:
+            if num_logits < num_rows:
+                captured = self._keep_rows_with_logits(captured, num_logits)
+            assert captured.run_tail
+            captured.run_tail()
+        elif num_logits < num_rows:
             hidden_states = hidden_states.index_select(0, self._inputs[_LOGITS_INDICES, :num_logits])
-        elif num_rows < num_padded_rows:
-            hidden_states = hidden_states[:num_rows]
+        if num_logits < len(hidden_states):
+            hidden_states = hidden_states[:num_logits]
         return self.decoder.compute_logits(hidden_states)
+
+    def _keep_rows_with_logits(self, captured: _CapturedForward, num_logits: int) -> _CapturedForward:
+        """Move them to the front, as a smaller batch. Returns the pass for its size."""
+        num_padded_rows = self.decoder.kernels.padded_num_rows(num_logits)
+        indices = self._inputs[_LOGITS_INDICES, :num_logits]
+        row_inputs = [self._inputs[_POSITIONS], self._inputs[_SEQUENCE_INDICES]]
+        for tensor in captured.tail_inputs + row_inputs:
+            tensor[:num_logits].copy_(tensor.index_select(0, indices))
+        for tensor in row_inputs:
+            tensor[num_logits:num_padded_rows].fill_(-1)
+        return self._captured_forward(num_padded_rows)
 
     def _captured_forward(self, num_rows: int) -> _CapturedForward:
         if num_rows not in self._captured:
+            decoder = self.decoder
             context = self._context(num_rows)
-            run = self.decoder.kernels.capture(partial(self.decoder.forward, context))
-            self._captured[num_rows] = _CapturedForward(run, self.decoder.hidden_states(context))
+            self._captured[num_rows] = _CapturedForward(
+                decoder.kernels.capture(partial(decoder.forward, context)),
+                decoder.kernels.capture(partial(decoder.forward_tail, context)) if decoder.has_tail else None,
+                decoder.tail_inputs(context),
+                decoder.hidden_states(context),
+            )
         return self._captured[num_rows]
 
     def _context(self, num_rows: int) -> ForwardContext:

@@ -12,7 +12,7 @@ from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
 from freetoken.models.layers.base import Block, ForwardContext
 from freetoken.models.layers.delta_net import DeltaNetConfig
-from freetoken.models.layers.per_layer_input import PerLayerEmbedding
+from freetoken.models.layers.per_layer_input import PerLayerEmbedding, inputs_of_all_layers
 from freetoken.models.weights import CosSinCaches, WeightLoader
 
 # A self-draft copy recomputes this many of each row's highest logits with the target's LM head.
@@ -68,10 +68,14 @@ class Decoder:
             shared = target._per_layer_embedding if target else None
             self._per_layer_embedding = PerLayerEmbedding(config.per_layer_input, loader, sensitive_bits, shared)
 
+        # Layers after the last one that has a cache leave nothing behind, so only the rows with logits need them.
+        num_caching_layers = 1 + max(index for index, layer in enumerate(config.layers) if layer.mixer.cache_group)
         self._blocks: list[Block] = []
+        self._tail_blocks: list[Block] = []
         for index, layer in enumerate(config.layers):
             layer_bits = sensitive_bits if index in (0, num_layers - 1) else bits
-            self._blocks += [block.load(loader, index, layer_bits) for block in layer.blocks]
+            blocks = self._blocks if index < num_caching_layers else self._tail_blocks
+            blocks += [block.load(loader, index, layer_bits) for block in layer.blocks]
         self._final_norm = loader.load_norm(f"{loader.prefix}norm", config.hidden_size)
 
         self._lm_head_name: str = target._lm_head_name if target else _find_lm_head(config, loader, embedding_name)
@@ -104,13 +108,28 @@ class Decoder:
                 self.kernels.copy_page(cache, source, target)
 
     def forward(self, context: ForwardContext) -> None:
-        """Updates the caches, and leaves its result in `hidden_states(context)`."""
+        """Updates the caches. Leaves its result in `hidden_states(context)`, unless `forward_tail` must follow."""
         self.kernels.embed(context.batch.tokens, self._embedding, out=context.residual)
         if self.config.embedding_scale is not None:
             self.kernels.affine(context.residual, self.config.embedding_scale, self._zero_bias)
         if self._per_layer_embedding:
             self._per_layer_embedding.forward(context)
         for block in self._blocks:
+            block.forward(context)
+        if not self.has_tail:
+            self.forward_tail(context)
+
+    @property
+    def has_tail(self) -> bool:
+        return bool(self._tail_blocks)
+
+    def tail_inputs(self, context: ForwardContext) -> list[Tensor]:
+        """The buffers that `forward_tail` takes over. The caller may first drop the rows that need no logits."""
+        per_layer_input = self.config.per_layer_input
+        return [context.residual, *([inputs_of_all_layers(context, per_layer_input)] if per_layer_input else [])]
+
+    def forward_tail(self, context: ForwardContext) -> None:
+        for block in self._tail_blocks:
             block.forward(context)
         self._final_norm.apply(self.kernels, context.residual, self.hidden_states(context))
 

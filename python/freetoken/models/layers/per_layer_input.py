@@ -40,7 +40,7 @@ class PerLayerInputConfig:
         return PerLayerInput(self, loader, index, bits)
 
 
-def _inputs_of_all_layers(context: ForwardContext, config: PerLayerInputConfig) -> Tensor:
+def inputs_of_all_layers(context: ForwardContext, config: PerLayerInputConfig) -> Tensor:
     return context.buffer("per_layer_inputs", config.total_size)
 
 
@@ -71,7 +71,7 @@ class PerLayerEmbedding:
     def forward(self, context: ForwardContext) -> None:
         config = self._config
         kernels = context.kernels
-        inputs = _inputs_of_all_layers(context, config)
+        inputs = inputs_of_all_layers(context, config)
         projected = context.buffer("per_layer_projection", config.total_size)
         kernels.embed(context.batch.tokens, self._table, inputs)
         kernels.affine(inputs, (config.size / 2) ** 0.5, self._zero_bias)
@@ -93,5 +93,5 @@ class PerLayerInput:
         gate = context.buffer("per_layer_gate", config.size)
         gated = context.operand("gated_per_layer_input", config.size)
         self._gate.apply(context.kernels, context.residual, gate)
-        context.kernels.glu(gate, _inputs_of_all_layers(context, config)[:, self._columns], gated, config.activation)
+        context.kernels.glu(gate, inputs_of_all_layers(context, config)[:, self._columns], gated, config.activation)
         project_into_residual(context, gated, self._projection, self._post_norm)
