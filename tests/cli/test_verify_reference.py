@@ -23,8 +23,8 @@ if "freetoken.scheduler" in sys.orig_argv:
     attention = CpuKernels.attention
     forward = ModelRunner.forward
 
-    def faulty_attention(self, *args, window, **kwargs):
-        attention(self, *args, window=window + 1, **kwargs)
+    def faulty_attention(self, qkv, batch, cache, scale, out, window, sinks):
+        attention(self, qkv, batch, cache, scale, out, window + 1, sinks)
 
     def faulty_forward(self, spans):
         is_decoding = all(span.start > 0 and len(span.token_ids) == 1 for span in spans)

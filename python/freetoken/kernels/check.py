@@ -266,7 +266,7 @@ class _AttentionCase(_Case):
 
 
 class _DeltaNetCase(_Case):
-    """Two sequences and a padding row, for more tokens than a ring holds. A row of results has both sequences'.
+    """Two sequences and any padding, for more tokens than a ring holds. A row of results has both sequences'.
 
     Each state is stored only up to the last two rows of a batch, and the last batch goes on from snapshots.
     """
@@ -292,13 +292,17 @@ class _DeltaNetCase(_Case):
             spans = [StateSpan(span.snapshot_slot) for span in spans]
         state_table = self._inputs.int32([list(span) for span in spans])
 
-        positions = self._inputs.int32([position for _ in seqs for position in range(start, end)] + [-1])
-        sequences = self._inputs.int32([seq for seq in seqs for _ in range(num_rows)] + [-1])
+        num_batch_rows = len(seqs) * num_rows
+        padding = [-1] * (kernels.padded_num_rows(num_batch_rows) - num_batch_rows)
+        positions = self._inputs.int32([position for _ in seqs for position in range(start, end)] + padding)
+        sequences = self._inputs.int32([seq for seq in seqs for _ in range(num_rows)] + padding)
         batch = ForwardBatch(torch.zeros_like(positions), positions, sequences, torch.zeros_like(state_table))
-        x = F.pad(self._x[:, start:end].flatten(0, 1), (0, 0, 0, 1))  # a copy, so aligned as a model's buffer is
+        x = F.pad(
+            self._x[:, start:end].flatten(0, 1), (0, 0, 0, len(padding))
+        ).clone()  # aligned as a model's buffer is
         out = x.new_empty(len(x), self._shape.num_value_heads * self._shape.value_dim)
         kernels.gated_delta_rule(x, self._weights, batch, state_table, self._cache, out)
-        return torch.cat(out[:-1].split(num_rows), dim=1)
+        return torch.cat(out[:num_batch_rows].split(num_rows), dim=1)
 
 
 def _check_refine_top_logits(
