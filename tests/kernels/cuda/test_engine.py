@@ -1,6 +1,7 @@
 """A tiny model through the scheduler, on the Triton kernels."""
 
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ _HYBRID = {
 SMALLEST = {
     "gemma3_text": {"sliding_window": 3, "attention_bias": True},
     "qwen3_moe": {"mlp_only_layers": [], "num_local_experts": 3},
-    "qwen3_5_moe_text": _HYBRID | {"num_experts": 3},
+    "qwen3_5_moe_text": _HYBRID | {"num_experts": 3, "num_experts_per_tok": 2},
     "gemma4_text": {
         "layer_types": ["sliding_attention", "full_attention", "full_attention"],
         "sliding_window": 3,
@@ -67,12 +68,15 @@ def alone(engine, requests):
     return results
 
 
-def right_then_wrong(requests, results):
+def right_then_wrong(requests, results, wrong_indices=(2,)):
+    """Drafts of three tokens. The index of the wrong one cycles through `wrong_indices`."""
+    wrong_indices = cycle(wrong_indices)
     texts = {msg.uid: msg.prompt_ids + result.tokens for msg, result in zip(requests, results, strict=True)}
 
     def propose(draft_request):
         right_ids = texts[draft_request.uid][len(draft_request.token_ids) :][:3]
-        return [token ^ (index == 2) for index, token in enumerate(right_ids)]
+        wrong_index = next(wrong_indices)
+        return [abs(token - (index == wrong_index)) for index, token in enumerate(right_ids)]
 
     return lambda executor: AsyncSpeculator([FunctionDrafter(propose)], CostModel({64: 1.0}), fixed_length=3)
 
@@ -168,14 +172,14 @@ def save_smallest_model(folder, family, overrides):
 
 @pytest.mark.parametrize("family", SMALLEST)
 def test_the_families_that_need_every_other_kernel_are_right_and_exact(tmp_path, triton, reference, family):
-    msg = ask(0, [1, 2, 3, 4], max_tokens=6)
+    msg = ask(0, [1, 2, 3, 4], max_tokens=13)
     engine = partial(real_engine, save_smallest_model(tmp_path, family, SMALLEST[family]), max_num_batched_tokens=4)
     (plain,), (theirs,) = run(engine(triton), msg), run(engine(reference), msg)
     assert plain.tokens == theirs.tokens
     assert [each.chosen for each in plain.logprobs] == pytest.approx([e.chosen for e in theirs.logprobs], abs=1e-4)
-    (drafted,) = run(engine(triton, right_then_wrong([msg], [plain])), msg)
+    (drafted,) = run(engine(triton, right_then_wrong([msg], [plain], wrong_indices=(3, 2, 1, 0))), msg)
     assert drafted == plain
-    assert drafted.accepted and drafted.rejected
+    assert {len(step.token_ids) - 1 for step in drafted.steps if step.drafted} == {0, 1, 2, 3}
 
 
 def test_a_hybrid_is_exact_with_its_self_draft_and_from_a_snapshot(tmp_path, triton):
