@@ -42,10 +42,17 @@ def test_past_gains_do_not_pay_for_a_long_run_of_losses():
     assert simulate(budget, [-0.5] * 100).index(None) == 33
 
 
-def test_a_batch_that_has_halved_ends_the_rest():
-    budget = new_budget()
-    simulate(budget, [-20], num_requests=64)
+def test_a_batch_that_has_halved_ends_a_short_rest():
+    budget = DraftBudget(allowance=0.02, trial_steps=1, max_steps=16)
+    simulate(budget, [-9], num_requests=64)
     budget.count_resting_step(33)
     assert budget.is_resting
     budget.count_resting_step(32)
     assert not budget.is_resting
+
+
+def test_batches_that_keep_draining_cost_little_more_than_the_allowance():
+    budget = DraftBudget(allowance=0.02, trial_steps=1, max_steps=16)
+    batch_sizes = ([64] * 94 + [32, 16, 8, 4, 2, 1]) * 100
+    num_trials = sum(simulate(budget, [-2], num_requests) != [None] for num_requests in batch_sizes)
+    assert 0.01 < 2 * num_trials / len(batch_sizes) < 0.03

@@ -29,7 +29,7 @@ class Speculator:
         self.cheap_drafts = CheapDrafts(drafters)
         self.fixed_length = fixed_length
         # The account is deep enough that a run of bad luck does not empty it where drafts gain 5% or more.
-        self._budget = DraftBudget(allowance=0.015, trial_steps=1, max_steps=16)
+        self._budget = DraftBudget(allowance=0.01, trial_steps=1, max_steps=16)
         self._step: StepPlanner | None = None  # until the budget has been charged for it
         self._python_seconds = 0.0  # that drafting took in that step, outside the draft model's passes
 
