@@ -9,6 +9,7 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "torch"]
 DrafterName = Literal["auto", "none", "lookup", "self", "model"]
 QuantizationName = Literal["int8", "int4"]
+KvCacheDtypeName = Literal["auto", "int8"]
 # A format's name is that of its module, in chat/reasoning_formats/ or chat/tool_formats/. `auto` tries them in this
 # order. The names after gpt_oss are vLLM's for the same formats.
 ReasoningName = Literal[
@@ -35,6 +36,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     kernels: KernelsName = "auto"
     dtype: DtypeName = "auto"
     quantization: QuantizationName | None = None
+    kv_cache_dtype: KvCacheDtypeName = "auto"
     threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: Annotated[int, Meta(ge=1)] = 64

@@ -19,6 +19,7 @@ from freetoken.settings import (
     DtypeName,
     EngineSettings,
     KernelsName,
+    KvCacheDtypeName,
     QuantizationName,
     ReasoningName,
     ServerSettings,
@@ -61,6 +62,7 @@ def serve(
         DtypeName, Option(help="The type of the weights and the KV cache; auto is the checkpoint's.")
     ] = _ENGINE_DEFAULTS.dtype,
     quantization: Annotated[QuantizationName | None, Option(help="Quantize the weights as they load.")] = None,
+    kv_cache_dtype: Annotated[KvCacheDtypeName, Option(help="int8 halves the KV cache; auto is --dtype.")] = "auto",
     threads: Annotated[
         int | None, Option(min=1, max=MAX_THREADS, show_default="physical cores", help="CPU threads.")
     ] = None,
@@ -137,6 +139,7 @@ def serve(
         kernels=kernels,
         dtype=dtype,
         quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         threads=threads,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,

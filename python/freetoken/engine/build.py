@@ -39,8 +39,6 @@ log = logging.getLogger(__name__)
 
 Engine: TypeAlias = EngineCore[Executor | AsyncExecutor]
 
-_QUANTIZATION_BITS = {None: None, "int8": 8, "int4": 4}
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -71,9 +69,10 @@ def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Backend
             target = ModelSource(
                 settings.model,
                 settings.dtype,
-                _QUANTIZATION_BITS[settings.quantization],
+                settings.quantization,
                 hf_config=hf_configs.target,
                 max_model_len=settings.max_model_len,
+                kv_cache_dtype=settings.kv_cache_dtype,
             )
         except NeedsTransformers as reason:
             model = _load_with_transformers(settings, num_threads, str(reason))
@@ -140,7 +139,7 @@ def _load_native(
 ) -> LoadedModel:
     config, drafter_config = plan_memory(settings, hf_configs, target, kernels)
     decoder = target.load(kernels, config.max_model_len)
-    kv_cache = decoder.new_kv_cache(config.num_pages, config.num_window_pages, config.num_state_slots)
+    kv_cache = decoder.new_kv_cache(config.num_pages, config.num_window_pages, config.num_state_slots, target.kv_dtype)
     limits = (config.max_num_batched_tokens, config.max_num_spans)
     runner: ModelRunner | AsyncModelRunner
     if kernels.asynchronous:
@@ -152,17 +151,24 @@ def _load_native(
         runner = ModelRunner(decoder, kv_cache, *limits)
     speculator = build_speculator(drafter_config, target, runner, kernels, config) if drafter_config else None
     description = (
-        f"{settings.quantization or target.dtype_name}, {kernels.name} kernels on {kernels.device}, "
+        f"{_describe_precision(settings, target)}, {kernels.name} kernels on {kernels.device}, "
         f"{num_threads} threads, drafter {drafter_config or 'none'}"
     )
     return LoadedModel(target.folder, runner, kernels, target.config.vocab_size, config, description, speculator)
 
 
+def _describe_precision(settings: EngineSettings, target: ModelSource) -> str:
+    formats = dict.fromkeys(str(each).removeprefix("torch.") for each in target.footprint.formats)
+    weights = settings.quantization or " + ".join(formats)
+    return weights if settings.kv_cache_dtype == "auto" else f"{weights}, {settings.kv_cache_dtype} keys and values"
+
+
 def _load_with_transformers(settings: EngineSettings, num_threads: int, reason: str) -> LoadedModel:
     from freetoken.engine.transformers_runner import TransformersRunner  # importing transformers takes seconds
 
-    if settings.quantization:
-        raise StartupError(f"--quantization is not for this model, as only transformers can run it: {reason}")
+    if settings.quantization or settings.kv_cache_dtype != "auto":
+        flag = "--quantization" if settings.quantization else "--kv-cache-dtype"
+        raise StartupError(f"{flag} is not for this model, as only transformers can run it: {reason}")
     folder = Path(settings.model)
     kernels = select_kernels(settings.device, num_threads, None, settings.kernels == "auto")  # for sampling
     runner = TransformersRunner(settings, kernels.device)

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 # A copy of the target is nearly always right once its token leads clearly. Another model can be sure and wrong.
 _SELF_DRAFT_LOG_ODDS_PER_MARGIN = 3.0
 _DRAFT_MODEL_LOG_ODDS_PER_MARGIN = 1.0
+# For each weight that a token reads. Below this a 4-bit copy's pass costs over 0.6 of the target's, and gains little.
+_MIN_BYTES_TO_SELF_DRAFT = 7.5 / 8
 
 
 @dataclass(frozen=True)
@@ -69,21 +71,25 @@ def choose_drafters(
     if settings.draft_model:
         try:
             model = ModelSource(
-                settings.draft_model, bits=8, hf_config=hf_configs.draft, max_model_len=settings.max_model_len
+                settings.draft_model,
+                recipe="int8",
+                hf_config=hf_configs.draft,
+                max_model_len=settings.max_model_len,
+                kv_cache_dtype=settings.kv_cache_dtype,
             )
         except NeedsTransformers as reason:
             raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
         return DrafterConfig(use_lookup, settings.draft_tokens, model)
 
-    if name == "self" or (name == "auto" and target.bits != 4):
-        copy = ModelSource(
-            settings.model, settings.dtype, bits=4, hf_config=hf_configs.target, max_model_len=settings.max_model_len
-        )
-        if name == "self" or copy.self_draft_bytes < free_bytes:
+    if name == "self" or (name == "auto" and target.footprint.bytes_per_active_weight >= _MIN_BYTES_TO_SELF_DRAFT):
+        copy = target.self_draft()
+        if name == "self" and not copy.footprint.num_bytes:
+            raise StartupError("--drafter self drafts at 4 bits, which is no faster than this model's own weights")
+        if name == "self" or copy.footprint.num_bytes < free_bytes:
             return DrafterConfig(use_lookup, settings.draft_tokens, copy, is_self_draft=True)
         log.warning(
             "Self-drafting is off: its %.1f GB do not fit beside the KV cache. --drafter self shrinks the cache.",
-            copy.self_draft_bytes / 1e9,
+            copy.footprint.num_bytes / 1e9,
         )
     return DrafterConfig(use_lookup, settings.draft_tokens)
 
@@ -133,7 +139,7 @@ def _load_draft_model(
         kv_cache = target_runner.kv_cache
     else:
         decoder = source.load(kernels, max_model_len, "Loading the draft model")
-        kv_cache = decoder.new_kv_cache(config.num_pages, num_state_slots=config.max_num_seqs)
+        kv_cache = decoder.new_kv_cache(config.num_pages, num_state_slots=config.max_num_seqs, kv_dtype=source.kv_dtype)
     limits = (config.max_num_batched_tokens, config.max_num_seqs)
     if isinstance(target_runner, AsyncModelRunner):
         return AsyncModelRunner(decoder, kv_cache, *limits, target_runner.kernels, target_runner.table)

@@ -34,7 +34,7 @@ def plan_memory(
     # The torch back end allocates temporaries whose size is not known ahead, so it cannot fill the GPU.
     fills_device = on_gpu and not isinstance(kernels, ReferenceKernels)
     sizer = CacheSizer(settings, target.config.max_model_len, on_gpu, fills_device)
-    free_bytes = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.weight_bytes
+    free_bytes = _free_memory(kernels.device, settings.gpu_memory_utilization) - target.footprint.num_bytes
     if on_gpu:
         free_bytes -= _activation_bytes(target.config, sizer.max_num_batched_tokens)
         max_model_len = settings.max_model_len or target.config.max_model_len
@@ -58,10 +58,9 @@ def plan_memory(
     # On a CPU the cache takes at most half the free memory, and a copy that `auto` chose fits in the other half.
     draft_model = drafter_config.model if drafter_config else None
     if drafter_config and draft_model and (on_gpu or was_asked_for):
-        if drafter_config.is_self_draft:
-            free_bytes -= draft_model.self_draft_bytes
-        else:
-            free_bytes -= draft_model.weight_bytes + sizer.max_num_seqs * draft_model.state_slot_bytes
+        free_bytes -= draft_model.footprint.num_bytes
+        if not drafter_config.is_self_draft:
+            free_bytes -= sizer.max_num_seqs * draft_model.state_slot_bytes
             draft_bytes_per_token = draft_model.kv_bytes_per_token("full", "window")
             costs = costs._replace(bytes_per_token=costs.bytes_per_token + draft_bytes_per_token)
 

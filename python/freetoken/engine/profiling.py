@@ -4,6 +4,7 @@ import math
 import time
 
 from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
+from freetoken.kernels.interface import kv_bytes_per_head
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.models.loading import ModelSource
 from freetoken.scheduler.config import SchedulerConfig
@@ -27,7 +28,7 @@ def profile_costs(
     target, target_timings = sources[0], timings[0]
     num_weights = target.config.num_active_params
     max_rows = max(target_timings)
-    seconds_per_byte = target_timings[1] / num_weights / target.bytes_per_weight
+    seconds_per_byte = target_timings[1] / num_weights / target.footprint.bytes_per_active_weight
     seconds_per_multiply = target_timings[max_rows] / max_rows / num_weights
 
     padded_rows = []
@@ -40,9 +41,10 @@ def profile_costs(
         layers = source.config.attention_layers
         layers = [layer for layer in layers if layer.sliding_window >= config.max_model_len] or layers
         multiplies_per_pair = sum(2 * layer.q_size for layer in layers)
-        per_key = (
-            sum(2 * layer.num_kv_heads * layer.head_dim for layer in layers) * source.dtype.itemsize * seconds_per_byte
+        bytes_per_key = sum(
+            2 * each.num_kv_heads * kv_bytes_per_head(each.head_dim, source.kv_dtype) for each in layers
         )
+        per_key = bytes_per_key * seconds_per_byte
         per_pair = multiplies_per_pair * seconds_per_multiply
         costs.append(CostModel(seconds_by_rows, per_key, per_pair, machine, source is target, padded_rows))
     return costs

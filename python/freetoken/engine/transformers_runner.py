@@ -6,6 +6,7 @@ Each sequence has a cache of the model's own kind. The scheduler's pages then on
 import contextlib
 import inspect
 import logging
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from freetoken.errors import StartupError, loading_error
 from freetoken.kv_cache.sequence import CacheGroupName, TokenSpan
-from freetoken.models.checkpoint import Checkpoint
+from freetoken.models.readers.safetensors import read_safetensors
 from freetoken.runtime.host import available_host_memory
 from freetoken.runtime.logs import log_exception
 from freetoken.settings import EngineSettings
@@ -118,7 +119,8 @@ def _load_model(settings: EngineSettings, device: torch.device) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if any(folder.glob("model*.safetensors")):
-        min_bytes = 2 * Checkpoint(folder).num_parameters  # reading this also names a file that is missing or truncated
+        tensors = read_safetensors(folder)  # which also names a file that is missing or truncated
+        min_bytes = 2 * sum(math.prod(tensor.shape) for tensor in tensors.values())
         missing_bytes = min_bytes - available_host_memory()
         if device.type == "cpu" and missing_bytes > 0:
             raise StartupError(f"not enough memory for the weights: {missing_bytes / 1e9:.1f} GB short")

@@ -19,6 +19,7 @@ class Dtype(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
 
 class Matrix:
     def __init__(

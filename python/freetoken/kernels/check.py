@@ -26,6 +26,7 @@ from freetoken.kernels.interface import (
     RecurrentCache,
 )
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.weight_formats import WeightFormat
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import StateSpan
 
@@ -49,6 +50,8 @@ class ModelShape(NamedTuple):
     attention: tuple[AttentionShape, ...]  # each distinct one among its layers
     experts: bool = False  # whether any layer is a mixture of experts
     delta_net: DeltaNetShape | None = None
+    weight_formats: tuple[WeightFormat, ...] = ()  # the quantized ones among its matrices
+    kv_dtype: torch.dtype | None = None  # None for `dtype`
 
 
 class KernelCheckError(Exception):

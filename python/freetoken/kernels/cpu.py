@@ -25,11 +25,6 @@ from freetoken.kernels.interface import (
 )
 from freetoken.kernels.synchronous import SynchronousKernels
 
-_NATIVE_DTYPES = {
-    torch.float32: _native.Dtype.float32,
-    torch.float16: _native.Dtype.float16,
-    torch.bfloat16: _native.Dtype.bfloat16,
-}
 _CACHE_LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20
 _MIN_MAPPING_BYTES = 256 << 20
@@ -64,6 +59,10 @@ def _map_huge_pages(num_bytes: int) -> NDArray[np.uint8]:
     return memory[padding:]
 
 
+def _native_dtype(dtype: torch.dtype) -> _native.Dtype:
+    return _native.Dtype[str(dtype).removeprefix("torch.")]
+
+
 def _attention_metadata(batch: ForwardBatch) -> _native.AttentionMetadata:
     return _native.AttentionMetadata(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
@@ -83,8 +82,9 @@ class CpuKernels(SynchronousKernels):
         self._backend = _native.Backend(isa, num_threads)
         self._arena = _Arena()
 
-    def pack(self, *parts: Tensor, bits: int | None = None) -> _native.Matrix:
-        dtype = _NATIVE_DTYPES[parts[0].dtype]
+    def pack(self, *lazy, input_orders=None, bits=None) -> _native.Matrix:
+        parts = [(p if isinstance(p, Tensor) else p.dense()).contiguous() for p in lazy]
+        dtype = _native_dtype(parts[0].dtype)
         num_outputs = sum(len(part) for part in parts)
         num_inputs = parts[0].shape[1]
         layout = (self._backend, dtype, bits or 0, num_outputs, num_inputs)
@@ -95,7 +95,7 @@ class CpuKernels(SynchronousKernels):
         return matrix
 
     def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> _native.KvLayer:
-        layout = (_NATIVE_DTYPES[dtype], num_pages, num_kv_heads, head_dim)
+        layout = (_native_dtype(dtype), num_pages, num_kv_heads, head_dim)
         buffer = self._arena.allocate(_native.KvLayer.num_bytes(*layout))
         return _native.KvLayer(*layout, buffer)
 

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from freetoken.kernels.lazy_matrix import Weights
+from freetoken.kernels.quantized import Quantized
+from freetoken.kernels.weight_formats import WeightFormat
 from freetoken.kv_cache import MAX_RECURRENT_DRAFT_TOKENS
 
-# In a quantized matrix, this many consecutive inputs share a scale.
-GROUP_SIZE = 32
 # In a matrix that stacks experts, each expert's outputs are padded to a multiple of this.
 EXPERT_ALIGN = 128
 # The sliding window of a layer with full attention.
@@ -31,6 +32,11 @@ assert RING_SIZE >= CONV_SIZE - 1 + 2 * (1 + MAX_RECURRENT_DRAFT_TOKENS)
 # Opaque handles to a packed weight matrix and to one layer's KV cache. Each back end chooses its own layout.
 Matrix: TypeAlias = Any
 KvLayer: TypeAlias = Any
+
+
+def kv_bytes_per_head(head_dim: int, dtype: torch.dtype) -> int:
+    """Of one token's key, and likewise of its value. In int8 each has a float32 scale."""
+    return head_dim * dtype.itemsize + (4 if dtype == torch.int8 else 0)
 
 
 @dataclass(frozen=True)
@@ -165,14 +171,23 @@ class Kernels(Protocol):
     # Whether a row's results are the same, bit for bit, whatever else is in the batch.
     batch_invariant: bool
 
-    def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
-        """Copy weights into the back end's layout, quantizing them if `bits` is 4 or 8.
+    def quantize(self, weights: Tensor, weight_format: WeightFormat) -> Quantized:
+        """Round finite `[num_outputs, num_inputs]` weights, on this device, to a format of `models/recipes.py`."""
 
-        The parts are `[num_outputs, num_inputs]`, of one dtype, and are concatenated along their outputs.
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> Matrix:
+        """Copy weights into the back end's layout, without loss.
+
+        The parts are `[num_outputs, num_inputs]`, of one format and dtype, and are concatenated along their outputs.
+        `input_orders` is int32 `[1, num_inputs]`, or has a row for each expert: see `LazyMatrix.input_order`. The
+        kernels then act as if the columns were in order.
         """
 
     def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
-        """Allocate one layer's paged KV cache."""
+        """Allocate one layer's paged KV cache.
+
+        In `torch.int8`, each head of each token's key and value is rounded on its own, with the scale `max(abs) / 127`.
+        Attention reads only rounded values, a row's own included, so the batch and the chunks still change no bit.
+        """
 
     def copy_page(self, cache: KvLayer, source: int, target: int) -> None:
         """Copy the keys and values of page `source` to page `target`."""
@@ -195,7 +210,8 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         """`out = x @ matrix.T`, or `out += x @ matrix.T` if `accumulate`.
 
-        `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized.
+        `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized. `out` may be a slice of
+        columns.
         """
 
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
@@ -287,7 +303,8 @@ class Kernels(Protocol):
     def moe_matmul(self, x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
         """Multiply each row by each of its experts, which `matrix` stacks (see `EXPERT_ALIGN`).
 
-        `out` has `num_rows * top_k` rows, one per element of `topk_ids`. `x` has either as many, or `num_rows`.
+        `out` has `num_rows * top_k` rows, one per element of `topk_ids`, and may be a slice of columns. `x` has either
+        as many rows, or `num_rows`.
         """
 
     def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:

@@ -5,22 +5,24 @@ It is not batch-invariant, because torch's matmuls and reductions choose their s
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetoken.kernels import recurrent_reference
+from freetoken.kernels import quantize_reference, recurrent_reference
 from freetoken.kernels.interface import (
     EXPERT_ALIGN,
-    GROUP_SIZE,
     NO_WINDOW,
     SILU,
     Activation,
     ForwardBatch,
     SampledToken,
 )
+from freetoken.kernels.lazy_matrix import LazyMatrix, Weights
+from freetoken.kernels.quantize_reference import fake_quantize_activations, round_to_int8
+from freetoken.kernels.quantized import Quantized
 from freetoken.kernels.synchronous import SynchronousKernels
 from freetoken.kv_cache import PAGE_SIZE
 
@@ -71,56 +73,19 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: 
     return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
 
 
-def _split_into_groups(x: Tensor) -> Tensor:
-    """`[num_rows, width]` to float32 `[num_rows, num_groups, GROUP_SIZE]`, padded with zeros."""
-    padding = -x.shape[1] % GROUP_SIZE
-    return F.pad(x.float(), (0, padding)).view(len(x), -1, GROUP_SIZE)
+class _Matrix(NamedTuple):
+    weights: Tensor | Quantized
+    input_orders: Tensor | None
+
+    def select_outputs(self, outputs: Tensor | slice, expert: int = 0) -> "_Matrix":
+        weights, orders = self
+        selected = weights.select_outputs(outputs) if isinstance(weights, Quantized) else weights[outputs]
+        return _Matrix(selected, None if orders is None else orders[expert % len(orders), None])
 
 
-def _round_to_codes(groups: Tensor, scales: Tensor) -> Tensor:
-    # Squaring also catches a scale so small that its inverse would overflow.
-    inverse_scales = torch.where(scales.square() > 0, 1 / scales, 0)
-    return torch.round(groups * inverse_scales)
-
-
-def fake_quantize_activations(x: Tensor) -> Tensor:
-    """Quantize to int8, with one scale per row and group, and dequantize again."""
-    groups = _split_into_groups(x)
-    scales = groups.abs().amax(-1, keepdim=True) / 127
-    dequantized = _round_to_codes(groups, scales) * scales
-    return dequantized.flatten(1)[:, : x.shape[1]]
-
-
-class Quantized(NamedTuple):
-    """A weight matrix with symmetric group quantization: weight = code * scale."""
-
-    codes: Tensor  # int8 [num_outputs, num_groups, GROUP_SIZE]
-    scales: Tensor  # bfloat16 [num_outputs, num_groups, 1]
-    num_inputs: int
-
-    @classmethod
-    def of(cls, weights: Tensor, bits: int) -> "Quantized":
-        """Round to nearest.
-
-        There is one more negative code than positive ones, so a scale takes whichever sign maps its group's largest
-        weight to the most negative code.
-        """
-        min_code = -(2 ** (bits - 1))
-        max_code = 2 ** (bits - 1) - 1
-        groups = _split_into_groups(weights)
-        min_weights, max_weights = groups.aminmax(dim=-1, keepdim=True)
-        largest_weights = torch.where(max_weights > -min_weights, max_weights, min_weights)
-        scales = (largest_weights / min_code).bfloat16()
-        codes = _round_to_codes(groups, scales.float()).clamp(min_code, max_code)
-        return cls(codes.to(torch.int8), scales, num_inputs=weights.shape[1])
-
-    def weights(self) -> Tensor:
-        """Dequantize to float32 `[num_outputs, num_inputs]`."""
-        groups = self.codes * self.scales.float()
-        return groups.flatten(1)[:, : self.num_inputs]
-
-    def select_outputs(self, outputs: Tensor | slice) -> "Quantized":
-        return Quantized(self.codes[outputs], self.scales[outputs], self.num_inputs)
+class _KvLayer(NamedTuple):
+    heads: Tensor  # [2, num_pages, PAGE_SIZE, num_kv_heads, head_dim]
+    scales: Tensor | None  # of int8 heads: the same shape, with 1 for head_dim
 
 
 class ReferenceKernels(SynchronousKernels):
@@ -130,34 +95,44 @@ class ReferenceKernels(SynchronousKernels):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, *parts: Tensor, bits: int | None = None) -> Tensor | Quantized:
-        weights = torch.cat(parts).to(self.device)
-        return Quantized.of(weights, bits) if bits else weights
+    quantize = staticmethod(quantize_reference.quantize)
 
-    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> _Matrix:
+        chunks: list[Any] = [LazyMatrix.of(part).read(self.device) for part in parts]
+        weights = Quantized.concatenate(chunks) if isinstance(chunks[0], Quantized) else torch.cat(chunks)
+        return _Matrix(weights, None if input_orders is None else input_orders.to(self.device))
+
+    def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> _KvLayer:
         """Index 0 of the first dimension is the keys, and index 1 the values."""
-        return torch.empty(2, num_pages, PAGE_SIZE, num_kv_heads, head_dim, dtype=dtype, device=self.device)
+        shape = (2, num_pages, PAGE_SIZE, num_kv_heads, head_dim)
+        cache = torch.empty(shape, dtype=dtype, device=self.device)
+        return _KvLayer(cache, torch.empty(*shape[:-1], 1, device=self.device) if dtype == torch.int8 else None)
 
-    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
-        cache[:, target] = cache[:, source]
+    def copy_page(self, cache: _KvLayer, source: int, target: int) -> None:
+        for tensor in cache:
+            if tensor is not None:
+                tensor[:, target] = tensor[:, source]
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
-    def embed(self, tokens: Tensor, table: Tensor | Quantized, out: Tensor) -> None:
-        if isinstance(table, Quantized):
-            out.copy_(table.select_outputs(tokens).weights())
-        else:
-            out.copy_(table[tokens])
+    def embed(self, tokens: Tensor, table: _Matrix, out: Tensor) -> None:
+        rows, orders = table.select_outputs(tokens)
+        rows = rows.dequantize() if isinstance(rows, Quantized) else rows
+        out.copy_(rows if orders is None else rows[:, orders[0].argsort()])
 
-    def matmul(self, x: Tensor, matrix: Tensor | Quantized, out: Tensor, accumulate: bool = False) -> None:
-        if isinstance(matrix, Quantized):
-            product = F.linear(fake_quantize_activations(x), matrix.weights())
+    def matmul(self, x: Tensor, matrix: _Matrix, out: Tensor, accumulate: bool = False) -> None:
+        weights, orders = matrix
+        x = x if orders is None else x[:, orders[0]]
+        if not isinstance(weights, Quantized):
+            product = F.linear(x.to(weights.dtype), weights)
+        elif weights.format.codes == "e4m3":
+            product = F.linear(x.float(), weights.dequantize())
         else:
-            product = F.linear(x.to(matrix.dtype), matrix)
+            product = F.linear(fake_quantize_activations(x), weights.dequantize())
         out.copy_(out + product if accumulate else product)
 
-    def refine_top_logits(self, x: Tensor, matrix: Tensor | Quantized, count: int, out: Tensor) -> None:
+    def refine_top_logits(self, x: Tensor, matrix: _Matrix, count: int, out: Tensor) -> None:
         exact = torch.empty_like(out)
         self.matmul(x, matrix, exact)
         exact = torch.where(out.isnan(), out, exact)
@@ -192,8 +167,8 @@ class ReferenceKernels(SynchronousKernels):
     def rope(self, queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
         _rotate(queries.unflatten(1, (-1, cos_sin.shape[1])), cos_sin, positions)
 
-    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
-        num_kv_heads, head_dim = cache.shape[-2:]
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: _KvLayer) -> None:
+        num_kv_heads, head_dim = cache.heads.shape[-2:]
         heads = qkv.unflatten(1, (-1, head_dim))  # [num_rows, num_heads + 2 * num_kv_heads, head_dim]
         queries_and_keys = heads[:, :-num_kv_heads]
         keys = queries_and_keys[:, -num_kv_heads:]
@@ -202,20 +177,22 @@ class ReferenceKernels(SynchronousKernels):
 
         pages = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE]
         slots = batch.positions % PAGE_SIZE
-        cache[0, pages, slots] = keys.to(cache.dtype)
-        cache[1, pages, slots] = values.to(cache.dtype)
+        stored = torch.stack([keys, values])
+        if cache.scales is not None:
+            stored, cache.scales[:, pages, slots] = round_to_int8(stored)
+        cache.heads[:, pages, slots] = stored.to(cache.heads.dtype)
 
     def attention(
         self,
         qkv: Tensor,
         batch: ForwardBatch,
-        cache: Tensor,
+        cache: _KvLayer,
         scale: float,
         out: Tensor,
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
     ) -> None:
-        head_dim = cache.shape[-1]
+        head_dim = cache.heads.shape[-1]
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
         for sequence in batch.sequences.unique().tolist():
             sequence_rows = (batch.sequences == sequence).nonzero().flatten()
@@ -223,7 +200,9 @@ class ReferenceKernels(SynchronousKernels):
             first_key = max(int(batch.positions[sequence_rows].min()) + 1 - window, 0)
             key_positions = torch.arange(first_key, seq_len, device=self.device)
             pages = batch.page_table[sequence, key_positions // PAGE_SIZE]
-            cached = cache[:, pages, key_positions % PAGE_SIZE]  # [2, num_keys, num_kv_heads, head_dim]
+            cached = cache.heads[:, pages, key_positions % PAGE_SIZE]  # [2, num_keys, num_kv_heads, head_dim]
+            if cache.scales is not None:
+                cached = cached * cache.scales[:, pages, key_positions % PAGE_SIZE]
             keys, values = cached.transpose(1, 2).float()
             for rows in sequence_rows.split(_QUERY_CHUNK_SIZE):
                 distance = batch.positions[rows, None] - key_positions
@@ -242,13 +221,13 @@ class ReferenceKernels(SynchronousKernels):
         else:
             topk_weights.copy_(router_logits.softmax(-1).gather(1, ids))
 
-    def moe_matmul(self, x: Tensor, matrix: Tensor | Quantized, topk_ids: Tensor, out: Tensor) -> None:
+    def moe_matmul(self, x: Tensor, matrix: _Matrix, topk_ids: Tensor, out: Tensor) -> None:
         num_outputs = out.shape[1]
         outputs_per_expert = math.ceil(num_outputs / EXPERT_ALIGN) * EXPERT_ALIGN
         for expert in topk_ids.unique().tolist():
             first_output = expert * outputs_per_expert
             outputs = slice(first_output, first_output + num_outputs)
-            expert_matrix = matrix.select_outputs(outputs) if isinstance(matrix, Quantized) else matrix[outputs]
+            expert_matrix = matrix.select_outputs(outputs, expert)
             out_rows = (topk_ids.flatten() == expert).nonzero().flatten()
             out_rows_per_x_row = len(out) // len(x)  # top_k or 1
             product = out.new_empty(len(out_rows), num_outputs)

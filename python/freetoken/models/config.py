@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from freetoken.kernels.interface import NO_WINDOW
-from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.layers.attention import AttentionConfig
 from freetoken.models.layers.base import BlockConfig
 from freetoken.models.layers.delta_net import DeltaNetConfig
@@ -55,12 +54,6 @@ class ModelConfig:
         return max(windows, default=None)
 
     @property
-    def num_embedding_params(self) -> int:
-        """In the tables that are only looked up. A self-draft shares them with its target."""
-        per_layer = self.per_layer_input.vocab_size * self.per_layer_input.total_size if self.per_layer_input else 0
-        return self.vocab_size * self.hidden_size + per_layer
-
-    @property
     def num_active_params(self) -> int:
         """The number of weights that one token is multiplied by in a forward pass."""
         return self.vocab_size * self.hidden_size + sum(block.num_active_params for block in self.blocks)
@@ -69,7 +62,3 @@ class ModelConfig:
     def buffer_width(self) -> int:
         """An upper bound on the elements of `Buffers` for each row. Equal blocks share theirs."""
         return 3 * self.hidden_size + sum(block.buffer_width for block in set(self.blocks))
-
-    def kv_elements_per_token(self, group: CacheGroupName) -> int:
-        """What one token takes in the KV cache, over all the layers of a group."""
-        return sum(2 * layer.kv_size for layer in self.attention_layers if layer.cache_group == group)

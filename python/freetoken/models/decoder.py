@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from freetoken.errors import StartupError
-from freetoken.kernels.interface import Kernels, Matrix, RecurrentCache
+from freetoken.kernels.interface import Matrix, RecurrentCache
 from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
 from freetoken.models.layers.base import Block, ForwardContext
 from freetoken.models.layers.delta_net import DeltaNetConfig
 from freetoken.models.layers.per_layer_input import PerLayerEmbedding, inputs_of_all_layers
+from freetoken.models.packer import Packer
 from freetoken.models.weights import CosSinCaches, WeightLoader
 
 # A self-draft copy recomputes this many of each row's highest logits with the target's LM head.
@@ -24,67 +25,58 @@ class Decoder:
         self,
         config: ModelConfig,
         checkpoint: Checkpoint,
-        kernels: Kernels,
-        dtype: torch.dtype,
+        packer: Packer,
         max_seq_len: int,
-        bits: int | None = None,
         target: "Decoder | None" = None,
     ) -> None:
-        """`bits` is 8 or 4 to quantize the weights.
+        """With `target`, this is a self-draft copy of that model.
 
-        With `target`, this is a self-draft copy of that model. It shares the target's embeddings, has a cheaper LM head
-        of its own, and uses the target's head for the highest logits only.
+        A copy shares the target's embeddings, has a cheaper LM head of its own, and uses the target's head for the
+        highest logits only.
         """
         self.config = config
-        self.kernels = kernels
-        self.dtype = dtype
+        self.packer = packer
+        self.kernels = kernels = packer.kernels
+        self.dtype = packer.dtype
         self.max_seq_len = max_seq_len
         self._target = target
         self._zero_bias = torch.zeros(config.hidden_size, dtype=torch.float32, device=kernels.device)
 
         self._cos_sin_caches: CosSinCaches = target._cos_sin_caches if target else {}
         loader = WeightLoader(
-            checkpoint,
-            kernels,
-            dtype,
-            max_seq_len,
-            config.rms_norm_eps,
-            config.norm_weight_offset,
-            self._cos_sin_caches,
+            checkpoint, packer, max_seq_len, config.rms_norm_eps, config.norm_weight_offset, self._cos_sin_caches
         )
         num_layers = len(config.layers)
         if f"{loader.layer_name(num_layers)}.input_layernorm.weight" in checkpoint:
             raise StartupError(f"the checkpoint has more layers than the {num_layers} in config.json")
-        # 4 bits cost the most accuracy in the LM head and in the first and last layers, so those get 8.
-        sensitive_bits = None if bits is None else 8
 
         embedding_name = f"{loader.prefix}embed_tokens.weight"
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding: Matrix = (
-            target._embedding if target else loader.load_matrix(embedding_name, *shape, sensitive_bits)
-        )
+        self._embedding: Matrix = target._embedding if target else loader.load_matrix(embedding_name, *shape)
         self._per_layer_embedding: PerLayerEmbedding | None = None
         if config.per_layer_input:
             shared = target._per_layer_embedding if target else None
-            self._per_layer_embedding = PerLayerEmbedding(config.per_layer_input, loader, sensitive_bits, shared)
+            self._per_layer_embedding = PerLayerEmbedding(config.per_layer_input, loader, shared)
 
         # Layers after the last one that has a cache leave nothing behind, so only the rows with logits need them.
         num_caching_layers = 1 + max(index for index, layer in enumerate(config.layers) if layer.mixer.cache_group)
         self._blocks: list[Block] = []
         self._tail_blocks: list[Block] = []
         for index, layer in enumerate(config.layers):
-            layer_bits = sensitive_bits if index in (0, num_layers - 1) else bits
             blocks = self._blocks if index < num_caching_layers else self._tail_blocks
-            blocks += [block.load(loader, index, layer_bits) for block in layer.blocks]
+            blocks += [block.load(loader, index) for block in layer.blocks]
         self._final_norm = loader.load_norm(f"{loader.prefix}norm", config.hidden_size)
 
         self._lm_head_name: str = target._lm_head_name if target else _find_lm_head(config, loader, embedding_name)
         self._lm_head: Matrix = self._embedding
         if target or self._lm_head_name != embedding_name:
-            self._lm_head = loader.load_matrix(self._lm_head_name, *shape, bits if target else sensitive_bits)
+            self._lm_head = loader.load_matrix(self._lm_head_name, *shape)
 
-    def new_kv_cache(self, num_pages: int, num_window_pages: int = 0, num_state_slots: int = 1) -> list[Any]:
+    def new_kv_cache(
+        self, num_pages: int, num_window_pages: int = 0, num_state_slots: int = 1, kv_dtype: torch.dtype | None = None
+    ) -> list[Any]:
         """Each layer's cache, as `ForwardContext.caches` has them. By default, windows get `num_pages` too."""
+        kv_dtype = kv_dtype or self.dtype
         caches: list[Any] = []
         for layer in self.config.layers:
             mixer = layer.mixer
@@ -94,7 +86,7 @@ class Decoder:
                 caches.append(None)
             else:
                 size = num_window_pages if mixer.cache_group == "window" and num_window_pages else num_pages
-                caches.append(self.kernels.new_kv_layer(size, mixer.num_kv_heads, mixer.head_dim, self.dtype))
+                caches.append(self.kernels.new_kv_layer(size, mixer.num_kv_heads, mixer.head_dim, kv_dtype))
         return caches
 
     def copy_page(self, caches: list[Any], source: int, target: int, group: CacheGroupName) -> None:
@@ -153,6 +145,6 @@ def _find_lm_head(config: ModelConfig, loader: WeightLoader, embedding_name: str
     """As in transformers, a stored LM head that differs from the embedding overrides tie_word_embeddings."""
     name = "language_model.lm_head.weight" if loader.prefix.startswith("language_model.") else "lm_head.weight"
     checkpoint = loader.checkpoint
-    if config.tie_word_embeddings and (name not in checkpoint or checkpoint.tensors_equal(name, embedding_name)):
+    if config.tie_word_embeddings and (name not in checkpoint or checkpoint.is_copy(name, embedding_name)):
         return embedding_name
     return name

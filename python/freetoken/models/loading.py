@@ -1,13 +1,20 @@
 """The entry point for loading a model that the decoder runs."""
 
+import copy
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from freetoken.errors import NeedsTransformers
 from freetoken.kernels.check import AttentionShape, ModelShape
-from freetoken.kernels.interface import GROUP_SIZE, NO_WINDOW, Kernels
+from freetoken.kernels.interface import NO_WINDOW, Kernels, Matrix, kv_bytes_per_head
+from freetoken.kernels.lazy_matrix import Weights
+from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.weight_formats import WeightFormat
 from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.decoder import Decoder
@@ -15,9 +22,18 @@ from freetoken.models.hf_config import read_hf_config
 from freetoken.models.layers.moe import MoeConfig
 from freetoken.models.layers.parallel_moe import ParallelMoeConfig
 from freetoken.models.load_config import load_config
+from freetoken.models.packer import Footprint, Packer
+from freetoken.models.progress import loading_progress
+from freetoken.models.recipes import RecipeName
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_SCALE_BYTES = 2  # each group of quantized weights has one 16-bit scale
+
+
+class _DryRun(ReferenceKernels):
+    """Loading on this back end reads no matrix, and still finds each tensor that is missing or has the wrong shape."""
+
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> Matrix:
+        return None
 
 
 class ModelSource:
@@ -30,26 +46,38 @@ class ModelSource:
         self,
         folder: str | Path,
         dtype: str = "auto",
-        bits: int | None = None,
+        recipe: RecipeName | None = None,
         *,
         hf_config: dict[str, Any] | None = None,
         max_model_len: int | None = None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        """`bits` is 8 or 4 to quantize the weights as they load.
+        """`recipe` quantizes the weights as they load.
 
         `hf_config` is the result of `read_hf_config(folder)`. Passing it saves importing transformers.
         `max_model_len` is the user's --max-model-len, and never a length that was derived from free memory.
         """
         self.folder = Path(folder)
-        self.bits = bits
+        self.recipe = recipe
+        self._target: ModelSource | None = None
         self.hf_config = read_hf_config(self.folder) if hf_config is None else hf_config
         self.config = load_config(self.folder, self.hf_config, max_model_len)
         if any(self.folder.glob("pytorch_model*.bin")) and not any(self.folder.glob("model*.safetensors")):
             raise NeedsTransformers("its weights are not in safetensors files")
+        self._is_dtype_auto = dtype == "auto"
         if dtype == "auto":
             dtype = self.config.dtype if self.config.dtype in _DTYPES else "float32"
         self.dtype_name = dtype
         self.dtype = _DTYPES[dtype]
+        self.kv_dtype = torch.int8 if kv_cache_dtype == "int8" else self.dtype
+
+    def self_draft(self) -> "ModelSource":
+        """A smaller copy of this model, which `load` makes given the loaded model as its `target`."""
+        source = copy.copy(self)
+        source.recipe = "self-draft"
+        source._target = self
+        vars(source).pop("_dry_run", None)
+        return source
 
     @property
     def shape(self) -> ModelShape:
@@ -66,41 +94,19 @@ class ModelSource:
             tuple(sorted(attention_shapes)),
             experts=any(isinstance(block, MoeConfig | ParallelMoeConfig) for block in config.blocks),
             delta_net=config.recurrent_layers[0].shape if config.recurrent_layers else None,
+            weight_formats=tuple(each for each in self.footprint.formats if isinstance(each, WeightFormat)),
+            kv_dtype=self.kv_dtype,
         )
 
     @property
-    def bytes_per_weight(self) -> float:
-        return self.dtype.itemsize if self.bits is None else _bytes_per_weight(self.bits)
-
-    def num_params(self, is_self_draft: bool = False) -> int:
-        """In the matrices that are loaded, and so not in a checkpoint's vision tower or draft head."""
-        config = self.config
-        num_params = sum(block.num_params for block in config.blocks)
-        if is_self_draft or not config.tie_word_embeddings:
-            num_params += config.vocab_size * config.hidden_size
-        return num_params if is_self_draft else num_params + config.num_embedding_params
-
-    @property
-    def weight_bytes(self) -> int:
-        """An estimate of the memory that the loaded weights take."""
-        if self.bits != 4:
-            return int(self.num_params() * self.bytes_per_weight)
-        config = self.config
-        inner_params = sum(block.num_params for layer in config.layers[1:-1] for block in layer.blocks)
-        return int(inner_params * self.bytes_per_weight + (self.num_params() - inner_params) * _bytes_per_weight(8))
-
-    @property
-    def self_draft_bytes(self) -> int:
-        """Likewise as a self-draft copy, which shares its target's embeddings and has a 4-bit head."""
-        config = self.config
-        outer_layers = {0: config.layers[0], len(config.layers) - 1: config.layers[-1]}.values()
-        outer_params = sum(block.num_params for layer in outer_layers for block in layer.blocks)
-        other_params = self.num_params(is_self_draft=True) - outer_params
-        return int(other_params * _bytes_per_weight(4) + outer_params * _bytes_per_weight(8))
+    def footprint(self) -> Footprint:
+        """The matrices that `load` will pack, and so not a checkpoint's vision tower or draft head."""
+        return self._dry_run.packer.footprint
 
     def kv_bytes_per_token(self, *groups: CacheGroupName) -> int:
         """The size of one token's keys and values in these groups of the cache."""
-        return sum(self.config.kv_elements_per_token(group) for group in groups) * self.dtype.itemsize
+        layers = [layer for layer in self.config.attention_layers if layer.cache_group in groups]
+        return sum(2 * layer.num_kv_heads * kv_bytes_per_head(layer.head_dim, self.kv_dtype) for layer in layers)
 
     @property
     def state_slot_bytes(self) -> int:
@@ -114,11 +120,25 @@ class ModelSource:
 
         `description` labels the progress bar. With `target`, the result is a self-draft copy of that model.
         """
-        # Quantizing would turn a NaN into a number. A self-draft's weights are its target's, which shows any NaN.
-        must_be_finite = self.bits is not None and target is None
-        with Checkpoint(self.folder, description, self.num_params(target is not None), must_be_finite) as checkpoint:
-            return Decoder(self.config, checkpoint, kernels, self.dtype, max_seq_len, self.bits, target)
+        if target is None:
+            self._checkpoint.log_widened()
+        with loading_progress(description, self.footprint.num_weights) as advance:
+            return self._load(kernels, max_seq_len, target, advance)
 
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return self._target._checkpoint if self._target else Checkpoint.open(self.folder, self.hf_config)
 
-def _bytes_per_weight(bits: int) -> float:
-    return bits / 8 + _SCALE_BYTES / GROUP_SIZE
+    @cached_property
+    def _dry_run(self) -> Decoder:
+        target = self._target._dry_run if self._target else None
+        return self._load(_DryRun(torch.device("cpu")), 1, target, lambda num_weights: None)
+
+    def _load(
+        self, kernels: Kernels, max_seq_len: int, target: Decoder | None, on_packed: Callable[[int], None]
+    ) -> Decoder:
+        keeps_plain_dtypes = self._is_dtype_auto and self._checkpoint.has_own_dtypes
+        num_layers = len(self.config.layers)
+        target_packer = target.packer if target else None
+        packer = Packer(kernels, self.dtype, keeps_plain_dtypes, self.recipe, num_layers, on_packed, target_packer)
+        return Decoder(self.config, self._checkpoint, packer, max_seq_len, target)

@@ -191,8 +191,8 @@ def build_cos_sin_cache(rope: RopeConfig | None, head_dim: int, num_positions: i
     return cache.flatten(1)
 
 
-def permute_for_partial_rope(projection: Tensor, rope: RopeConfig | None, head_dim: int) -> Tensor:
-    """Reorders the outputs of a query or key projection, [num_heads * head_dim, ...], for partial RoPE.
+def partial_rope_order(num_outputs: int, rope: RopeConfig | None, head_dim: int) -> Tensor | slice:
+    """The index that reorders the outputs of a query or key projection for partial RoPE.
 
     The kernels pair element i of a head with element i + head_dim / 2. Partial RoPE pairs elements within the rotated
     part only, so each head goes from the first layout to the second:
@@ -203,12 +203,12 @@ def permute_for_partial_rope(projection: Tensor, rope: RopeConfig | None, head_d
     Queries and keys are permuted alike, so their dot products stay the same.
     """
     if rope is None:
-        return projection
+        return slice(None)
     num_pairs = rope.num_rotary_pairs(head_dim)
     num_unrotated_pairs = head_dim // 2 - num_pairs
     if num_unrotated_pairs == 0:
-        return projection
-    heads = projection.unflatten(0, (-1, head_dim))
+        return slice(None)
+    heads = torch.arange(num_outputs).view(-1, head_dim)
     sizes = [num_pairs, num_pairs, num_unrotated_pairs, num_unrotated_pairs]
     first_halves, second_halves, unrotated_a, unrotated_b = heads.split(sizes, dim=1)
-    return torch.cat([first_halves, unrotated_a, second_halves, unrotated_b], dim=1).flatten(0, 1)
+    return torch.cat([first_halves, unrotated_a, second_halves, unrotated_b], dim=1).flatten()

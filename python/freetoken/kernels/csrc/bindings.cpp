@@ -429,7 +429,8 @@ NB_MODULE(_native, m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::float32)
       .value("float16", Dtype::float16)
-      .value("bfloat16", Dtype::bfloat16);
+      .value("bfloat16", Dtype::bfloat16)
+      .value("int8", Dtype::int8);
   nb::class_<PyAttentionMetadata>(m, "AttentionMetadata")
       .def(nb::init<Ints1D, Ints1D, Ints2D>(), no_copy("positions"), no_copy("sequences"), no_copy("page_table"));
   nb::class_<PyDeltaNetLayer>(m, "DeltaNetLayer")

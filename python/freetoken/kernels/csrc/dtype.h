@@ -6,7 +6,10 @@
 
 namespace freetoken {
 
-enum class Dtype { float32, float16, bfloat16 };
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+enum class Dtype { float32, float16, bfloat16, int8 };  // int8 is for the KV cache alone
 
 struct Float16 {
   uint16_t bits;

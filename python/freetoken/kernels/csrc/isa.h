@@ -7,11 +7,9 @@
 #include <vector>
 
 #include "dtype.h"
+#include "kv_cache.h"
 
 namespace freetoken {
-
-static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Packed weights
 //
@@ -44,14 +42,6 @@ constexpr int kGroupSize = kBlockK;
 
 static constexpr int64_t group_bytes(int bits, int64_t width) { return width * (kGroupSize * bits / 8 + 2); }
 
-// The KV cache
-//
-// A page holds kPageSize tokens: first the keys, as [kv_heads][head_dim][kPageSize], then the values, as
-// [kv_heads][kPageSize][head_dim padded to kValueAlign]. In both, vector lanes span independent outputs and never the
-// dimension that is summed over.
-constexpr int kPageSize = 16;
-constexpr int kValueAlign = 16;
-
 // One call of the matmul microkernel: up to Isa::max_tile_rows rows of x, times one panel.
 struct MatmulTile {
   Dtype dtype;
@@ -67,29 +57,6 @@ struct MatmulTile {
   // While it computes, the tile prefetches this range of left halves, and the matching right halves, at an even pace.
   const char* prefetch_start;
   int64_t prefetch_bytes;
-};
-
-constexpr int kMaxTileQueries = 6;
-
-// One call of the attention microkernel: up to kMaxTileQueries queries of one sequence that share a KV head.
-// A query is one head of one token.
-struct AttentionTile {
-  Dtype dtype;
-  int num_queries;
-  int head_dim;
-  float scale;
-  const float* query[kMaxTileQueries];
-  float* out[kMaxTileQueries];
-  const float* sink[kMaxTileQueries];  // null in a layer without sinks
-  // Query q attends to positions [kv_start[q], kv_end[q]). Neither bound decreases with q.
-  int kv_start[kMaxTileQueries];
-  int kv_end[kMaxTileQueries];
-  const int32_t* pages;  // the sequence's row of the page table
-  const void* keys;      // this KV head's keys in page 0 of the cache
-  const void* values;    // this KV head's values in page 0 of the cache
-  int64_t page_stride;   // in elements
-  float* scores;         // scratch, [kMaxTileQueries][score_stride], with 64 floats to spare past the last key
-  int64_t score_stride;
 };
 
 // One call of the delta rule's microkernel: one value head of one sequence, over consecutive tokens.

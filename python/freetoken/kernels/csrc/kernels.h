@@ -76,23 +76,6 @@ struct Matrix {
   char* half_panel(int64_t index) const { return data + (index % 2 * num_panels() + index / 2) * half_panel_bytes(); }
 };
 
-// One layer's paged KV cache. isa.h describes the layout.
-struct KvLayer {
-  Dtype dtype;
-  int64_t num_pages;
-  int64_t num_kv_heads;
-  int64_t head_dim;
-  char* data;
-
-  int64_t padded_head_dim() const { return round_up(head_dim, kValueAlign); }
-  int64_t page_elements() const { return num_kv_heads * kPageSize * (head_dim + padded_head_dim()); }
-  int64_t num_bytes() const { return num_pages * page_elements() * element_size(dtype); }
-
-  // Where a head's keys and values start within a page, in elements.
-  int64_t key_offset(int64_t head) const { return head * kPageSize * head_dim; }
-  int64_t value_offset(int64_t head) const { return key_offset(num_kv_heads) + head * kPageSize * padded_head_dim(); }
-};
-
 // The part of interface.py's ForwardBatch that locates each row in the KV cache.
 struct AttentionMetadata {
   const int32_t* positions;   // [num_rows]

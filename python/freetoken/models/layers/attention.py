@@ -11,8 +11,8 @@ from freetoken.kernels.interface import NO_WINDOW, SIGMOID
 from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.layers.base import ForwardContext
 from freetoken.models.layers.residual import normed_residual, project_into_residual
-from freetoken.models.rope import RopeConfig, permute_for_partial_rope
-from freetoken.models.weights import Linear, WeightLoader
+from freetoken.models.rope import RopeConfig, partial_rope_order
+from freetoken.models.weights import Linear, Projection, WeightLoader
 
 
 class QueryScaling(NamedTuple):
@@ -77,25 +77,26 @@ class AttentionConfig:
     def num_active_params(self) -> int:
         return self.num_params
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "Attention":
-        return Attention(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "Attention":
+        return Attention(self, loader, index)
 
 
 class Attention:
-    def __init__(self, config: AttentionConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: AttentionConfig, loader: WeightLoader, index: int) -> None:
         self._config = config
         self._cache_index = index if config.kv_source_layer is None else config.kv_source_layer
         layer = loader.layer_name(index)
         module = f"{layer}.self_attn"
         hidden_size = config.hidden_size
 
-        qkv_weights, gate_weight = self._read_qkv(loader, module, "weight", (hidden_size,))
-        qkv_biases, gate_bias = self._read_qkv(loader, module, "bias", ()) if config.qkv_bias else (None, None)
-        self._qkv_proj = loader.fuse(qkv_weights, qkv_biases, bits)
-        self._gate_proj: Linear | None = loader.fuse(gate_weight, gate_bias, bits) if gate_weight else None
-        self._o_proj = loader.load_linear(
-            module, {"o_proj": hidden_size}, config.q_size, bits, has_bias=config.o_proj_bias
-        )
+        sizes = self._projection_sizes()
+        qkv_weights, gate_weight = self._arrange(loader.read_weights(module, sizes, hidden_size, "qkv_proj"))
+        qkv_biases = gate_bias = None
+        if config.qkv_bias:
+            qkv_biases, gate_bias = self._arrange(loader.read_biases(module, sizes, "qkv_proj"))
+        self._qkv_proj = loader.fuse(f"{module}.qkv", qkv_weights, qkv_biases)
+        self._gate_proj: Linear | None = loader.fuse(f"{module}.gate", gate_weight, gate_bias) if gate_weight else None
+        self._o_proj = loader.load_linear(module, {"o_proj": hidden_size}, config.q_size, has_bias=config.o_proj_bias)
 
         self._input_norm = loader.load_norm(f"{layer}.input_layernorm", hidden_size)
         self._post_norm = None
@@ -137,21 +138,22 @@ class Attention:
             kernels.glu(gate, ungated, output, SIGMOID)
         project_into_residual(context, output, self._o_proj, self._post_norm)
 
-    def _read_qkv(
-        self, loader: WeightLoader, module: str, parameter: str, input_shape: tuple[int, ...]
-    ) -> tuple[list[Tensor], list[Tensor] | None]:
-        """The "weight" or "bias" `parameter` of the queries, keys and values, and that of any output gate."""
+    def _projection_sizes(self) -> dict[str, int]:
         config = self._config
         output_sizes = {"q_proj": config.q_size * (2 if config.has_output_gate else 1)}
         if config.kv_size:
             output_sizes["k_proj"] = config.kv_size
             if not config.keys_are_values:
                 output_sizes["v_proj"] = config.kv_size
-        q, *kv = loader.read_projections(module, output_sizes, parameter, input_shape, fused_name="qkv_proj")
+        return output_sizes
 
+    def _arrange(self, projections: list[Projection]) -> tuple[list[Projection], list[Projection] | None]:
+        """From the stored weights or biases to those of the queries, keys and values, and that of any output gate."""
+        q, *kv = projections
         gate = None
-        if config.has_output_gate:  # each head's gate follows its query
-            q, gate = (half.flatten(0, 1) for half in q.unflatten(0, (config.num_heads, 2, -1)).unbind(1))
+        if self._config.has_output_gate:  # each head's gate follows its query
+            halves = torch.arange(len(q)).view(self._config.num_heads, 2, -1)
+            q, gate = q[halves[:, 0].flatten()], q[halves[:, 1].flatten()]
         parts = [self._permute(q), self._permute(kv[0]), kv[-1]] if kv else [self._permute(q)]
         return parts, None if gate is None else [gate]
 
@@ -166,8 +168,9 @@ class Attention:
                 weights += [torch.ones_like(k_weight)] * config.num_kv_heads
         return torch.stack(weights)
 
-    def _permute(self, tensor: Tensor) -> Tensor:
-        return permute_for_partial_rope(tensor, self._config.rope, self._config.head_dim)
+    def _permute(self, projection: Projection) -> Projection:
+        order = partial_rope_order(len(projection), self._config.rope, self._config.head_dim)
+        return projection[order]
 
 
 def _query_scales(scaling: QueryScaling, num_positions: int) -> Tensor:

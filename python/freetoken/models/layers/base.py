@@ -78,5 +78,5 @@ class BlockConfig(Protocol):
     def buffer_width(self) -> int:
         """The elements of `Buffers` that it needs for each row."""
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> Block:
-        """Read the weights of layer `index`. `bits` is 8 or 4 to quantize them."""
+    def load(self, loader: WeightLoader, index: int) -> Block:
+        """Read the weights of layer `index`."""

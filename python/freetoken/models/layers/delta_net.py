@@ -39,12 +39,12 @@ class DeltaNetConfig:
     def num_active_params(self) -> int:
         return self.num_params
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "DeltaNet":
-        return DeltaNet(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "DeltaNet":
+        return DeltaNet(self, loader, index)
 
 
 class DeltaNet:
-    def __init__(self, config: DeltaNetConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: DeltaNetConfig, loader: WeightLoader, index: int) -> None:
         self._config = config
         self._cache_index = index
         shape = config.shape
@@ -57,7 +57,7 @@ class DeltaNet:
             "in_proj_a": shape.num_value_heads,
             "in_proj_z": config.value_size,  # the output's gate
         }
-        self._in_proj = loader.load_linear(module, output_sizes, config.hidden_size, bits)
+        self._in_proj = loader.load_linear(module, output_sizes, config.hidden_size)
         conv = loader.load_vector(f"{module}.conv1d.weight", shape.conv_width, 1, config.conv_size)
         self._weights = DeltaNetWeights(
             conv=F.pad(conv[:, 0], (CONV_SIZE - config.conv_size, 0)).T.contiguous(),
@@ -66,7 +66,7 @@ class DeltaNet:
         )
         # Unlike the model's other norms, this one is stored as it is used, with no offset.
         self._head_norm = RmsNorm(loader.load_vector(f"{module}.norm.weight", shape.value_dim), loader.rms_norm_eps)
-        self._out_proj = loader.load_linear(module, {"out_proj": config.hidden_size}, config.value_size, bits)
+        self._out_proj = loader.load_linear(module, {"out_proj": config.hidden_size}, config.value_size)
 
     def forward(self, context: ForwardContext) -> None:
         config = self._config

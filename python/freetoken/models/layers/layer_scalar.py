@@ -16,7 +16,7 @@ class LayerScalarConfig:
     num_params: ClassVar[int] = 0
     num_active_params: ClassVar[int] = 0
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "LayerScalar":
+    def load(self, loader: WeightLoader, index: int) -> "LayerScalar":
         return LayerScalar(self, loader, index)
 
 

@@ -30,21 +30,21 @@ class MlpConfig:
     def num_active_params(self) -> int:
         return self.num_params
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "Mlp":
-        return Mlp(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "Mlp":
+        return Mlp(self, loader, index)
 
 
 class GatedProjections:
     """An MLP's matrices, without its norms. A mixture of experts may have one of these beside its experts."""
 
-    def __init__(self, config: MlpConfig, loader: WeightLoader, module: str, bits: int | None) -> None:
+    def __init__(self, config: MlpConfig, loader: WeightLoader, module: str) -> None:
         self._config = config
         gate_up_sizes = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}
         self._gate_up_proj = loader.load_linear(
-            module, gate_up_sizes, config.hidden_size, bits, has_bias=config.has_bias, fused_name="gate_up_proj"
+            module, gate_up_sizes, config.hidden_size, has_bias=config.has_bias, fused_name="gate_up_proj"
         )
         self.down_proj = loader.load_linear(
-            module, {"down_proj": config.hidden_size}, config.intermediate_size, bits, has_bias=config.has_bias
+            module, {"down_proj": config.hidden_size}, config.intermediate_size, has_bias=config.has_bias
         )
 
     def activate(self, context: ForwardContext, x: Tensor) -> Tensor:
@@ -58,9 +58,9 @@ class GatedProjections:
 
 
 class Mlp:
-    def __init__(self, config: MlpConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: MlpConfig, loader: WeightLoader, index: int) -> None:
         layer = loader.layer_name(index)
-        self._projections = GatedProjections(config, loader, f"{layer}.mlp", bits)
+        self._projections = GatedProjections(config, loader, f"{layer}.mlp")
         self._post_norm = None
         if config.has_post_norm:  # in such a model, `post_attention_layernorm` is the norm of the attention's output
             self._input_norm = loader.load_norm(f"{layer}.pre_feedforward_layernorm", config.hidden_size)

@@ -28,22 +28,24 @@ class MoeConfig:
     def num_active_params(self) -> int:
         return sum(part.num_active_params for part in (self.experts, self.shared_expert) if part)
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "Moe":
-        return Moe(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "Moe":
+        return Moe(self, loader, index)
 
 
 class Moe:
-    def __init__(self, config: MoeConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: MoeConfig, loader: WeightLoader, index: int) -> None:
         layer = loader.layer_name(index)
         hidden_size = config.experts.hidden_size
         has_mixtral_names = f"{layer}.block_sparse_moe.gate.weight" in loader.checkpoint
         module = f"{layer}.block_sparse_moe" if has_mixtral_names else f"{layer}.mlp"
         self._input_norm = loader.load_norm(f"{layer}.post_attention_layernorm", hidden_size)
-        self._experts = Experts(config.experts, loader, f"{module}.{config.router_name}", f"{module}.experts", bits)
+        self._experts = Experts(config.experts, loader, f"{module}.{config.router_name}", f"{module}.experts")
         self._shared_expert = None
         if config.shared_expert:
-            self._shared_expert = GatedProjections(config.shared_expert, loader, f"{module}.shared_expert", bits)
-            self._shared_expert_gate = loader.load_linear(module, {"shared_expert_gate": 1}, hidden_size, bits=None)
+            self._shared_expert = GatedProjections(config.shared_expert, loader, f"{module}.shared_expert")
+            self._shared_expert_gate = loader.load_linear(
+                module, {"shared_expert_gate": 1}, hidden_size, may_quantize=False
+            )
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels

@@ -26,17 +26,17 @@ class ParallelMoeConfig:
     def num_active_params(self) -> int:
         return self.mlp.num_active_params + self.experts.num_active_params
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "ParallelMoe":
-        return ParallelMoe(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "ParallelMoe":
+        return ParallelMoe(self, loader, index)
 
 
 class ParallelMoe:
-    def __init__(self, config: ParallelMoeConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: ParallelMoeConfig, loader: WeightLoader, index: int) -> None:
         layer = loader.layer_name(index)
         hidden_size = config.mlp.hidden_size
-        self._mlp = GatedProjections(config.mlp, loader, f"{layer}.mlp", bits)
+        self._mlp = GatedProjections(config.mlp, loader, f"{layer}.mlp")
         expert_scales = loader.load_vector(f"{layer}.router.per_expert_scale", config.experts.num_experts)
-        self._experts = Experts(config.experts, loader, f"{layer}.router.proj", f"{layer}.experts", bits, expert_scales)
+        self._experts = Experts(config.experts, loader, f"{layer}.router.proj", f"{layer}.experts", expert_scales)
 
         router_scale = loader.load_vector(f"{layer}.router.scale", hidden_size)
         self._router_norm = RmsNorm(router_scale * hidden_size**-0.5, loader.rms_norm_eps)

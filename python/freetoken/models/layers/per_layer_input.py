@@ -36,8 +36,8 @@ class PerLayerInputConfig:
     def num_active_params(self) -> int:
         return self.num_params
 
-    def load(self, loader: WeightLoader, index: int, bits: int | None) -> "PerLayerInput":
-        return PerLayerInput(self, loader, index, bits)
+    def load(self, loader: WeightLoader, index: int) -> "PerLayerInput":
+        return PerLayerInput(self, loader, index)
 
 
 def inputs_of_all_layers(context: ForwardContext, config: PerLayerInputConfig) -> Tensor:
@@ -47,9 +47,7 @@ def inputs_of_all_layers(context: ForwardContext, config: PerLayerInputConfig) -
 class PerLayerEmbedding:
     """Before the first layer: `(table[token] * sqrt(size) + norm(projection(x) / sqrt(hidden_size))) / sqrt(2)`."""
 
-    def __init__(
-        self, config: PerLayerInputConfig, loader: WeightLoader, bits: int | None, target: "PerLayerEmbedding | None"
-    ) -> None:
+    def __init__(self, config: PerLayerInputConfig, loader: WeightLoader, target: "PerLayerEmbedding | None") -> None:
         """A self-draft shares its `target`'s table."""
         self._config = config
         prefix = loader.prefix
@@ -57,11 +55,11 @@ class PerLayerEmbedding:
             target._table
             if target
             else loader.load_matrix(
-                f"{prefix}embed_tokens_per_layer.weight", config.vocab_size, config.total_size, bits
+                f"{prefix}embed_tokens_per_layer.weight", config.vocab_size, config.total_size, active_share=0
             )
         )
         self._projection = loader.load_matrix(
-            f"{prefix}per_layer_model_projection.weight", config.total_size, config.hidden_size, bits
+            f"{prefix}per_layer_model_projection.weight", config.total_size, config.hidden_size
         )
         norm = loader.load_norm(f"{prefix}per_layer_projection_norm", config.size)
         # Scaling a norm's input only changes the weight of its epsilon.
@@ -80,12 +78,12 @@ class PerLayerEmbedding:
 
 
 class PerLayerInput:
-    def __init__(self, config: PerLayerInputConfig, loader: WeightLoader, index: int, bits: int | None) -> None:
+    def __init__(self, config: PerLayerInputConfig, loader: WeightLoader, index: int) -> None:
         self._config = config
         self._columns = slice(index * config.size, (index + 1) * config.size)
         layer = loader.layer_name(index)
-        self._gate = loader.load_linear(layer, {"per_layer_input_gate": config.size}, config.hidden_size, bits)
-        self._projection = loader.load_linear(layer, {"per_layer_projection": config.hidden_size}, config.size, bits)
+        self._gate = loader.load_linear(layer, {"per_layer_input_gate": config.size}, config.hidden_size)
+        self._projection = loader.load_linear(layer, {"per_layer_projection": config.hidden_size}, config.size)
         self._post_norm = loader.load_norm(f"{layer}.post_per_layer_input_norm", config.hidden_size)
 
     def forward(self, context: ForwardContext) -> None:
