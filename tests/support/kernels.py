@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 from freetoken.kernels.interface import EXPERT_ALIGN, GELU, SIGMOID, SILU, Activation
+from freetoken.kernels.samples import random_matrix
+from tests.support.weights import valid_width
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
@@ -66,27 +67,27 @@ def assert_pointwise_is_right(kernels, reference, name, num_rows, width):
     assert torch.equal(row_by_row, in_one_batch)
 
 
-def _stacked_expert_weights(num_experts, num_outputs, num_inputs):
-    weights = torch.randn(num_experts, num_outputs, num_inputs) / num_inputs**0.5
-    padding = -num_outputs % EXPERT_ALIGN
-    return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
+def _stacked_experts(weight_format, num_experts, num_outputs, num_inputs, dtype):
+    padded_outputs = num_outputs + -num_outputs % EXPERT_ALIGN
+    matrix = random_matrix(weight_format, num_experts * padded_outputs, num_inputs, dtype)
+    return matrix if weight_format else matrix.dense() / num_inputs**0.5
 
 
-def assert_experts_are_right(kernels, reference, dtype, bits, num_rows, num_experts, top_k, renormalize):
+def assert_experts_are_right(kernels, reference, dtype, weight_format, num_rows, num_experts, top_k, renormalize):
     """The MoE kernels match the reference, and are batch-invariant.
 
     As in a real layer, the up projection takes one row per token, and the down projection one per token and expert.
     """
     device = kernels.device
-    input_size = 40
-    intermediate_size = 130
+    input_size = valid_width(weight_format, 40)
+    intermediate_size = valid_width(weight_format, 130)
     output_size = 33
     x = torch.randn(num_rows, input_size).to(device)
     router_logits = torch.randn(num_rows, num_experts).to(device)
-    up_weights = _stacked_expert_weights(num_experts, intermediate_size, input_size).to(dtype)
-    down_weights = _stacked_expert_weights(num_experts, output_size, intermediate_size).to(dtype)
-    up = {backend: backend.pack(up_weights, bits=bits) for backend in (kernels, reference)}
-    down = {backend: backend.pack(down_weights, bits=bits) for backend in (kernels, reference)}
+    up_weights = _stacked_experts(weight_format, num_experts, intermediate_size, input_size, dtype)
+    down_weights = _stacked_experts(weight_format, num_experts, output_size, intermediate_size, dtype)
+    up = {backend: backend.pack(up_weights) for backend in (kernels, reference)}
+    down = {backend: backend.pack(down_weights) for backend in (kernels, reference)}
 
     def run(backend, rows):
         batch_size = len(x[rows])
@@ -101,7 +102,7 @@ def assert_experts_are_right(kernels, reference, dtype, bits, num_rows, num_expe
         backend.moe_sum(expert_outputs, topk_weights, out)
         return torch.cat([topk_ids, topk_weights, out], dim=1)
 
-    if bits:
+    if weight_format:
         tolerance = 0.05
     elif dtype == torch.float32:
         tolerance = 1e-4
@@ -109,7 +110,10 @@ def assert_experts_are_right(kernels, reference, dtype, bits, num_rows, num_expe
         tolerance = 0.02
     all_rows = slice(None)
     in_one_batch = run(kernels, all_rows)
-    assert_close(in_one_batch, run(reference, all_rows), atol=tolerance, rtol=0)
+    expected = run(reference, all_rows)
+    routing, outputs = slice(None, 2 * top_k), slice(2 * top_k, None)
+    assert_close(in_one_batch[:, routing], expected[:, routing], atol=1e-4, rtol=0)
+    assert_close(in_one_batch[:, outputs], expected[:, outputs], atol=tolerance * expected[:, outputs].std(), rtol=0)
     for rows in (slice(0, 1), slice(-1, None), slice(0, num_rows // 3 + 1)):
         assert torch.equal(run(kernels, rows), in_one_batch[rows])
 

@@ -21,12 +21,58 @@ class Dtype(enum.Enum):
     bfloat16 = 2
     int8 = 3
 
+class CodeKind(enum.Enum):
+    integer = 0
+    iq4 = 1
+    e2m1 = 2
+    e4m3 = 3
+
+class ScaleType(enum.Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    float8_e8m0fnu = 3
+
+class OffsetKind(enum.Enum):
+    none = 0
+    added = 1
+    zero_point = 2
+
+class GroupScaleKind(enum.Enum):
+    none = 0
+    uint6 = 1
+    int8 = 2
+    e4m3 = 3
+
+class WeightFormat:
+    def __init__(
+        self,
+        bits: int,
+        codes: CodeKind,
+        block_size: int,
+        scale_type: ScaleType,
+        offsets: OffsetKind,
+        group_scales: GroupScaleKind,
+        group_size: int,
+        scale_divides: bool,
+        /,
+    ) -> None: ...
+
 class Matrix:
     def __init__(
-        self, backend: Backend, dtype: Dtype, bits: int, num_outputs: int, num_inputs: int, buffer: _Bytes, /
+        self,
+        backend: Backend,
+        dtype: Dtype,
+        format: WeightFormat | None,
+        num_outputs: int,
+        num_inputs: int,
+        buffer: _Bytes,
+        input_orders: _Ints | None,
     ) -> None: ...
     @staticmethod
-    def num_bytes(backend: Backend, dtype: Dtype, bits: int, num_outputs: int, num_inputs: int, /) -> int: ...
+    def num_bytes(
+        backend: Backend, dtype: Dtype, format: WeightFormat | None, num_outputs: int, num_inputs: int
+    ) -> int: ...
 
 class KvLayer:
     def __init__(self, dtype: Dtype, num_pages: int, num_kv_heads: int, head_dim: int, buffer: _Bytes, /) -> None: ...
@@ -51,7 +97,10 @@ class Backend:
     def __init__(self, isa: str, num_threads: int, /) -> None: ...
     def record(self, recording: Recording | None) -> None: ...
     def replay(self, recording: Recording, /) -> None: ...
-    def pack(self, parts: list[_Bytes], matrix: Matrix, /) -> None: ...
+    def quantize(self, weights: _Bytes, dtype: Dtype, format: WeightFormat, parts: list[_Bytes | None], /) -> None: ...
+    def touch_pages(self, matrix: Matrix, /) -> None: ...
+    def pack_plain(self, weights: _Bytes, matrix: Matrix, first_output: int, /) -> None: ...
+    def pack_quantized(self, parts: list[_Bytes | None], matrix: Matrix, first_output: int, /) -> None: ...
     def embed(self, tokens: _Ints, table: Matrix, out: _Floats) -> None: ...
     def matmul(self, x: _Floats, matrix: Matrix, out: _Floats, accumulate: bool) -> None: ...
     def refine_top_logits(self, x: _Floats, matrix: Matrix, count: int, out: _Floats) -> None: ...

@@ -6,10 +6,12 @@ Tensors are passed as NumPy views, so the extension is not linked against torch 
 import contextlib
 import mmap
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,11 +25,18 @@ from freetoken.kernels.interface import (
     RecurrentCache,
     SampledToken,
 )
+from freetoken.kernels.lazy_matrix import LazyMatrix, Weights, split_into_chunks
+from freetoken.kernels.quantized import Quantized
 from freetoken.kernels.synchronous import SynchronousKernels
+from freetoken.kernels.weight_formats import WeightFormat
 
 _CACHE_LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20
 _MIN_MAPPING_BYTES = 256 << 20
+_STRIPE_SIZE = 32  # kBlockK in csrc/weight_format.h
+# A chunk is small enough to stay in the processor's caches from its reader to its place in the matrix.
+_WEIGHTS_PER_CHUNK = 1 << 20
+_MAX_PACKING_THREADS = 16  # they share the GIL between torch's calls
 
 
 class _Arena:
@@ -63,6 +72,38 @@ def _native_dtype(dtype: torch.dtype) -> _native.Dtype:
     return _native.Dtype[str(dtype).removeprefix("torch.")]
 
 
+def _native_format(weight_format: WeightFormat) -> _native.WeightFormat:
+    return _native.WeightFormat(
+        weight_format.bits,
+        _native.CodeKind[weight_format.codes],
+        weight_format.block_size,
+        _native.ScaleType[str(weight_format.scale_dtype).removeprefix("torch.")],
+        _native.OffsetKind[weight_format.offsets or "none"],
+        _native.GroupScaleKind[weight_format.group_scales or "none"],
+        weight_format.group_size,
+        weight_format.scale_divides,
+    )
+
+
+def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """NumPy has neither bfloat16 nor 8-bit floats."""
+    return tensor.reshape(-1).contiguous().view(torch.uint8).view(len(tensor), -1).numpy()
+
+
+def _pad_columns(tensor: Tensor, multiple: int) -> Tensor:
+    padding = -tensor.shape[1] % multiple
+    return F.pad(tensor, (0, padding)) if padding else tensor
+
+
+def _padded_parts(weights: Quantized) -> list[NDArray[np.uint8] | None]:
+    """For whole stripes. The activations of the padding are zero, so its codes do not matter."""
+    weights = weights._replace(codes=_pad_columns(weights.codes, _STRIPE_SIZE))
+    if weights.group_scales is not None:
+        groups_per_stripe = _STRIPE_SIZE // weights.format.group_size
+        weights = weights._replace(group_scales=_pad_columns(weights.group_scales.view(torch.int8), groups_per_stripe))
+    return [None if tensor is None else _bytes(tensor) for tensor in weights.tensors]
+
+
 def _attention_metadata(batch: ForwardBatch) -> _native.AttentionMetadata:
     return _native.AttentionMetadata(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
@@ -81,17 +122,32 @@ class CpuKernels(SynchronousKernels):
         self.name = f"cpu-{isa}"
         self._backend = _native.Backend(isa, num_threads)
         self._arena = _Arena()
+        self._packing_threads = ThreadPoolExecutor(min(num_threads, _MAX_PACKING_THREADS))
 
-    def pack(self, *lazy, input_orders=None, bits=None) -> _native.Matrix:
-        parts = [(p if isinstance(p, Tensor) else p.dense()).contiguous() for p in lazy]
-        dtype = _native_dtype(parts[0].dtype)
-        num_outputs = sum(len(part) for part in parts)
-        num_inputs = parts[0].shape[1]
-        layout = (self._backend, dtype, bits or 0, num_outputs, num_inputs)
+    def quantize(self, weights: Tensor, weight_format: WeightFormat) -> Quantized:
+        num_outputs, num_inputs = weights.shape
+        padded = _pad_columns(weights, weight_format.block_size)
+        quantized = Quantized.empty(weight_format, num_outputs, padded.shape[1])
+        parts = [None if tensor is None else _bytes(tensor) for tensor in quantized.tensors]
+        self._backend.quantize(_bytes(padded), _native_dtype(weights.dtype), _native_format(weight_format), parts)
+        return quantized._replace(codes=quantized.codes[:, :num_inputs])
+
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> _native.Matrix:
+        first = LazyMatrix.of(parts[0])
+        native_format = _native_format(first.format) if first.format else None
+        layout = (self._backend, _native_dtype(first.dtype), native_format, sum(map(len, parts)), first.num_inputs)
         buffer = self._arena.allocate(_native.Matrix.num_bytes(*layout))
-        matrix = _native.Matrix(*layout, buffer)
-        # NumPy has no bfloat16, so the weights are passed as bytes.
-        self._backend.pack([part.view(torch.uint8).numpy() for part in parts], matrix)
+        matrix = _native.Matrix(*layout, buffer, None if input_orders is None else input_orders.numpy())
+        self._backend.touch_pages(matrix)
+
+        def pack_chunk(first_output: int, chunk: LazyMatrix) -> None:
+            weights = chunk.read(self.device)
+            if isinstance(weights, Quantized):
+                self._backend.pack_quantized(_padded_parts(weights), matrix, first_output)
+            else:
+                self._backend.pack_plain(_bytes(weights), matrix, first_output)
+
+        list(self._packing_threads.map(pack_chunk, *zip(*split_into_chunks(parts, _WEIGHTS_PER_CHUNK), strict=True)))
         return matrix
 
     def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> _native.KvLayer:

@@ -24,6 +24,23 @@ class Quantized(NamedTuple):
         return self[1:]
 
     @classmethod
+    def empty(cls, weight_format: WeightFormat, num_outputs: int, num_inputs: int) -> "Quantized":
+        """On the CPU, for whole blocks of a format that `Kernels.quantize` makes."""
+
+        def part(run_length: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(num_outputs, num_inputs // run_length, dtype=dtype)
+
+        has_offsets, has_groups = weight_format.offsets is not None, weight_format.group_scales is not None
+        return cls(
+            weight_format,
+            codes=part(1, torch.uint8),
+            scales=part(weight_format.block_size, weight_format.scale_dtype),
+            offsets=part(weight_format.block_size, weight_format.scale_dtype) if has_offsets else None,
+            group_scales=part(weight_format.group_size, torch.int8) if has_groups else None,
+            group_offsets=part(weight_format.group_size, torch.int8) if has_groups and has_offsets else None,
+        )
+
+    @classmethod
     def concatenate(cls, chunks: Sequence["Quantized"]) -> "Quantized":
         by_field = zip(*(chunk.tensors for chunk in chunks), strict=True)
         codes, scales, *others = (None if tensors[0] is None else torch.cat(tensors) for tensors in by_field)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from freetoken.kernels.weight_formats import INT4, INT8, WeightFormat
+from freetoken.kernels.weight_formats import INT4, INT8, Q4_K, Q5_0, Q5_K, Q6_K, WeightFormat
 
 RecipeName = Literal["int8", "int4", "self-draft"]
 
@@ -32,7 +32,13 @@ def _self_draft(place: MatrixPlace) -> WeightFormat:
 
 
 def _int4(place: MatrixPlace) -> WeightFormat:
-    return INT8 if place.layer is None or place.is_in_outer_layer else INT4
+    """A mix of the size of llama.cpp's Q4_K_M. The head, the values and the MLP's output lose the most at 4 bits."""
+    has_whole_blocks = place.num_inputs % Q4_K.block_size == 0
+    if place.layer is None:
+        return Q6_K if has_whole_blocks else INT8
+    if not has_whole_blocks:  # without offsets and a search, it takes a fifth bit to be as accurate
+        return INT8 if place.module == "v_proj" and place.layer % 2 else Q5_0
+    return Q5_K if place.module in ("v_proj", "down_proj", "w2") else Q4_K
 
 
 RECIPES: dict[RecipeName, Callable[[MatrixPlace], WeightFormat]] = {

@@ -33,6 +33,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512f -mavx512bw -mfma)
   add_isa(avx512_bf16 -mavx512f -mavx512bw -mfma -mavx512bf16 -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION freetoken/kernels)

@@ -1,6 +1,7 @@
 // The Python module `_native`. It checks shapes, and then either runs a kernel or records the call for replay.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -62,7 +63,36 @@ struct WithBuffer : Layout {
   Bytes1D buffer;
 };
 
-using PyMatrix = WithBuffer<Matrix>;
+struct PyMatrix : WithBuffer<Matrix> {
+  PyMatrix(const Matrix& layout, const Bytes1D& buffer, std::optional<Ints2D> orders)
+      : WithBuffer(layout, buffer), orders(orders) {
+    if (!orders) return;
+    input_orders = {orders->data(), orders->size()};
+    const auto is_input = [&](int32_t k) { return k >= 0 && k < num_inputs; };
+    require(std::cmp_equal(orders->shape(1), num_inputs) && std::ranges::all_of(input_orders, is_input),
+            "an input order does not fit its matrix");
+  }
+
+  std::optional<Ints2D> orders;
+};
+
+// The tensors of a Quantized, each as bytes.
+using QuantizedParts = std::array<std::optional<Bytes2D>, 5>;
+
+// Throws unless they have the shapes for `padded_k` inputs.
+QuantizedRows view(const QuantizedParts& parts, const WeightFormat& format, int64_t num_rows, int64_t padded_k) {
+  const int64_t num_blocks = ceil_div(padded_k, format.block_size);
+  const int64_t num_groups = format.group_scales == GroupScaleKind::none ? 0 : padded_k / format.group_size;
+  const auto part = [&](int index, int64_t width) -> uint8_t* {
+    require(parts[index] ? has_shape(*parts[index], num_rows, width) : width == 0, "quantized parts: shapes differ");
+    return width ? parts[index]->data() : nullptr;
+  };
+  const bool has_group_offsets = format.group_scales == GroupScaleKind::uint6;
+  require(!has_group_offsets || padded_k % kSuperblockSize == 0, "6-bit group scales need whole blocks");
+  return {part(0, padded_k), part(1, num_blocks * scale_size(format)), part(2, num_blocks * offset_size(format)),
+          part(3, num_groups), part(4, has_group_offsets ? num_groups : 0)};
+}
+
 using PyKvLayer = WithBuffer<KvLayer>;
 
 struct PyAttentionMetadata {
@@ -153,21 +183,38 @@ class Backend {
 
   void replay(const Recording& recording) { run(recording.calls); }
 
-  Matrix matrix_layout(Dtype dtype, int bits, int64_t num_outputs, int64_t num_inputs) const {
-    return {dtype, bits, num_outputs, num_inputs, context_.isa.panel_width, nullptr};
+  // Loading. All but `touch_pages` run on the calling thread alone, and several threads may call them at once.
+
+  Matrix matrix_layout(Dtype dtype, std::optional<WeightFormat> format, int64_t num_outputs, int64_t num_inputs) const {
+    return {dtype, format.value_or(WeightFormat{}), num_outputs, num_inputs, context_.isa.panel_width};
   }
 
-  // Each part is [outputs, bytes of one weight row].
-  void pack(const std::vector<Bytes2D>& parts, const PyMatrix& matrix) {
-    std::vector<const void*> weight_rows;
-    for (const Bytes2D& part : parts) {
-      require(std::cmp_equal(part.shape(1), matrix.num_inputs * element_size(matrix.dtype)), "pack: shapes differ");
-      for (size_t row = 0; row < part.shape(0); ++row) {
-        weight_rows.push_back(&part(row, 0));
-      }
-    }
-    require(std::ssize(weight_rows) == matrix.num_outputs, "pack: shapes differ");
-    freetoken::pack(context_, weight_rows, matrix);
+  // `weights` is [num_rows, bytes of one row], which has whole blocks.
+  void quantize(Bytes2D weights, Dtype dtype, const WeightFormat& format, const QuantizedParts& parts) {
+    const int64_t num_inputs = weights.shape(1) / element_size(dtype);
+    require(num_inputs % format.block_size == 0, "quantize: shapes differ");
+    const QuantizedRows rows = view(parts, format, weights.shape(0), num_inputs);
+    nb::gil_scoped_release release_gil;
+    context_.isa.quantize(format, dtype, weights.data(), weights.shape(0) * num_inputs, rows);
+  }
+
+  void touch_pages(const PyMatrix& matrix) { freetoken::touch_pages(context_, matrix); }
+
+  // `weights` is [num_rows, bytes of one row].
+  void pack_plain(Bytes2D weights, const PyMatrix& matrix, uint32_t first_output) {
+    const bool has_width = std::cmp_equal(weights.shape(1), matrix.num_inputs * element_size(matrix.dtype));
+    const bool fits = std::cmp_less_equal(first_output + weights.shape(0), matrix.num_outputs);
+    require(!matrix.is_quantized() && has_width && fits, "pack: shapes differ");
+    nb::gil_scoped_release release_gil;
+    freetoken::pack_plain(weights.data(), weights.shape(0), matrix, first_output);
+  }
+
+  void pack_quantized(const QuantizedParts& parts, const PyMatrix& matrix, uint32_t first_output) {
+    const int64_t num_rows = parts[0].value().shape(0);
+    require(matrix.is_quantized() && first_output + num_rows <= matrix.num_outputs, "pack: shapes differ");
+    const QuantizedRows rows = view(parts, matrix.format, num_rows, matrix.padded_k());
+    nb::gil_scoped_release release_gil;
+    freetoken::pack_quantized(rows, num_rows, matrix, first_output);
   }
 
   // Model kernels
@@ -177,7 +224,7 @@ class Backend {
     submit([=](Context& context) { freetoken::embed(context, tokens.data(), table, view(out)); });
   }
 
-  void matmul(Floats2D x, const PyMatrix& matrix, Floats2D out, bool accumulate) {
+  void matmul(Floats2D x, const PyMatrix& matrix, Columns out, bool accumulate) {
     check_matmul(x, matrix, out);
     submit([=](Context& context) { freetoken::matmul(context, view(x), matrix, view(out), accumulate); });
   }
@@ -279,7 +326,7 @@ class Backend {
     });
   }
 
-  void moe_matmul(Floats2D x, const PyMatrix& matrix, Ints2D topk_ids, Floats2D out) {
+  void moe_matmul(Floats2D x, const PyMatrix& matrix, Ints2D topk_ids, Columns out) {
     const bool one_row_per_token = has_shape(x, topk_ids.shape(0), matrix.num_inputs);
     const bool one_row_per_id = has_shape(x, topk_ids.size(), matrix.num_inputs);
     require(one_row_per_token || one_row_per_id, "moe_matmul: shapes differ");
@@ -318,7 +365,7 @@ class Backend {
   }
 
  private:
-  void check_matmul(const Floats2D& x, const Matrix& matrix, const Floats2D& out) const {
+  void check_matmul(const Floats2D& x, const Matrix& matrix, const auto& out) const {
     const size_t num_rows = x.shape(0);
     require(x.shape(1) == size_t(matrix.num_inputs), "matmul: shapes differ");
     require(has_shape(out, num_rows, matrix.num_outputs), "matmul: shapes differ");
@@ -352,16 +399,43 @@ class Backend {
 // The copy would lose what a kernel writes to it, and go stale in a recording.
 auto no_copy(const char* name) { return nb::arg(name).noconvert(); }
 
+void bind_weight_format(nb::module_& m) {
+  nb::enum_<CodeKind>(m, "CodeKind")
+      .value("integer", CodeKind::integer)
+      .value("iq4", CodeKind::iq4)
+      .value("e2m1", CodeKind::e2m1)
+      .value("e4m3", CodeKind::e4m3);
+  nb::enum_<ScaleType>(m, "ScaleType")
+      .value("float32", ScaleType::float32)
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("float8_e8m0fnu", ScaleType::float8_e8m0fnu);
+  nb::enum_<OffsetKind>(m, "OffsetKind")
+      .value("none", OffsetKind::none)
+      .value("added", OffsetKind::added)
+      .value("zero_point", OffsetKind::zero_point);
+  nb::enum_<GroupScaleKind>(m, "GroupScaleKind")
+      .value("none", GroupScaleKind::none)
+      .value("uint6", GroupScaleKind::uint6)
+      .value("int8", GroupScaleKind::int8)
+      .value("e4m3", GroupScaleKind::e4m3);
+  nb::class_<WeightFormat>(m, "WeightFormat")
+      .def(nb::init<int, CodeKind, int, ScaleType, OffsetKind, GroupScaleKind, int, bool>());
+}
+
 void bind_matrix(nb::module_& m) {
-  const auto init = [](PyMatrix* self, const Backend& backend, Dtype dtype, int bits, int64_t num_outputs,
-                       int64_t num_inputs, Bytes1D buffer) {
-    require(bits == 0 || bits == 4 || bits == 8, "weights can be quantized to 4 or 8 bits");
-    new (self) PyMatrix(backend.matrix_layout(dtype, bits, num_outputs, num_inputs), buffer);
+  const auto init = [](PyMatrix* self, const Backend& backend, Dtype dtype, std::optional<WeightFormat> format,
+                       int64_t num_outputs, int64_t num_inputs, Bytes1D buffer, std::optional<Ints2D> input_orders) {
+    new (self) PyMatrix(backend.matrix_layout(dtype, format, num_outputs, num_inputs), buffer, input_orders);
   };
-  const auto num_bytes = [](const Backend& backend, Dtype dtype, int bits, int64_t num_outputs, int64_t num_inputs) {
-    return backend.matrix_layout(dtype, bits, num_outputs, num_inputs).num_bytes();
+  const auto num_bytes = [](const Backend& backend, Dtype dtype, std::optional<WeightFormat> format,
+                            int64_t num_outputs, int64_t num_inputs) {
+    return backend.matrix_layout(dtype, format, num_outputs, num_inputs).num_bytes();
   };
-  nb::class_<PyMatrix>(m, "Matrix").def("__init__", init).def_static("num_bytes", num_bytes);
+  nb::class_<PyMatrix>(m, "Matrix")
+      .def("__init__", init, "backend"_a, "dtype"_a, "format"_a.none(), "num_outputs"_a, "num_inputs"_a,
+           no_copy("buffer"), "input_orders"_a.none())
+      .def_static("num_bytes", num_bytes, "backend"_a, "dtype"_a, "format"_a.none(), "num_outputs"_a, "num_inputs"_a);
 }
 
 void bind_kv_layer(nb::module_& m) {
@@ -389,7 +463,10 @@ void bind_backend(nb::module_& m) {
       .def(nb::init<const std::string&, int>())
       .def("record", &Backend::record, "recording"_a.none())
       .def("replay", &Backend::replay)
-      .def("pack", &Backend::pack)
+      .def("quantize", &Backend::quantize)
+      .def("touch_pages", &Backend::touch_pages)
+      .def("pack_plain", &Backend::pack_plain)
+      .def("pack_quantized", &Backend::pack_quantized)
       .def("embed", &Backend::embed, no_copy("tokens"), "table"_a, no_copy("out"))
       .def("matmul", &Backend::matmul, no_copy("x"), "matrix"_a, no_copy("out"), "accumulate"_a)
       .def("refine_top_logits", &Backend::refine_top_logits, no_copy("x"), "matrix"_a, "count"_a, no_copy("out"))
@@ -438,6 +515,7 @@ NB_MODULE(_native, m) {
            no_copy("decay_rates"), no_copy("dt_bias"), no_copy("states"), no_copy("positions"), no_copy("ring"));
   nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float, bool>());
   nb::class_<Recording>(m, "Recording").def(nb::init<>());
+  bind_weight_format(m);
   bind_matrix(m);
   bind_kv_layer(m);
   bind_backend(m);

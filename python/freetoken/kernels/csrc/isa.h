@@ -8,6 +8,7 @@
 
 #include "dtype.h"
 #include "kv_cache.h"
+#include "weight_format.h"
 
 namespace freetoken {
 
@@ -20,8 +21,7 @@ namespace freetoken {
 //   | left 0 | left 1 | left 2 | ... | right 0 | right 1 | right 2 | ...
 //
 // So a tile reads two distant streams, which a core does about 20% faster than one.
-// K is padded with zeros to a multiple of kBlockK.
-constexpr int kBlockK = 32;
+// K is padded with zeros to a multiple of kBlockK. weight_format.h has the layout of a quantized half panel.
 
 // The index of weight (k, column) in a half panel that is `width` columns wide. bfloat16 is laid out as
 // [K / 2][columns][2]: the dot-product instruction wants two consecutive k in one 32-bit word, and without that
@@ -32,23 +32,13 @@ static constexpr int64_t half_panel_index(int64_t width, int64_t k, int64_t colu
   return k * width + column;
 }
 
-// Quantized weights
-//
-// A quantized half panel is a sequence of groups, each covering kGroupSize values of k. A group holds unsigned codes
-// as [quad][columns][4] bytes, where a quad is four consecutive k, followed by one bfloat16 scale per column.
-// weight = scale * (code - zero_point), with zero_point = 2^(bits - 1).
-// At 4 bits, a byte holds the code for k in its low nibble and the code for k + 16 in its high nibble.
-constexpr int kGroupSize = kBlockK;
-
-static constexpr int64_t group_bytes(int bits, int64_t width) { return width * (kGroupSize * bits / 8 + 2); }
-
 // One call of the matmul microkernel: up to Isa::max_tile_rows rows of x, times one panel.
 struct MatmulTile {
   Dtype dtype;
   int num_rows;
   int num_columns;  // less than the panel width only in the last panel
   int64_t padded_k;
-  const void* packed_x;  // written by Isa::pack_activations or Isa::quantize_activations
+  const void* packed_x;  // written by Isa::pack_activations or Isa::pack_stripes
   const char* left_half;
   int64_t right_half_offset;  // in bytes, from `left_half`
   float* out;
@@ -107,10 +97,11 @@ struct Isa {
   // The same rows times two panels at once. The results are those of two calls of `matmul_tile`, bit for bit.
   void (*matmul_dual_tile)(const MatmulTile& first, const MatmulTile& second);
 
-  // Weights of 4 or 8 bits. Quantized activations fit in the same space as packed ones.
-  void (*quantize_half_panel)(Dtype dtype, const void* half_panel, int64_t padded_k, int bits, void* out);
-  void (*quantize_activations)(int bits, const float* x, int num_rows, int64_t num_inputs, void* packed);
-  void (*quantized_matmul_tile)(int bits, const MatmulTile& tile);
+  // Quantized weights. Their activations fit in the same space.
+  void (*pack_stripes)(const WeightFormat& format, const float* x, int num_rows, int64_t num_inputs, void* packed);
+  void (*quantized_matmul_tile)(const WeightFormat& format, const MatmulTile& tile);
+  void (*quantize)(const WeightFormat& format, Dtype dtype, const void* weights, int64_t count,
+                   const QuantizedRows& out);
 
   void (*attention_tile)(const AttentionTile& tile);
   void (*delta_rule_tile)(const DeltaRuleTile& tile);

@@ -51,29 +51,42 @@ struct Tensor2D {
 
 // A packed [num_outputs, num_inputs] weight matrix. isa.h describes the layout.
 struct Matrix {
-  Dtype dtype;
-  int bits;  // 4 or 8 if the weights were quantized from `dtype`, otherwise 0
+  Matrix(Dtype dtype, const WeightFormat& format, int64_t num_outputs, int64_t num_inputs, int64_t panel_width)
+      : dtype(dtype), format(format), num_outputs(num_outputs), num_inputs(num_inputs), panel_width(panel_width) {
+    num_panels = ceil_div(num_outputs, panel_width);
+    half_panel_bytes = padded_k() * half_panel_width() * element_size(dtype);
+    if (is_quantized()) {
+      superblock_bytes = superblock_layout(format, kSuperblockSize, half_panel_width()).end;
+      half_panel_bytes = padded_k() / kSuperblockSize * superblock_bytes +
+                         superblock_layout(format, padded_k() % kSuperblockSize, half_panel_width()).end;
+    }
+  }
+
+  Dtype dtype;  // of plain weights
+  WeightFormat format;
   int64_t num_outputs;
   int64_t num_inputs;
   int64_t panel_width;
-  char* data;
+  int64_t num_panels;
+  int64_t half_panel_bytes;
+  int64_t superblock_bytes = 0;  // of a whole one
+  char* data = nullptr;
+  std::span<const int32_t> input_orders;  // [num_orders, num_inputs]: one for each expert, one for all, or none
 
-  bool is_quantized() const { return bits != 0; }
+  bool is_quantized() const { return format.bits != 0; }
   int64_t padded_k() const { return round_up(num_inputs, kBlockK); }
-  int64_t num_panels() const { return ceil_div(num_outputs, panel_width); }
   int64_t columns_in_panel(int64_t panel) const { return std::min(panel_width, num_outputs - panel * panel_width); }
   int64_t half_panel_width() const { return panel_width / 2; }
-  int64_t unquantized_half_panel_bytes() const { return padded_k() * half_panel_width() * element_size(dtype); }
 
-  int64_t half_panel_bytes() const {
-    if (is_quantized()) return padded_k() / kGroupSize * group_bytes(bits, half_panel_width());
-    return unquantized_half_panel_bytes();
+  // Null if the columns are in order.
+  const int32_t* input_order(int64_t expert) const {
+    return input_orders.empty() ? nullptr : &input_orders[expert * num_inputs % input_orders.size()];
   }
 
-  int64_t num_bytes() const { return 2 * num_panels() * half_panel_bytes(); }
+  int64_t num_bytes() const { return 2 * num_panels * half_panel_bytes; }
 
   // Half panels are numbered in column order: 2p is the left half of panel p, and 2p + 1 its right half.
-  char* half_panel(int64_t index) const { return data + (index % 2 * num_panels() + index / 2) * half_panel_bytes(); }
+  char* half_panel(int64_t index) const { return data + (index % 2 * num_panels + index / 2) * half_panel_bytes; }
 };
 
 // The part of interface.py's ForwardBatch that locates each row in the KV cache.
@@ -124,12 +137,15 @@ struct StateSpan {
   int32_t snapshot_slot;
 };
 
-// pack.cpp
-void pack(Context& context, std::span<const void* const> weight_rows, const Matrix& matrix);
+// pack.cpp. Several threads may pack different outputs of one matrix at once.
+void touch_pages(Context& context, const Matrix& matrix);
+void pack_plain(const void* weights, int64_t num_rows, const Matrix& matrix, int64_t first_output);
+void pack_quantized(const QuantizedRows& rows, int64_t num_rows, const Matrix& matrix, int64_t first_output);
 void embed(Context& context, const int32_t* tokens, const Matrix& table, Tensor2D out);
 
 // matmul.cpp
-void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t first_panel = 0);
+constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
+void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t expert = 0);
 void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out);
 
 // pointwise.cpp
@@ -142,7 +158,6 @@ void qk_norm(Context& context, Tensor2D qkv, Tensor2D weights, float eps);
 void glu(Context& context, Tensor2D gate, Tensor2D up, Tensor2D out, const Activation& activation);
 
 // moe.cpp
-constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
 void topk_softmax(Context& context, Tensor2D router_logits, bool renormalize, int32_t* topk_ids, Tensor2D topk_weights);
 void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_t* topk_ids, Tensor2D out);
 void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out, bool accumulate);

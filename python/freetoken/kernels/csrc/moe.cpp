@@ -63,12 +63,11 @@ void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_
     const Tensor2D expert_x = {buffer.data(), num_rows, x.width};
     const Tensor2D expert_out = {buffer.data() + num_rows * x.width, num_rows, out.width};
     const int64_t out_rows_per_x_row = out.num_rows / x.num_rows;  // top_k or 1
-    const int64_t first_panel = expert * outputs_per_expert / matrix.panel_width;
 
     for (int64_t i = 0; i < num_rows; ++i) {
       std::copy_n(x[rows[i] / out_rows_per_x_row], x.width, expert_x[i]);
     }
-    matmul(context, expert_x, matrix, expert_out, /*accumulate=*/false, first_panel);
+    matmul(context, expert_x, matrix, expert_out, /*accumulate=*/false, expert);
     for (int64_t i = 0; i < num_rows; ++i) {
       std::copy_n(expert_out[i], out.width, out[rows[i]]);
     }

@@ -1,9 +1,9 @@
 // The table of one instruction set's inner loops. This file is compiled once per set, with ISA defined as its name.
 #include "attention_tile.h"
 #include "delta_rule_tile.h"
-#include "integer_tile.h"
 #include "matmul_tile.h"
 #include "quantize.h"
+#include "quantized_tile.h"
 #include "row_ops.h"
 
 #define STRINGIFY(name) #name
@@ -19,9 +19,9 @@ extern const Isa ISA = {
     .pack_activations = pack_activations,
     .matmul_tile = matmul_tile,
     .matmul_dual_tile = matmul_dual_tile,
-    .quantize_half_panel = quantize_half_panel,
-    .quantize_activations = quantize_activations,
+    .pack_stripes = pack_stripes,
     .quantized_matmul_tile = quantized_matmul_tile,
+    .quantize = quantize,
     .attention_tile = attention_tile,
     .delta_rule_tile = delta_rule_tile,
     .rms_norm = rms_norm,

@@ -18,6 +18,17 @@ constexpr int kMaxTileRows = kNumRegisters * 3 / 4 / kPanelVectors;
 // Dual tiles have been measured only with AVX2.
 constexpr int kMaxDualTileRows = kLanes == 8 ? kMaxTileRows / 2 : 0;
 
+template <int Rows, class Body>
+[[gnu::always_inline]] inline void for_each_accumulator(Body body) {
+  UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      body(row, v);
+    }
+  }
+}
+
 // A position along K in both halves of a panel.
 template <class T>
 struct PanelCursor {
@@ -173,13 +184,7 @@ inline void store_tile(const MatmulTile& tile, const Vec (*results)[kPanelVector
 template <int Rows>
 [[gnu::always_inline]] inline void store_accumulators(const MatmulTile& tile, const Vec (&acc)[Rows][kPanelVectors]) {
   Vec results[Rows][kPanelVectors];
-  UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      results[row][v] = acc[row][v];
-    }
-  }
+  for_each_accumulator<Rows>([&](int row, int v) { results[row][v] = acc[row][v]; });
   store_tile(tile, results);
 }
 

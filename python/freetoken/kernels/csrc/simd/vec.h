@@ -42,6 +42,11 @@ constexpr int kCacheLineBytes = 64;
 // A cast between vector types of one size reinterprets the bits. `__builtin_convertvector` converts the values.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using VecU32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using VecI32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using VecU16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+using VecI16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using VecU8 = uint8_t __attribute__((vector_size(4 * kLanes)));
+using VecI8 = int8_t __attribute__((vector_size(4 * kLanes)));
 using HalfVecU16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // Adding this to a float of magnitude below 2^22 rounds it to an integer, which is left in the low bits of the sum.

@@ -1,0 +1,215 @@
+// The matmul microkernel for quantized weights: one template for every format of weight_format.h.
+//
+// Activations are quantized to int8, with one scale per row and stripe. Each group's dot product is summed exactly in
+// integers, and the groups are then scaled and added in order, so the result is batch-invariant. No integer holds an
+// 8-bit float, so those are multiplied by float32 activations, also in a fixed order.
+#pragma once
+
+#include "group_dot.h"
+#include "group_scales.h"
+
+namespace freetoken {
+namespace {
+
+// One row's activations for one stripe.
+struct Int8Stripe {
+  int8_t values[kBlockK];
+  float scale;
+  float sum;               // of the values, times the scale: what a group's offset is multiplied by
+  int32_t corrections[2];  // GroupDot's, for each group
+};
+
+struct FloatStripe {
+  float values[kBlockK];
+};
+
+// Codes that are multiplied as integers: as they are, or after a look-up in `Table`.
+template <int Bits, int Centre, int GroupSize = kBlockK, const int8_t* Table = nullptr>
+struct IntegerCodes {
+  static constexpr int kBits = Bits;
+  static constexpr int kCentre = Centre;
+  static constexpr int kGroupSize = GroupSize;
+  static constexpr bool kMayHaveOffsets = Table == nullptr && GroupSize == kBlockK;
+  static constexpr float kValueFactor = Table == kDoubledE2m1Values ? 0.5f : 1;
+  using Stripe = Int8Stripe;
+  using Dot = GroupDot<Centre, Centre == 128>;
+
+  struct UnsignedTable {
+    uint8_t values[16];
+  };
+
+  static constexpr UnsignedTable kUnsignedTable = [] {
+    UnsignedTable table = {};
+    if constexpr (Table != nullptr) {
+      for (int code = 0; code < 16; ++code) {
+        table.values[code] = Table[code] + Centre;
+      }
+    }
+    return table;
+  }();
+
+  static void pack_stripe(const float (&values)[kBlockK], Stripe& stripe) {
+    // Magnitudes are compared as integers, so that a NaN is the largest and reaches the output through the scale.
+    int32_t abs_max_bits = 0;
+    NO_UNROLL
+    for (float value : values) {
+      const int32_t abs_bits = std::bit_cast<int32_t>(value) & 0x7fffffff;
+      abs_max_bits = abs_bits > abs_max_bits ? abs_bits : abs_max_bits;
+    }
+    const float scale = std::bit_cast<float>(abs_max_bits) / 127;
+    const float inverse_scale = scale > 1e-30f ? 1 / scale : 0;
+
+    int32_t sum = 0;
+    NO_UNROLL
+    for (int k = 0; k < kBlockK; ++k) {
+      const auto quantized = static_cast<int8_t>(std::bit_cast<uint32_t>(values[k] * inverse_scale + kRoundingBias));
+      stripe.values[k] = quantized;
+      sum += quantized;
+    }
+    stripe.scale = scale;
+    stripe.sum = sum * scale;
+    for (int group = 0; group < kBlockK / GroupSize; ++group) {
+      stripe.corrections[group] = Centre ? Dot::correction(stripe.values + group * GroupSize, GroupSize) : 0;
+    }
+  }
+
+  // acc += scales * (x . codes), for one group of a stripe.
+  template <int Rows>
+  [[gnu::always_inline]] static void accumulate(PanelCursor<uint8_t> weights, const Stripe* x, int group,
+                                                const Vec* scales, Vec (&acc)[Rows][kPanelVectors]) {
+    Dot dots[Rows][kPanelVectors];
+    for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].start(x[row].corrections[group]); });
+    UNROLL
+    for (int quad = group * GroupSize / 4; quad < (group + 1) * GroupSize / 4; ++quad) {
+      weights.force_reload();
+      VecU32 codes[kPanelVectors];
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        codes[v] = unpack_quad<Bits>(
+            quad, [&](int word) { return load_as<VecU32>(weights.vector_address(v, 4) + word * 4 * kHalfPanelWidth); });
+        if constexpr (Table != nullptr) codes[v] = look_up_bytes(kUnsignedTable.values, codes[v]);
+        codes[v] = Dot::prepare(codes[v]);
+      }
+      for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].add_quad(codes[v], x[row].values + 4 * quad); });
+    }
+    for_each_accumulator<Rows>([&](int row, int v) {
+      acc[row][v] = fmadd(to_floats(dots[row][v].result()), scales[v] * x[row].scale, acc[row][v]);
+    });
+  }
+};
+
+struct E4m3Codes {
+  static constexpr int kBits = 8;
+  static constexpr int kCentre = 0;
+  static constexpr int kGroupSize = kBlockK;
+  static constexpr bool kMayHaveOffsets = false;
+  static constexpr float kValueFactor = kE4m3Factor;
+  using Stripe = FloatStripe;
+
+  static void pack_stripe(const float (&values)[kBlockK], Stripe& stripe) { stripe = load_as<Stripe>(values); }
+
+  template <int Rows>
+  [[gnu::always_inline]] static void accumulate(PanelCursor<uint8_t> weights, const Stripe* x, int /*group*/,
+                                                const Vec* scales, Vec (&acc)[Rows][kPanelVectors]) {
+    Vec dots[Rows][kPanelVectors] = {};
+#pragma GCC unroll 2
+    for (int k = 0; k < kBlockK; ++k) {
+      Vec w[kPanelVectors];
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        w[v] = load_e4m3(weights.vector_address(v) + k * kHalfPanelWidth);
+      }
+      for_each_accumulator<Rows>(
+          [&](int row, int v) { dots[row][v] = fmadd(broadcast(x[row].values[k]), w[v], dots[row][v]); });
+    }
+    for_each_accumulator<Rows>([&](int row, int v) { acc[row][v] = fmadd(dots[row][v], scales[v], acc[row][v]); });
+  }
+};
+
+// Calls `body.operator()<Codes>()`.
+template <class Body>
+void dispatch_codes(const WeightFormat& format, Body body) {
+  if (format.codes == CodeKind::e4m3) return body.template operator()<E4m3Codes>();
+  if (format.codes == CodeKind::iq4) return body.template operator()<IntegerCodes<4, 128, 32, kIq4Values>>();
+  if (format.codes == CodeKind::e2m1) {
+    if (format.group_size == 16) return body.template operator()<IntegerCodes<4, 12, 16, kDoubledE2m1Values>>();
+    return body.template operator()<IntegerCodes<4, 12, 32, kDoubledE2m1Values>>();
+  }
+  if (format.bits == 8) return body.template operator()<IntegerCodes<8, 128>>();
+  if (format.bits == 6) return body.template operator()<IntegerCodes<6, 32, 16>>();
+  if (format.bits == 5) return body.template operator()<IntegerCodes<5, 16>>();
+  // Codes of 4 bits are small enough as they are, and where there is an offset it can centre them.
+  if (format.offsets != OffsetKind::none) return body.template operator()<IntegerCodes<4, 0>>();
+  return body.template operator()<IntegerCodes<4, 8>>();
+}
+
+// Writes one tile's rows as Stripe[stripe][row].
+void pack_stripes(const WeightFormat& format, const float* x, int num_rows, int64_t num_inputs, void* packed) {
+  dispatch_codes(format, [&]<class Codes>() {
+    auto* stripe = static_cast<typename Codes::Stripe*>(packed);
+    for (int64_t k_start = 0; k_start < num_inputs; k_start += kBlockK) {
+      for (int row = 0; row < num_rows; ++row, ++stripe) {
+        float values[kBlockK];
+        for (int k = 0; k < kBlockK; k += kLanes) {
+          store(values + k, load_partial(x + row * num_inputs + k_start + k, num_inputs - k_start - k));
+        }
+        Codes::pack_stripe(values, *stripe);
+      }
+    }
+  });
+}
+
+// The registers are taken by one group's dot products, so the float accumulators live in memory.
+template <class Codes, int Rows>
+[[gnu::noinline, gnu::flatten]] void quantized_matmul_microkernel(const WeightFormat& format, const MatmulTile& tile) {
+  constexpr int kGroupsPerStripe = kBlockK / Codes::kGroupSize;
+  constexpr int kStripeBytes = kBlockK * Codes::kBits / 8 * kHalfPanelWidth;
+  constexpr int kCacheLinesPerStripe = ceil_div(kStripeBytes + 4 * kHalfPanelWidth, kCacheLineBytes);  // with scales
+  const int64_t prefetch_bytes_per_stripe = ceil_div(tile.prefetch_bytes, tile.padded_k / kBlockK);
+  const int64_t prefetch_stride = prefetch_bytes_per_stripe / kCacheLinesPerStripe;
+  const char* prefetch_address = tile.prefetch_start;
+  const bool has_offsets = format.offsets != OffsetKind::none;
+  const auto* x = static_cast<const typename Codes::Stripe*>(tile.packed_x);
+  PanelCursor<uint8_t> weights(tile);
+  SuperblockLayout layout = superblock_layout(format, kSuperblockSize, kHalfPanelWidth);
+
+  Vec acc[Rows][kPanelVectors] = {};
+  for (int64_t k_left = tile.padded_k; k_left > 0; k_left -= kSuperblockSize) {
+    if (k_left < kSuperblockSize) layout = superblock_layout(format, k_left, kHalfPanelWidth);
+    GroupScales groups;
+    decode_group_scales<Codes::kCentre>(format, layout, PanelCursor(weights), Codes::kValueFactor, groups);
+    weights.left += layout.codes;
+
+    const int num_stripes = layout.num_groups / kGroupsPerStripe;
+    NO_UNROLL
+    for (int stripe = 0; stripe < num_stripes; ++stripe, x += Rows, weights.left += kStripeBytes) {
+      UNROLL
+      for (int line = 0; line < kCacheLinesPerStripe; ++line) {
+        prefetch_both_halves(prefetch_address + line * prefetch_stride, weights.right_offset);
+      }
+      prefetch_address += prefetch_bytes_per_stripe;
+
+      UNROLL
+      for (int group = 0; group < kGroupsPerStripe; ++group) {
+        Codes::accumulate(weights, x, group, groups.scales[stripe * kGroupsPerStripe + group], acc);
+      }
+      if constexpr (Codes::kMayHaveOffsets) {
+        if (Codes::kCentre != 0 && !has_offsets) continue;
+        for_each_accumulator<Rows>([&](int row, int v) {
+          acc[row][v] = fmadd(groups.offsets[stripe][v], broadcast(x[row].sum), acc[row][v]);
+        });
+      }
+    }
+  }
+  store_accumulators(tile, acc);
+}
+
+void quantized_matmul_tile(const WeightFormat& format, const MatmulTile& tile) {
+  dispatch_codes(format, [&]<class Codes>() {
+    dispatch_count<kMaxTileRows>(tile.num_rows,
+                                 [&]<int Rows>() { quantized_matmul_microkernel<Codes, Rows>(format, tile); });
+  });
+}
+
+}  // namespace
+}  // namespace freetoken
