@@ -20,7 +20,7 @@ Samples = defaultdict[str, list[float]]
 
 
 def measure_start_up(model: str, rounds: int, samples: Samples) -> None:
-    weight_bytes = ModelSource(find_model(model)).weight_bytes
+    weight_bytes = ModelSource(find_model(model)).footprint.num_bytes
     for _ in track(range(rounds), "Starting", auto_refresh=False):
         seconds = {}
         memory = {}

@@ -10,7 +10,6 @@ from collections import defaultdict
 from rich.progress import track
 
 from benchmark.common import launch_server, random_prompt, ratios, report, resident_bytes, time_completion
-from freetoken.models.load_config import load_config
 from freetoken.models.loading import ModelSource
 from freetoken.runtime.hub import find_model
 from freetoken.settings import DEFAULT_MODEL
@@ -18,7 +17,6 @@ from freetoken.settings import DEFAULT_MODEL
 SHORT_PROMPT_TOKENS = 32
 LONG_PROMPT_TOKENS = 512
 OUTPUT_TOKENS = 32
-BYTES_PER_VALUE = 2  # 16-bit weights and KV cache
 
 
 def main() -> None:
@@ -58,10 +56,11 @@ def main() -> None:
 
     # Every round's tokens are still in the prefix cache.
     num_cached_tokens = args.rounds * (SHORT_PROMPT_TOKENS + OUTPUT_TOKENS + LONG_PROMPT_TOKENS)
-    kv_bytes = num_cached_tokens * BYTES_PER_VALUE * load_config(folder).kv_elements_per_token("full")
-    weight_bytes = BYTES_PER_VALUE * ModelSource(folder).num_params()
+    source = ModelSource(folder)
+    kv_bytes = num_cached_tokens * source.kv_bytes_per_token("full")
+    weight_bytes = source.footprint.num_bytes
     samples["resident in all processes, GB"] = [total_bytes / 1e9]
-    samples["  beyond 16-bit weights and KV, GB"] = [(total_bytes - weight_bytes - kv_bytes) / 1e9]
+    samples["  beyond the weights and KV, GB"] = [(total_bytes - weight_bytes - kv_bytes) / 1e9]
     report(samples)
 
 

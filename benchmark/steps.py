@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--isa", help="avx512_bf16, avx512, avx2 or portable; by default the fastest")
-    parser.add_argument("--bits", type=int, choices=[8], help="quantize the weights")
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument("--context", type=int, default=128, help="tokens before the step")
     parser.add_argument("--rounds", type=int, default=41)
     args = parser.parse_args()
@@ -64,12 +64,12 @@ def main() -> None:
     threads = default_num_threads()
     length = args.context + max(ROWS)
     kernels = CpuKernels(threads, args.isa)
-    source = ModelSource(find_model(args.model), "bfloat16", args.bits)
+    source = ModelSource(find_model(args.model), "auto", args.quantization)
     decoder = source.load(kernels, length)
     pages = list(range(pages_for(length)))
     runner = ModelRunner(decoder, decoder.new_kv_cache(len(pages)), length)
     runner.forward([TokenSpan(list(range(length)), 0, pages, 1)])
-    weight_bytes = int(source.config.num_active_params * source.bytes_per_weight)
+    weight_bytes = int(source.config.num_active_params * source.footprint.bytes_per_active_weight)
 
     readers = memory_readers(weight_bytes, threads)
     samples = defaultdict(list)
@@ -91,7 +91,7 @@ def main() -> None:
     samples["  as a share of the read rate"] = ratios(weight_read_rates, samples["memory read rate, GB/s"])
     for rows in ROWS[1:]:
         samples[f"cost of {rows} rows against 1"] = ratios(samples[f"{rows}-row step, ms"], one_row_ms)
-    print(f"{args.model}, {args.bits or 16} bits, {kernels.name}, {threads} threads")
+    print(f"{args.model}, {source.footprint.formats[0]}, {kernels.name}, {threads} threads")
     report(samples)
 
 

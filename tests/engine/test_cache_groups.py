@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from freetoken.grammar.state import GrammarState
 from freetoken.kv_cache import MAX_RECURRENT_DRAFT_TOKENS, PAGE_SIZE
 from freetoken.models.decoder import Decoder
+from freetoken.models.packer import Packer
 from tests.engine.test_controls import controls, prompts, regex
 from tests.support.engine import drafting, each_alone, fix_costs, oracle, real_engine
 from tests.support.models import FAMILIES, save_tiny_byte_model
@@ -122,8 +123,8 @@ def test_a_row_that_runs_again_for_a_late_mask_enters_the_state_once(stepping, h
 @pytest.mark.parametrize("drafter", ["self", "model"])
 def test_a_hybrid_drafter_keeps_its_state_right(each_executor, hybrid, monkeypatch, drafter, draft_tokens):
     """It is the target itself, unquantized, but for one token in seven. Its state must take in none of those."""
-    pack = type(each_executor).pack
-    monkeypatch.setattr(type(each_executor), "pack", lambda self, *parts, bits=None: pack(self, *parts))
+    monkeypatch.setattr(Packer, "prepare", lambda packer, stored, may_quantize=True: stored)
+    monkeypatch.setattr(Packer, "target", property(lambda packer: None, lambda packer, target: None))
     drafting = {"drafter": drafter, "draft_model": str(hybrid) if drafter == "model" else None}
     engine = real_engine(hybrid, each_executor, **drafting, draft_tokens=draft_tokens, max_num_batched_tokens=50)
     compute_logits = Decoder.compute_logits

@@ -131,7 +131,7 @@ def test_every_instruction_set_precision_and_thread_count(tiny, requests, native
 
 
 def test_every_precision_gives_other_logprobs(tiny, requests):
-    """Otherwise the test above would not cover them all: under int4 the first and last layers keep 8 bits."""
+    """Otherwise the test above would not cover them all."""
     precisions = [{"dtype": name} for name in ("bfloat16", "float16", "float32")]
     precisions += [{"quantization": name} for name in ("int8", "int4")]
     first_logprobs = {plainly(tiny, requests[:1], **precision)[0].logprobs[0].chosen for precision in precisions}

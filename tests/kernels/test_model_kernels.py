@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from freetoken.kernels import _native
 from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.interface import EXPERT_ALIGN, NO_WINDOW, ForwardBatch
+from freetoken.kernels.weight_formats import INT4, INT8
 from freetoken.kv_cache import PAGE_SIZE
 from tests.support.kernels import (
     POINTWISE,
@@ -81,14 +82,16 @@ def test_pointwise_kernels_match_the_reference_and_are_batch_invariant(native, r
     assert_pointwise_is_right(native, reference, name, num_rows=19, width=width)
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.float16, 8), (torch.bfloat16, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "weight_format"), [(torch.float32, None), (torch.float16, INT8), (torch.bfloat16, INT4)], ids=str
+)
 @pytest.mark.parametrize(
     ("num_rows", "num_experts", "top_k", "renormalize"), [(1, 1, 1, True), (70, 5, 2, True), (9, 33, 8, False)]
 )
 def test_moe_matches_the_reference_and_is_batch_invariant(
-    native, reference, dtype, bits, num_rows, num_experts, top_k, renormalize
+    native, reference, dtype, weight_format, num_rows, num_experts, top_k, renormalize
 ):
-    assert_experts_are_right(native, reference, dtype, bits, num_rows, num_experts, top_k, renormalize)
+    assert_experts_are_right(native, reference, dtype, weight_format, num_rows, num_experts, top_k, renormalize)
 
 
 def test_every_row_is_routed_to_distinct_experts(native):

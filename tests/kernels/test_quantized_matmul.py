@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from freetoken.kernels import _native
 from freetoken.kernels import cpu as cpu_module
 from freetoken.kernels.cpu import CpuKernels
-from freetoken.kernels.interface import EXPERT_ALIGN
+from freetoken.kernels.interface import EXPERT_ALIGN, GELU, unfused_matmul_glu
 from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.kernels.quantize_reference import fake_quantize_activations
 from freetoken.kernels.samples import random_matrix
@@ -43,7 +43,7 @@ def read_back(kernels, *parts, input_orders=None):
 
 
 def exact_product(x, matrix):
-    rounded_x = x if matrix.format.codes == "e4m3" else fake_quantize_activations(x)
+    rounded_x = fake_quantize_activations(x, matrix.format)
     return (rounded_x.double() @ matrix.dense().double().T).float()
 
 
@@ -80,7 +80,7 @@ def test_the_smallest_and_largest_small_floats_are_exact(native):
 
 @each_format
 def test_matmul_matches_float64(native, reference, weight_format):
-    for num_rows, num_outputs, min_inputs in [(1, 1, 1), (3, 33, 48), (13, 100, 65), (110, 70, 960)]:
+    for num_rows, num_outputs, min_inputs in [(1, 1, 1), (3, 33, 48), (13, 100, 65), (110, 70, 960), (2, 5, 4700)]:
         matrix = sample(weight_format, num_outputs, min_inputs)
         x = torch.randn(num_rows, matrix.num_inputs)
         residual = torch.randn(num_rows, num_outputs + 5)
@@ -122,6 +122,18 @@ def test_matmul_is_invariant_to_the_batch_and_the_thread_count(native, weight_fo
     for num_threads in (1, 3, 7):
         other = CpuKernels(num_threads, native.name.removeprefix("cpu-"))
         assert torch.equal(run_matmul(other, x, other.pack(weights), 70), row_by_row)
+
+
+@pytest.mark.parametrize("weight_format", [None, Q4_K], ids=str)
+@pytest.mark.parametrize("size", [96, 100])
+def test_the_fused_activation_has_the_bits_of_its_two_kernels(native, weight_format, size):
+    matrix = native.pack(sample(weight_format, 2 * size, 256))
+    for num_rows in (1, 3, 7, 110):
+        x = torch.randn(num_rows, 256) / 16
+        fused, unfused = torch.full((2, num_rows, size), torch.nan)
+        native.matmul_glu(x, matrix, torch.zeros(num_rows, 2 * size), fused, GELU)
+        unfused_matmul_glu(native, x, matrix, torch.zeros(num_rows, 2 * size), unfused, GELU)
+        assert torch.equal(fused, unfused)
 
 
 @each_format

@@ -97,9 +97,10 @@ def peak_bytes():
     return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) * 1024
 
 source = ModelSource({str(smol)!r})
+weight_bytes = source.footprint.num_bytes
 before = peak_bytes()
 source.load(CpuKernels(1), 16)
-print((peak_bytes() - before) / source.weight_bytes)
+print((peak_bytes() - before) / weight_bytes)
 """
     assert 0.9 < float(subprocess.check_output([sys.executable, "-c", script])) < 1.3
 

@@ -11,6 +11,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.kernels.interface import NO_WINDOW, SILU
+from freetoken.kernels.quantized import Quantized
+from freetoken.kernels.weight_formats import MXFP4
 from freetoken.models import loading
 from freetoken.models.loading import ModelSource
 from tests.support.engine import real_engine
@@ -258,26 +260,31 @@ def test_the_memory_plan_counts_the_weights_that_are_loaded_and_no_others(publis
     packed = []
     pack = reference.pack
 
-    def counting(*parts, bits=None):
-        packed.extend(part.numel() for part in parts if part.any())  # experts are padded with zeros
-        return pack(*parts, bits=bits)
+    def counting(*parts, input_orders=None):
+        matrix = pack(*parts, input_orders=input_orders)
+        tensors = matrix.weights.tensors if isinstance(matrix.weights, Quantized) else [matrix.weights]
+        packed.append(sum(tensor.nbytes for tensor in tensors if tensor is not None))
+        return matrix
 
     monkeypatch.setattr(reference, "pack", counting)
     target = source.load(reference, 16)
-    assert source.weight_bytes == 4 * sum(packed)
+    assert source.footprint.num_bytes == sum(packed)
     packed.clear()
-    source.load(reference, 16, target=target)
-    assert source.num_params(is_self_draft=True) == sum(packed)
+    source.self_draft().load(reference, 16, target=target)
+    assert len(source.self_draft().footprint.matrices) == len(packed)
 
 
-def test_mxfp4_is_widened_to_bfloat16_and_a_nan_in_it_is_refused(published, tmp_path, cpu):
+def test_mxfp4_stays_packed_and_a_nan_in_it_is_refused(published, tmp_path, cpu):
     folder, _ = published("gpt_oss")
-    assert ModelSource(folder).dtype_name == "bfloat16"
+    source = ModelSource(folder)
+    assert source.dtype_name == "bfloat16"
+    assert MXFP4 in source.footprint.formats
+    assert MXFP4 not in source.self_draft().footprint.formats  # it shares those experts
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.1.mlp.experts.down_proj_scales"][0, 0, 0] = 255
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text((folder / "config.json").read_text())
-    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.experts\.down_proj_scales holds a NaN"):
+    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.experts\.down_proj holds a NaN"):
         real_engine(tmp_path, cpu)
 
 

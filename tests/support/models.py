@@ -78,7 +78,7 @@ _TINY_CONFIG = {
     "vocab_size": TINY_VOCAB,
     "hidden_size": 72,
     "intermediate_size": 100,
-    # An int4 model keeps its first and last layers in 8 bits, so with fewer than three no 4-bit layer would run.
+    # A self-draft keeps its first and last layers in 8 bits, so with fewer than three no 4-bit layer would run.
     "num_hidden_layers": 3,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,

@@ -173,6 +173,11 @@ class CpuKernels(SynchronousKernels):
     def matmul(self, x: Tensor, matrix: _native.Matrix, out: Tensor, accumulate: bool = False) -> None:
         self._backend.matmul(x.numpy(), matrix, out.numpy(), accumulate)
 
+    def matmul_glu(
+        self, x: Tensor, matrix: _native.Matrix, gate_up: Tensor, out: Tensor, activation: Activation
+    ) -> None:
+        self._backend.matmul_glu(x.numpy(), matrix, gate_up.numpy(), out.numpy(), _native.Activation(*activation))
+
     def refine_top_logits(self, x: Tensor, matrix: _native.Matrix, count: int, out: Tensor) -> None:
         self._backend.refine_top_logits(x.numpy(), matrix, count, out.numpy())
 

@@ -214,6 +214,9 @@ class Kernels(Protocol):
         columns.
         """
 
+    def matmul_glu(self, x: Tensor, matrix: Matrix, gate_up: Tensor, out: Tensor, activation: Activation) -> None:
+        """`matmul` into `gate_up`, and then `glu` of its two halves into `out`, with the bits that those give."""
+
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         """Given an approximation of `x @ matrix.T` in `out`, recompute at least each row's `count` highest values.
 
@@ -309,6 +312,14 @@ class Kernels(Protocol):
 
     def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
         """Add to each row of `out`, or without `accumulate` to zero, the weighted sum of its `top_k` rows of `x`."""
+
+
+def unfused_matmul_glu(
+    kernels: Kernels, x: Tensor, matrix: Matrix, gate_up: Tensor, out: Tensor, activation: Activation
+) -> None:
+    """`Kernels.matmul_glu`, for a back end that has no such kernel."""
+    kernels.matmul(x, matrix, gate_up)
+    kernels.glu(gate_up[:, : out.shape[1]], gate_up[:, out.shape[1] :], out, activation)
 
 
 class SyncKernels(Kernels, Protocol):

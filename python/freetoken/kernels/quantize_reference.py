@@ -11,8 +11,6 @@ from torch import Tensor
 from freetoken.kernels.quantized import Quantized
 from freetoken.kernels.weight_formats import WeightFormat
 
-# A CPU rounds activations to int8, with a scale for this many consecutive inputs.
-_ACTIVATION_GROUP_SIZE = 32
 _MAX_GROUP_SCALE = 63
 # The search spreads a group's range over this many more codes than there are. kExtraCodes in quantize.h.
 _EXTRA_CODES = (-1, -0.6, -0.3, 0, 0.3, 0.6, 1)
@@ -139,9 +137,12 @@ def round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     return torch.round(groups * _inverse(scales)), scales
 
 
-def fake_quantize_activations(x: Tensor) -> Tensor:
-    """Quantize to int8, with one scale per row and group, and dequantize again."""
-    integers, scales = round_to_int8(_split_into_groups(x, _ACTIVATION_GROUP_SIZE))
+def fake_quantize_activations(x: Tensor, weight_format: WeightFormat) -> Tensor:
+    """Round as a CPU does for such weights: to int8, with a scale for each 32 inputs, or each block of a K-quant."""
+    if weight_format.codes == "e4m3":
+        return x.float()
+    is_k_quant = weight_format.codes == "integer" and weight_format.group_scales is not None
+    integers, scales = round_to_int8(_split_into_groups(x, weight_format.block_size if is_k_quant else 32))
     return (integers * scales).flatten(1)[:, : x.shape[1]]
 
 

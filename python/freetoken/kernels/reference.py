@@ -19,6 +19,7 @@ from freetoken.kernels.interface import (
     Activation,
     ForwardBatch,
     SampledToken,
+    unfused_matmul_glu,
 )
 from freetoken.kernels.lazy_matrix import LazyMatrix, Weights
 from freetoken.kernels.quantize_reference import fake_quantize_activations, round_to_int8
@@ -126,11 +127,11 @@ class ReferenceKernels(SynchronousKernels):
         x = x if orders is None else x[:, orders[0]]
         if not isinstance(weights, Quantized):
             product = F.linear(x.to(weights.dtype), weights)
-        elif weights.format.codes == "e4m3":
-            product = F.linear(x.float(), weights.dequantize())
         else:
-            product = F.linear(fake_quantize_activations(x), weights.dequantize())
+            product = F.linear(fake_quantize_activations(x, weights.format), weights.dequantize())
         out.copy_(out + product if accumulate else product)
+
+    matmul_glu = unfused_matmul_glu
 
     def refine_top_logits(self, x: Tensor, matrix: _Matrix, count: int, out: Tensor) -> None:
         exact = torch.empty_like(out)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import Kernels, Matrix
+from freetoken.kernels.interface import Activation, Kernels, Matrix
 from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.packer import Packer, can_be_fused
@@ -40,6 +40,14 @@ class Linear:
             kernels.matmul(x, matrix, out[:, outputs], accumulate)
         if self.bias is not None:
             kernels.affine(out, 1.0, self.bias)
+
+    def apply_gated(self, kernels: Kernels, x: Tensor, gate_up: Tensor, out: Tensor, activation: Activation) -> None:
+        """For a layer whose outputs, which go to `gate_up`, are its gates and then the values that they gate."""
+        if len(self.segments) == 1 and self.bias is None:
+            kernels.matmul_glu(x, self.segments[0].matrix, gate_up, out, activation)
+        else:
+            self.apply(kernels, x, gate_up)
+            kernels.glu(gate_up[:, : out.shape[1]], gate_up[:, out.shape[1] :], out, activation)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,8 @@ QuantizedRows view(const QuantizedParts& parts, const WeightFormat& format, int6
     return width ? parts[index]->data() : nullptr;
   };
   const bool has_group_offsets = format.group_scales == GroupScaleKind::uint6;
-  require(!has_group_offsets || padded_k % kSuperblockSize == 0, "6-bit group scales need whole blocks");
+  const bool has_integer_group_scales = has_group_offsets || format.group_scales == GroupScaleKind::int8;
+  require(!has_integer_group_scales || padded_k % kSuperblockSize == 0, "integer group scales need whole blocks");
   return {part(0, padded_k), part(1, num_blocks * scale_size(format)), part(2, num_blocks * offset_size(format)),
           part(3, num_groups), part(4, has_group_offsets ? num_groups : 0)};
 }
@@ -227,6 +228,14 @@ class Backend {
   void matmul(Floats2D x, const PyMatrix& matrix, Columns out, bool accumulate) {
     check_matmul(x, matrix, out);
     submit([=](Context& context) { freetoken::matmul(context, view(x), matrix, view(out), accumulate); });
+  }
+
+  void matmul_glu(Floats2D x, const PyMatrix& matrix, Floats2D gate_up, Floats2D out, Activation activation) {
+    check_matmul(x, matrix, gate_up);
+    require(has_shape(gate_up, out.shape(0), 2 * out.shape(1)), "matmul_glu: shapes differ");
+    submit([=](Context& context) {
+      freetoken::matmul_glu(context, view(x), matrix, view(gate_up), view(out), activation);
+    });
   }
 
   void refine_top_logits(Floats2D x, const PyMatrix& matrix, uint32_t count, Floats2D out) {
@@ -469,6 +478,8 @@ void bind_backend(nb::module_& m) {
       .def("pack_quantized", &Backend::pack_quantized)
       .def("embed", &Backend::embed, no_copy("tokens"), "table"_a, no_copy("out"))
       .def("matmul", &Backend::matmul, no_copy("x"), "matrix"_a, no_copy("out"), "accumulate"_a)
+      .def("matmul_glu", &Backend::matmul_glu, no_copy("x"), "matrix"_a, no_copy("gate_up"), no_copy("out"),
+           "activation"_a)
       .def("refine_top_logits", &Backend::refine_top_logits, no_copy("x"), "matrix"_a, "count"_a, no_copy("out"))
       .def("affine", &Backend::affine, no_copy("x"), "scale"_a, no_copy("bias"))
       .def("indexed_affine", &Backend::indexed_affine, no_copy("x"), no_copy("indices"), no_copy("scales").none(),

@@ -32,6 +32,17 @@ static constexpr int64_t half_panel_index(int64_t width, int64_t k, int64_t colu
   return k * width + column;
 }
 
+// A range of k in one tile's rows of x, to be packed into its place among the rest. `k_begin` is a multiple of
+// kSuperblockSize, and so is `k_end` unless it is `num_inputs`.
+struct ActivationSlice {
+  const float* x;  // [num_rows][num_inputs]
+  int num_rows;
+  int64_t num_inputs;
+  int64_t k_begin;
+  int64_t k_end;
+  void* packed;  // the whole tile's
+};
+
 // One call of the matmul microkernel: up to Isa::max_tile_rows rows of x, times one panel.
 struct MatmulTile {
   Dtype dtype;
@@ -92,13 +103,13 @@ struct Isa {
   int panel_width;
 
   // Floating-point weights. Packed activations take at most 4 bytes for each padded k of each row.
-  void (*pack_activations)(Dtype dtype, const float* x, int num_rows, int64_t num_inputs, void* packed);
+  void (*pack_activations)(Dtype dtype, const ActivationSlice& slice);
   void (*matmul_tile)(const MatmulTile& tile);
   // The same rows times two panels at once. The results are those of two calls of `matmul_tile`, bit for bit.
   void (*matmul_dual_tile)(const MatmulTile& first, const MatmulTile& second);
 
   // Quantized weights. Their activations fit in the same space.
-  void (*pack_stripes)(const WeightFormat& format, const float* x, int num_rows, int64_t num_inputs, void* packed);
+  void (*pack_stripes)(const WeightFormat& format, const ActivationSlice& slice);
   void (*quantized_matmul_tile)(const WeightFormat& format, const MatmulTile& tile);
   void (*quantize)(const WeightFormat& format, Dtype dtype, const void* weights, int64_t count,
                    const QuantizedRows& out);

@@ -146,6 +146,8 @@ void embed(Context& context, const int32_t* tokens, const Matrix& table, Tensor2
 // matmul.cpp
 constexpr int64_t kExpertAlign = 128;  // EXPERT_ALIGN in interface.py; a multiple of every panel width
 void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t expert = 0);
+void matmul_glu(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D gate_up, Tensor2D out,
+                const Activation& activation);
 void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out);
 
 // pointwise.cpp

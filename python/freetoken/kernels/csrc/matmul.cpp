@@ -22,23 +22,59 @@ bool cpu_prefers_dual_tiles() {
 #endif
 }
 
-void pack_activations(const Isa& isa, const Matrix& matrix, int64_t expert, const float* x, int num_rows,
-                      float* packed) {
-  const int64_t num_inputs = matrix.num_inputs;
+// A thread packs at least about this many activations, which takes longer than handing them to it.
+constexpr int64_t kMinActivationsPerTask = 4096;
+
+void pack_slice(const Isa& isa, const Matrix& matrix, int64_t expert, ActivationSlice slice) {
   if (const int32_t* order = matrix.input_order(expert)) {
     thread_local std::vector<float> reordered;
-    reordered.resize(num_rows * num_inputs);
-    for (int64_t start = 0; start < num_rows * num_inputs; start += num_inputs) {
-      std::transform(order, order + num_inputs, &reordered[start], [&](int32_t k) { return x[start + k]; });
+    reordered.resize(slice.num_rows * slice.num_inputs);
+    for (int64_t row_start = 0; row_start < std::ssize(reordered); row_start += slice.num_inputs) {
+      for (int64_t k = slice.k_begin; k < slice.k_end; ++k) {
+        reordered[row_start + k] = slice.x[row_start + order[k]];
+      }
     }
-    x = reordered.data();
+    slice.x = reordered.data();
   }
   if (matrix.is_quantized()) {
-    isa.pack_stripes(matrix.format, x, num_rows, num_inputs, packed);
+    isa.pack_stripes(matrix.format, slice);
   } else {
-    isa.pack_activations(matrix.dtype, x, num_rows, num_inputs, packed);
+    isa.pack_activations(matrix.dtype, slice);
   }
 }
+
+// The rows of x, cut into tiles and packed for a matrix. They are in the context's scratch buffer.
+class PackedRows {
+ public:
+  PackedRows(Context& context, Tensor2D x, const Matrix& matrix, int64_t expert)
+      : num_rows_(x.num_rows),
+        num_tiles_(ceil_div(x.num_rows, context.isa.max_tile_rows)),
+        padded_k_(matrix.padded_k()),
+        data_(context.scratch(x.num_rows * padded_k_)) {
+    if (num_tiles_ == 0) return;
+    // A step of a few rows has one tile, so K is shared out too, or one thread would pack while the others wait.
+    const int64_t slice_size = round_up(kMinActivationsPerTask / rows_in_tile(0), kSuperblockSize);
+    const int64_t num_slices = ceil_div(x.width, slice_size);
+    context.pool.parallel_for(num_tiles_ * num_slices, /*grain_size=*/1, [&](int64_t task, int) {
+      const int64_t tile = task / num_slices;
+      const int64_t k_begin = task % num_slices * slice_size;
+      const int64_t k_end = std::min(k_begin + slice_size, x.width);
+      pack_slice(context.isa, matrix, expert, {x[first_row(tile)], rows_in_tile(tile), x.width, k_begin, k_end, data(tile)});
+    });
+  }
+
+  int64_t num_tiles() const { return num_tiles_; }
+  // Rows are divided evenly among the tiles, because a last tile of one row would take half as long as a full one.
+  int64_t first_row(int64_t tile) const { return tile * num_rows_ / num_tiles_; }
+  int rows_in_tile(int64_t tile) const { return static_cast<int>(first_row(tile + 1) - first_row(tile)); }
+  float* data(int64_t tile) const { return data_ + first_row(tile) * padded_k_; }
+
+ private:
+  int64_t num_rows_;
+  int64_t num_tiles_;
+  int64_t padded_k_;
+  float* data_;
+};
 
 // The tile that multiplies `packed_x` by `panel`, and writes to all rows of `out` from `first_column` on.
 // `tiles_on_panel` tiles use this panel one after another, and this is number `tile_index` of them.
@@ -78,64 +114,74 @@ void run_tile(const Isa& isa, const Matrix& matrix, const MatmulTile& tile) {
   }
 }
 
+// The matmul. With `pairs_panels`, one task computes both panel p and the panel half way further on, and then calls
+// `after_pair(first row, end row, p)`.
+template <class AfterPair>
+void multiply(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t expert,
+              bool pairs_panels, AfterPair after_pair) {
+  const Isa& isa = context.isa;
+  const PackedRows rows(context, x, matrix, expert);
+  const int64_t first_panel = expert * round_up(out.width, kExpertAlign) / matrix.panel_width;
+  const int64_t num_panels = ceil_div(out.width, matrix.panel_width);
+  const int64_t num_row_blocks = ceil_div(rows.num_tiles(), kTilesPerRowBlock);
+  const bool uses_dual_tiles = x.num_rows <= isa.max_dual_tile_rows && !matrix.is_quantized() && cpu_prefers_dual_tiles();
+  // A pair's panels are far apart, so that both of their streams continue into the next task.
+  const int64_t tasks_per_row_block = pairs_panels || uses_dual_tiles ? ceil_div(num_panels, 2) : num_panels;
+
+  // A task is one block of row tiles times one panel, or one pair.
+  context.pool.parallel_for_contiguous(num_row_blocks * tasks_per_row_block, [&](int64_t task) {
+    const int64_t row_block = task / tasks_per_row_block;
+    const int64_t first = task % tasks_per_row_block;
+    const int64_t second = first + tasks_per_row_block;
+    const int64_t tile_begin = row_block * rows.num_tiles() / num_row_blocks;
+    const int64_t tile_end = (row_block + 1) * rows.num_tiles() / num_row_blocks;
+    const auto tile_for = [&](int64_t panel, int64_t tile) {
+      const Tensor2D tile_out = {out[rows.first_row(tile)], rows.rows_in_tile(tile), out.width, out.row_stride};
+      return make_tile(matrix, first_panel + panel, rows.data(tile), tile_out, panel * matrix.panel_width, accumulate,
+                       tile - tile_begin, tile_end - tile_begin);
+    };
+    if (uses_dual_tiles && second < num_panels) {
+      isa.matmul_dual_tile(tile_for(first, 0), tile_for(second, 0));
+    } else {
+      for (int64_t panel = first; panel < num_panels; panel += tasks_per_row_block) {
+        for (int64_t tile = tile_begin; tile < tile_end; ++tile) {
+          run_tile(isa, matrix, tile_for(panel, tile));
+        }
+      }
+    }
+    after_pair(rows.first_row(tile_begin), rows.first_row(tile_end), first);
+  });
+}
+
 }  // namespace
 
 // In a matrix that stacks experts of `out.width` outputs each, `expert` selects one.
 void matmul(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, bool accumulate, int64_t expert) {
-  const Isa& isa = context.isa;
-  const int64_t first_panel = expert * round_up(out.width, kExpertAlign) / matrix.panel_width;
-  const int64_t padded_k = matrix.padded_k();
-  const int64_t num_panels = ceil_div(out.width, matrix.panel_width);
-  const int64_t num_row_tiles = ceil_div(x.num_rows, isa.max_tile_rows);
-  const int64_t num_row_blocks = ceil_div(num_row_tiles, kTilesPerRowBlock);
+  multiply(context, x, matrix, out, accumulate, expert, /*pairs_panels=*/false, [](int64_t, int64_t, int64_t) {});
+}
 
-  // Rows are divided evenly among the tiles, because a last tile of one row would take half as long as a full one.
-  const auto first_row = [&](int64_t tile) { return tile * x.num_rows / num_row_tiles; };
-  const auto rows_in_tile = [&](int64_t tile) { return static_cast<int>(first_row(tile + 1) - first_row(tile)); };
-
-  float* packed_x = context.scratch(x.num_rows * padded_k);
-  context.pool.parallel_for(num_row_tiles, /*grain_size=*/1, [&](int64_t tile, int) {
-    const int64_t row = first_row(tile);
-    pack_activations(isa, matrix, expert, x[row], rows_in_tile(tile), packed_x + row * padded_k);
-  });
-
-  const bool fits_dual_tile = x.num_rows > 0 && x.num_rows <= isa.max_dual_tile_rows && !matrix.is_quantized();
-  if (fits_dual_tile && cpu_prefers_dual_tiles()) {
-    // Panel p is paired with panel p + num_pairs, so that both streams continue into the next task.
-    const int64_t num_pairs = ceil_div(num_panels, 2);
-    const auto tile_for = [&](int64_t panel) {
-      return make_tile(matrix, first_panel + panel, packed_x, out, panel * matrix.panel_width, accumulate);
-    };
-    context.pool.parallel_for_contiguous(num_pairs, [&](int64_t panel) {
-      if (panel + num_pairs < num_panels) {
-        isa.matmul_dual_tile(tile_for(panel), tile_for(panel + num_pairs));
-      } else {
-        isa.matmul_tile(tile_for(panel));
-      }
-    });
-    return;
+// The thread that computes a panel of gates also computes their panel of `up` and activates them, which saves a barrier
+// and keeps those outputs in one core's cache.
+void matmul_glu(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D gate_up, Tensor2D out,
+                const Activation& activation) {
+  const Tensor2D gate = {gate_up.data, out.num_rows, out.width, gate_up.row_stride};
+  const Tensor2D up = {gate_up.data + out.width, out.num_rows, out.width, gate_up.row_stride};
+  if (out.width % matrix.panel_width != 0) {
+    matmul(context, x, matrix, gate_up, /*accumulate=*/false);
+    return glu(context, gate, up, out, activation);
   }
-
-  // A task is one block of row tiles times one panel.
-  context.pool.parallel_for_contiguous(num_row_blocks * num_panels, [&](int64_t task) {
-    const int64_t row_block = task / num_panels;
-    const int64_t panel = task % num_panels;
-    const int64_t tile_begin = row_block * num_row_tiles / num_row_blocks;
-    const int64_t tile_end = (row_block + 1) * num_row_tiles / num_row_blocks;
-    for (int64_t tile = tile_begin; tile < tile_end; ++tile) {
-      const float* tile_x = packed_x + first_row(tile) * padded_k;
-      const Tensor2D tile_out = {out[first_row(tile)], rows_in_tile(tile), out.width, out.row_stride};
-      run_tile(isa, matrix,
-               make_tile(matrix, first_panel + panel, tile_x, tile_out, panel * matrix.panel_width, accumulate,
-                         tile - tile_begin, tile_end - tile_begin));
+  const auto activate = [&](int64_t row_begin, int64_t row_end, int64_t panel) {
+    const int64_t column = panel * matrix.panel_width;
+    for (int64_t row = row_begin; row < row_end; ++row) {
+      context.isa.glu(gate[row] + column, up[row] + column, out[row] + column, matrix.panel_width, activation);
     }
-  });
+  };
+  multiply(context, x, matrix, gate_up, /*accumulate=*/false, /*expert=*/0, /*pairs_panels=*/true, activate);
 }
 
 // Reading one column costs as much as reading its panel, so this recomputes whole panels: the `count` panels with the
 // highest maxima, which between them hold the `count` highest logits.
 void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out) {
-  float* packed_x = context.scratch(matrix.padded_k());
   std::vector<std::pair<float, int64_t>> ranked(matrix.num_panels);  // (highest logit in the panel, panel)
   const int64_t num_refined = std::min(count, matrix.num_panels);
 
@@ -151,12 +197,12 @@ void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64
     if (has_nan) continue;
     std::partial_sort(ranked.begin(), ranked.begin() + num_refined, ranked.end(), std::greater());
 
-    pack_activations(context.isa, matrix, /*expert=*/0, x[row], 1, packed_x);
+    const PackedRows packed(context, {x[row], 1, x.width}, matrix, /*expert=*/0);
     const Tensor2D out_row = {out[row], 1, out.width};
     context.pool.parallel_for(num_refined, /*grain_size=*/1, [&](int64_t rank, int) {
       const int64_t panel = ranked[rank].second;
       run_tile(context.isa, matrix,
-               make_tile(matrix, panel, packed_x, out_row, panel * matrix.panel_width, /*accumulate=*/false));
+               make_tile(matrix, panel, packed.data(0), out_row, panel * matrix.panel_width, /*accumulate=*/false));
     });
   }
 }

@@ -28,7 +28,7 @@ bool spin_briefly(Condition condition) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int num_threads) : ranges_(num_threads) {
+ThreadPool::ThreadPool(int num_threads) : ranges_(num_threads), states_(num_threads) {
   for (int thread = 1; thread < num_threads; ++thread) {
     workers_.emplace_back([this, thread] { worker_loop(thread); });
   }
@@ -48,9 +48,11 @@ void ThreadPool::run(const Job& job) {
   ++epoch_;
   epoch_.notify_all();
   job.call(job.closure, 0);
-  // A worker increments `num_active_workers_` before it reads `job_`, so it either reads null or is waited for here.
+  // A worker sets `is_active` before it reads `job_`, so it either reads null or is waited for here.
   job_ = nullptr;
-  while (!spin_briefly([&] { return num_active_workers_ == 0; })) {
+  for (const WorkerState& state : states_) {
+    while (!spin_briefly([&] { return !state.is_active; })) {
+    }
   }
 }
 
@@ -62,10 +64,10 @@ void ThreadPool::worker_loop(int thread) {
       if (Clock::now() > deadline) epoch_.wait(last_epoch);
     }
     last_epoch = epoch_;
-    ++num_active_workers_;
+    states_[thread].is_active = true;
     const Job* job = job_;
     if (job != nullptr) job->call(job->closure, thread);
-    --num_active_workers_;
+    states_[thread].is_active.store(false, std::memory_order_release);
   }
 }
 

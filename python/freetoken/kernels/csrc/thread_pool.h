@@ -53,7 +53,7 @@ class ThreadPool {
       int64_t next = range_begin(thread);
       while (true) {
         // A claim is an atomic operation that stalls the stream, so each takes half of what is left.
-        int64_t num_claimed = own.claim(own.num_unclaimed / 2 + 1);
+        int64_t num_claimed = own.claim(std::max<int64_t>(own.num_unclaimed, 0) / 2 + 1);
         if (num_claimed <= 0) break;
         for (; num_claimed != 0; --num_claimed) {
           body(next++);
@@ -76,12 +76,19 @@ class ThreadPool {
     std::atomic<int64_t> end;
 
     void reset(int64_t new_begin, int64_t new_end) {
-      num_unclaimed = new_end - new_begin;
-      end = new_end;
+      // Starting the job publishes these. Ordered stores would each wait for the line to come back from its thread.
+      num_unclaimed.store(new_end - new_begin, std::memory_order_relaxed);
+      end.store(new_end, std::memory_order_relaxed);
     }
 
     // Returns how many tasks were granted, which is zero or negative if none are left.
-    int64_t claim(int64_t wanted) { return wanted > 0 ? std::min(wanted, num_unclaimed.fetch_sub(wanted)) : 0; }
+    // It reads before it writes, because at the end of a job every thread tries every range, and nearly all are empty.
+    int64_t claim(int64_t wanted) { return num_unclaimed > 0 ? std::min(wanted, num_unclaimed.fetch_sub(wanted)) : 0; }
+  };
+
+  // Whether a worker may be using `job_`. A count of such workers would make them queue for one cache line.
+  struct alignas(64) WorkerState {
+    std::atomic<bool> is_active = false;
   };
 
   // A type-erased reference to a callable. Unlike std::function, it never allocates.
@@ -101,12 +108,12 @@ class ThreadPool {
   void run(const Job& job);
   void worker_loop(int thread);
 
-  std::vector<TaskRange> ranges_;  // one per thread
+  std::vector<TaskRange> ranges_;    // one per thread
+  std::vector<WorkerState> states_;  // likewise
   std::vector<std::thread> workers_;
   alignas(64) std::atomic<uint32_t> epoch_ = 0;  // incremented for each job, to wake the workers
   std::atomic<const Job*> job_ = nullptr;
   std::atomic<bool> stopping_ = false;
-  alignas(64) std::atomic<int> num_active_workers_ = 0;  // the workers that may be using `job_`
 };
 
 }  // namespace freetoken

@@ -52,8 +52,7 @@ class GatedProjections:
         size = self._config.intermediate_size
         gate_up = context.buffer("gate_up", 2 * size)
         activated = context.operand("activated", size)
-        self._gate_up_proj.apply(context.kernels, x, gate_up)
-        context.kernels.glu(gate_up[:, :size], gate_up[:, size:], activated, self._config.activation)
+        self._gate_up_proj.apply_gated(context.kernels, x, gate_up, activated, self._config.activation)
         return activated
 
 

@@ -13,8 +13,36 @@ namespace {
 //   correction(x, size)   What it needs to know of a group of activations. It is computed once for all columns.
 //   prepare(codes)        Turns a quad of codes into what `add_quad` takes, once for all rows.
 //   add_quad(codes, x)    Each lane of `codes` holds one column's quad, and `x` points to the activations' quad.
+//   result_times(m)       The sums times small integers, where `m` is their `multiplier`.
 
 inline VecU32 broadcast_quad(const int8_t* x) { return load_as<uint32_t>(x) + VecU32{}; }
+
+inline VecU32 in_every_16_bytes(const uint8_t (&bytes)[16]) {
+  VecU8 repeated = {};
+#pragma GCC unroll 64
+  for (size_t i = 0; i < sizeof repeated; ++i) {
+    repeated[i] = bytes[i % 16];
+  }
+  return VecU32(repeated);
+}
+
+// Each index is below 16, and selects from the 16 bytes that it is among.
+inline VecU32 shuffle_bytes(VecU32 bytes, VecU32 indices) {
+#if defined(__AVX512F__)
+  return VecU32(_mm512_shuffle_epi8(__m512i(bytes), __m512i(indices)));
+#elif defined(__AVX2__)
+  return VecU32(_mm256_shuffle_epi8(__m256i(bytes), __m256i(indices)));
+#elif defined(__aarch64__)
+  return VecU32(vqtbl1q_u8(uint8x16_t(bytes), uint8x16_t(indices)));
+#else
+  VecU8 selected = {};
+  NO_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    selected[i] = VecU8(bytes)[VecU8(indices)[i]];
+  }
+  return VecU32(selected);
+#endif
+}
 
 #if defined(__AVX512VNNI__)
 template <int Centre, bool IsWide>
@@ -35,20 +63,24 @@ struct GroupDot {
     acc = VecI32(_mm512_dpbusd_epi32(__m512i(acc), __m512i(codes), __m512i(broadcast_quad(x))));
   }
   VecI32 result() const { return acc; }
+  static VecI32 multiplier(VecI32 integers) { return integers; }
+  VecI32 result_times(VecI32 multiplier) const { return acc * multiplier; }
 };
 #elif defined(__AVX2__)
 // maddubs(a, b)     Multiplies the unsigned bytes of a by the signed bytes of b, and adds adjacent products to int16.
-// add_adjacent(a)   Adds adjacent int16 to int32.
+// madd(a, b)        Multiplies int16, and adds adjacent products to int32.
 // apply_sign(a, b)  Negates the bytes of a where those of b are negative. Where b is zero, the result is unspecified.
 #if defined(__AVX512F__)
 inline VecU16 maddubs(VecU32 a, VecU32 b) { return VecU16(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
-inline VecI32 add_adjacent(VecU16 a) { return VecI32(_mm512_madd_epi16(__m512i(a), _mm512_set1_epi16(1))); }
+inline VecI32 madd(VecU16 a, VecI32 b) { return VecI32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 inline VecU32 apply_sign(VecU32 a, VecU32 b) { return VecU32(VecI8(b) < 0 ? -VecU8(a) : VecU8(a)); }
 #else
 inline VecU16 maddubs(VecU32 a, VecU32 b) { return VecU16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
-inline VecI32 add_adjacent(VecU16 a) { return VecI32(_mm256_madd_epi16(__m256i(a), _mm256_set1_epi16(1))); }
+inline VecI32 madd(VecU16 a, VecI32 b) { return VecI32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 inline VecU32 apply_sign(VecU32 a, VecU32 b) { return VecU32(_mm256_sign_epi8(__m256i(a), __m256i(b))); }
 #endif
+
+inline VecI32 add_adjacent(VecU16 a) { return madd(a, 0x00010001 + VecI32{}); }
 
 // The compiler is free to reorder integer additions. Without this barrier it computes every product before it adds any,
 // and spills them all.
@@ -79,6 +111,11 @@ struct GroupDot {
     pin_in_register(acc);
   }
   VecI32 result() const { return add_adjacent(acc); }
+  static VecI32 multiplier(VecI32 integers) {  // in both halves of a lane
+    constexpr uint8_t kLowHalfTwice[16] = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
+    return VecI32(shuffle_bytes(VecU32(integers), in_every_16_bytes(kLowHalfTwice)));
+  }
+  VecI32 result_times(VecI32 multiplier) const { return madd(acc, multiplier); }
 };
 
 // Two products of 255 * 127 would saturate `maddubs`. So the weights are made signed, and |w| * (x * sign(w)) is
@@ -117,26 +154,10 @@ struct GroupDot {
 #endif
   }
   VecI32 result() const { return acc; }
+  static VecI32 multiplier(VecI32 integers) { return integers; }
+  VecI32 result_times(VecI32 multiplier) const { return acc * multiplier; }
 };
 #endif
-
-// table[index] for each byte. The indices are below 16.
-inline VecU32 look_up_bytes(const uint8_t (&table)[16], VecU32 indices) {
-#if defined(__AVX512F__)
-  return VecU32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load_as<__m128i>(table)), __m512i(indices)));
-#elif defined(__AVX2__)
-  return VecU32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(table)), __m256i(indices)));
-#elif defined(__aarch64__)
-  return VecU32(vqtbl1q_u8(load_as<uint8x16_t>(table), uint8x16_t(indices)));
-#else
-  VecU8 values = VecU8(indices);
-  NO_UNROLL
-  for (size_t i = 0; i < sizeof values; ++i) {
-    values[i] = table[values[i]];
-  }
-  return VecU32(values);
-#endif
-}
 
 }  // namespace
 }  // namespace freetoken

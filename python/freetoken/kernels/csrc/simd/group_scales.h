@@ -1,16 +1,11 @@
-// From a superblock's stored scales, in any format, to one float32 scale and offset for each group and column.
+// The two ways in which the quantized matmul applies a superblock's scales and offsets to its groups' dot products.
 #pragma once
 
+#include "group_dot.h"
 #include "matmul_tile.h"
 
 namespace freetoken {
 namespace {
-
-// weight = scale * (the integer or 8-bit float that the tile multiplies by) + offset
-struct GroupScales {
-  Vec scales[kSuperblockSize / kMinGroupSize][kPanelVectors];
-  Vec offsets[kSuperblockSize / kBlockK][kPanelVectors];  // only in a format that has them
-};
 
 inline Vec to_floats(VecI32 integers) { return __builtin_convertvector(integers, Vec); }
 
@@ -38,73 +33,171 @@ inline Vec load_e4m3(const uint8_t* src) {
   return load(reinterpret_cast<const Float16*>(&halves));
 }
 
-// Of the `index`-th block, for the kLanes columns from `column` on.
-inline Vec load_block_scales(ScaleType type, const uint8_t* scales, int index, int column) {
-  const int first = index * kHalfPanelWidth + column;
-  if (type == ScaleType::float16) return load(reinterpret_cast<const Float16*>(scales) + first);
-  if (type == ScaleType::bfloat16) return load(reinterpret_cast<const BFloat16*>(scales) + first);
-  if (type == ScaleType::float32) return load(reinterpret_cast<const float*>(scales) + first);
-  const VecU32 exponents = VecU32(load_signed_bytes(scales + first)) & 0xff;
-  return Vec(exponents == 0 ? VecU32{} + (1 << 22) : exponents << 23);  // 2^-127 is subnormal
+// One vector of a superblock's columns.
+struct StoredScales {
+  const WeightFormat& format;
+  const SuperblockLayout& layout;
+  const uint8_t* half_panel;  // at the superblock
+  int column;
+
+  StoredScales(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock, int v)
+      : format(format), layout(layout), half_panel(superblock.vector_address(v, 0)), column(v * kLanes % kHalfPanelWidth) {}
+
+  const uint8_t* address(int start, int index, int item_size = 1) const {
+    return half_panel + start + (index * kHalfPanelWidth + column) * item_size;
+  }
+
+  Vec scale(int block) const { return load_floats(0, block); }
+  Vec offset(int block) const { return load_floats(layout.offsets, block); }
+  VecI32 zero_point(int block) const { return load_signed_bytes(address(layout.offsets, block)) & 0xff; }
+  const uint8_t* group_scale_bytes(int group) const { return address(layout.group_scales, group); }
+
+  // `quads` is kGroupScaleQuads or kGroupOffsetQuads.
+  VecI32 six_bits(const int (&quads)[2], int group) const {
+    const auto load_word = [&](int word) { return load_as<VecU32>(address(layout.group_scales, word, 4)); };
+    return VecI32((unpack_quad<6>(quads[group / 4], load_word) >> (group % 4 * 8)) & 0xff);
+  }
+
+ private:
+  Vec load_floats(int start, int block) const {
+    const ScaleType type = format.scale_type;
+    if (type == ScaleType::float16) return load(reinterpret_cast<const Float16*>(address(start, block, 2)));
+    if (type == ScaleType::bfloat16) return load(reinterpret_cast<const BFloat16*>(address(start, block, 2)));
+    if (type == ScaleType::float32) return load(reinterpret_cast<const float*>(address(start, block, 4)));
+    const VecU32 exponents = VecU32(load_signed_bytes(address(start, block))) & 0xff;
+    return Vec(exponents == 0 ? VecU32{} + (1 << 22) : exponents << 23);  // 2^-127 is subnormal
+  }
+};
+
+constexpr int kStripesPerSuperblock = kSuperblockSize / kBlockK;
+
+// acc += offsets . (each stripe's sum of activations), where `x` is the superblock's Stripe[stripe][row].
+template <int Rows, class Stripe>
+void add_offsets(const Vec (*offsets)[kPanelVectors], const Stripe* x, int num_stripes, Vec (&acc)[Rows][kPanelVectors]) {
+  Vec sums[Rows][kPanelVectors] = {};
+  NO_UNROLL
+  for (int stripe = 0; stripe < num_stripes; ++stripe, x += Rows) {
+    for_each_accumulator<Rows>(
+        [&](int row, int v) { sums[row][v] = fmadd(offsets[stripe][v], broadcast(x[row].sum), sums[row][v]); });
+  }
+  for_each_accumulator<Rows>([&](int row, int v) { acc[row][v] += sums[row][v]; });
 }
 
-// The tile multiplies by `(value of the code - Centre) / value_factor`.
-template <int Centre>
-[[gnu::noinline]] void decode_group_scales(const WeightFormat& format, const SuperblockLayout& layout,
-                                           const PanelCursor<uint8_t>& superblock, float value_factor,
-                                           GroupScales& out) {
-  UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const uint8_t* half = superblock.vector_address(v, 0);
-    const int column = v * kLanes % kHalfPanelWidth;
-    const auto scale_of = [&](int block) { return load_block_scales(format.scale_type, half, block, column); };
-    const auto offset_of = [&](int block) {
-      return load_block_scales(format.scale_type, half + layout.offsets, block, column);
-    };
-    const auto bytes_at = [&](int start, int index) { return half + start + index * kHalfPanelWidth + column; };
+// Both classes below have the same members. `Sums` is what a tile keeps over one superblock.
+//   kStripesPerActivationScale   How many stripes of a row must share the scale of their activations.
+//   decode(...)                  Reads a superblock's scales.
+//   add_group(...)               Takes in one group's dot products for one row and vector.
+//   finish(...)                  Leaves the superblock's share in `acc`.
 
-    if (format.group_scales == GroupScaleKind::uint6) {
-      const Vec scale = scale_of(0);
-      const Vec offset = offset_of(0);
-      const auto load_word = [&](int word) {
-        return load_as<VecU32>(half + layout.group_scales + 4 * (word * kHalfPanelWidth + column));
-      };
-      UNROLL
-      for (int group = 0; group < kSuperblockSize / kBlockK; ++group) {
-        const auto byte_of = [&](const int (&quads)[2]) {
-          return to_floats(VecI32((unpack_quad<6>(quads[group / 4], load_word) >> (group % 4 * 8)) & 0xff));
-        };
-        const Vec group_scale = scale * byte_of(kGroupScaleQuads);
-        const Vec group_offset = offset * byte_of(kGroupOffsetQuads);
-        out.scales[group][v] = group_scale;
-        out.offsets[group][v] = Centre ? fmadd(group_scale, broadcast(Centre), group_offset) : group_offset;
+// Each group's dot product becomes a float, and is multiplied by a float scale. That suits any format.
+template <class Codes>
+class FloatScales {
+ public:
+  static constexpr int kStripesPerActivationScale = 1;
+  template <int Rows>
+  struct Sums {};
+
+  // The tile multiplies by `(value of the code - kCentre) / kValueFactor`, and these scales make up for that.
+  [[gnu::noinline]] void decode(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
+    has_offsets_ = format.offsets != OffsetKind::none;
+    const int groups_per_block_log2 = std::countr_zero(unsigned(format.block_size / Codes::kGroupSize));
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const StoredScales stored(format, layout, superblock, v);
+      if (format.group_scales != GroupScaleKind::none) {
+        const Vec scale = (format.scale_divides ? 1 / stored.scale(0) : stored.scale(0)) * Codes::kValueFactor;
+        for (int group = 0; group < layout.num_groups; ++group) {
+          const uint8_t* bytes = stored.group_scale_bytes(group);
+          const bool is_integer = format.group_scales == GroupScaleKind::int8;
+          scales_[group][v] = scale * (is_integer ? to_floats(load_signed_bytes(bytes)) : load_e4m3(bytes) * kE4m3Factor);
+        }
+        continue;
       }
-    } else if (format.group_scales == GroupScaleKind::int8) {
-      const Vec scale = scale_of(0);
-      for (int group = 0; group < layout.num_groups; ++group) {
-        out.scales[group][v] = scale * to_floats(load_signed_bytes(bytes_at(layout.group_scales, group)));
-      }
-    } else if (format.group_scales == GroupScaleKind::e4m3) {
-      const Vec scale = (format.scale_divides ? 1 / scale_of(0) : scale_of(0)) * (value_factor * kE4m3Factor);
-      for (int group = 0; group < layout.num_groups; ++group) {
-        out.scales[group][v] = scale * load_e4m3(bytes_at(layout.group_scales, group));
-      }
-    } else {
-      const int groups_per_block_log2 = std::countr_zero(unsigned(format.block_size / kBlockK));
       for (int group = 0; group < layout.num_groups; ++group) {
         const int block = group >> groups_per_block_log2;
-        const Vec scale = format.codes == CodeKind::integer ? scale_of(block) : scale_of(block) * value_factor;
-        out.scales[group][v] = scale;
+        const Vec scale = stored.scale(block) * Codes::kValueFactor;
+        scales_[group][v] = scale;
         if (format.offsets == OffsetKind::added) {
-          out.offsets[group][v] = fmadd(scale, broadcast(Centre), offset_of(block));
+          offsets_[group][v] = fmadd(scale, broadcast(Codes::kCentre), stored.offset(block));
         } else if (format.offsets == OffsetKind::zero_point) {
-          const VecI32 zero_points = load_signed_bytes(bytes_at(layout.offsets, block)) & 0xff;
-          out.offsets[group][v] = scale * to_floats(Centre - zero_points);
+          offsets_[group][v] = scale * to_floats(Codes::kCentre - stored.zero_point(block));
         }
       }
     }
   }
-}
+
+  template <int Rows>
+  void add_group(int group, int row, int v, const typename Codes::Dot& dot, const typename Codes::Stripe& x, Sums<Rows>&,
+                 Vec (&acc)[Rows][kPanelVectors]) const {
+    acc[row][v] = fmadd(__builtin_convertvector(dot.result(), Vec), scales_[group][v] * x.scale, acc[row][v]);
+  }
+
+  template <int Rows>
+  void finish(const typename Codes::Stripe* x, int num_stripes, const Sums<Rows>&, Vec (&acc)[Rows][kPanelVectors]) const {
+    if constexpr (Codes::kMayHaveOffsets) {
+      if (has_offsets_) add_offsets(offsets_, x, num_stripes, acc);
+    }
+  }
+
+ private:
+  Vec scales_[kSuperblockSize / Codes::kGroupSize][kPanelVectors];
+  Vec offsets_[kStripesPerSuperblock][kPanelVectors];
+  bool has_offsets_;
+};
+
+// For K-quants. Their groups' scales are integers, so a whole superblock is summed in integers, with a fifth fewer
+// instructions. For that its activations share one scale, as they do in llama.cpp.
+template <class Codes, GroupScaleKind Kind>
+class IntegerScales {
+ public:
+  static constexpr int kStripesPerActivationScale = kStripesPerSuperblock;
+  template <int Rows>
+  struct Sums {
+    VecI32 values[Rows][kPanelVectors] = {};
+  };
+
+  void decode(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const StoredScales stored(format, layout, superblock, v);
+      scale_[v] = stored.scale(0);
+      const Vec offset = kHasOffsets ? stored.offset(0) : Vec{};
+      UNROLL
+      for (int group = 0; group < kNumGroups; ++group) {
+        if constexpr (kHasOffsets) {
+          multipliers_[group][v] = Codes::Dot::multiplier(stored.six_bits(kGroupScaleQuads, group));
+          offsets_[group][v] = offset * to_floats(stored.six_bits(kGroupOffsetQuads, group));
+        } else {
+          multipliers_[group][v] = Codes::Dot::multiplier(load_signed_bytes(stored.group_scale_bytes(group)));
+        }
+      }
+    }
+  }
+
+  // Codes may have smaller groups than the format has.
+  template <int Rows>
+  void add_group(unsigned group, int row, int v, const typename Codes::Dot& dot, const typename Codes::Stripe&,
+                 Sums<Rows>& sums, Vec (&)[Rows][kPanelVectors]) const {
+    sums.values[row][v] += dot.result_times(multipliers_[group * Codes::kGroupSize * kNumGroups / kSuperblockSize][v]);
+  }
+
+  template <int Rows>
+  void finish(const typename Codes::Stripe* x, int, const Sums<Rows>& sums, Vec (&acc)[Rows][kPanelVectors]) const {
+    for_each_accumulator<Rows>([&](int row, int v) {
+      acc[row][v] = fmadd(to_floats(sums.values[row][v]), scale_[v] * x[row].scale, acc[row][v]);
+    });
+    if constexpr (kHasOffsets) add_offsets(offsets_, x, kStripesPerSuperblock, acc);
+  }
+
+ private:
+  static constexpr bool kHasOffsets = Kind == GroupScaleKind::uint6;
+  static constexpr int kNumGroups = kHasOffsets ? kStripesPerSuperblock : kSuperblockSize / kMinGroupSize;
+  static_assert(!kHasOffsets || Codes::kCentre == 0);
+
+  Vec scale_[kPanelVectors];
+  VecI32 multipliers_[kNumGroups][kPanelVectors];
+  Vec offsets_[kStripesPerSuperblock][kPanelVectors];
+};
 
 }  // namespace
 }  // namespace freetoken

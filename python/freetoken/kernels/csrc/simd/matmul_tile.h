@@ -156,14 +156,18 @@ struct WeightTraits<BFloat16> {
 };
 #endif
 
+inline Vec load_activations(const ActivationSlice& slice, int row, int64_t k) {
+  return load_partial(slice.x + row * slice.num_inputs + k, slice.num_inputs - k);
+}
+
 // Packs one tile's rows as [K block][row][kBlockK], padded with zeros, so that the tile reads them as one stream.
-void pack_activations(Dtype dtype, const float* x, int num_rows, int64_t num_inputs, void* packed) {
-  dispatch_dtype(dtype, [=]<class T>() {
-    auto* dst = static_cast<typename WeightTraits<T>::Activation*>(packed);
-    for (int64_t k_start = 0; k_start < num_inputs; k_start += kBlockK) {
-      for (int row = 0; row < num_rows; ++row) {
+void pack_activations(Dtype dtype, const ActivationSlice& slice) {
+  dispatch_dtype(dtype, [slice]<class T>() {
+    auto* dst = static_cast<typename WeightTraits<T>::Activation*>(slice.packed) + slice.k_begin * slice.num_rows;
+    for (int64_t k_start = slice.k_begin; k_start < slice.k_end; k_start += kBlockK) {
+      for (int row = 0; row < slice.num_rows; ++row) {
         for (int64_t k = k_start; k < k_start + kBlockK; k += kLanes, dst += kLanes) {
-          WeightTraits<T>::store_activations(load_partial(x + row * num_inputs + k, num_inputs - k), dst);
+          WeightTraits<T>::store_activations(load_activations(slice, row, k), dst);
         }
       }
     }

@@ -1,11 +1,11 @@
 // The matmul microkernel for quantized weights: one template for every format of weight_format.h.
 //
-// Activations are quantized to int8, with one scale per row and stripe. Each group's dot product is summed exactly in
+// It has two parts: the codes, here, and their scales, in group_scales.h.
+// Activations are quantized to int8, with a scale for each row and stripe or superblock. Each group's dot product is summed exactly in
 // integers, and the groups are then scaled and added in order, so the result is batch-invariant. No integer holds an
 // 8-bit float, so those are multiplied by float32 activations, also in a fixed order.
 #pragma once
 
-#include "group_dot.h"
 #include "group_scales.h"
 
 namespace freetoken {
@@ -21,6 +21,7 @@ struct Int8Stripe {
 
 struct FloatStripe {
   float values[kBlockK];
+  static constexpr float scale = 1;
 };
 
 // Codes that are multiplied as integers: as they are, or after a look-up in `Table`.
@@ -48,15 +49,8 @@ struct IntegerCodes {
     return table;
   }();
 
-  static void pack_stripe(const float (&values)[kBlockK], Stripe& stripe) {
-    // Magnitudes are compared as integers, so that a NaN is the largest and reaches the output through the scale.
-    int32_t abs_max_bits = 0;
-    NO_UNROLL
-    for (float value : values) {
-      const int32_t abs_bits = std::bit_cast<int32_t>(value) & 0x7fffffff;
-      abs_max_bits = abs_bits > abs_max_bits ? abs_bits : abs_max_bits;
-    }
-    const float scale = std::bit_cast<float>(abs_max_bits) / 127;
+  static void pack_stripe(const float* values, float max_magnitude, Stripe& stripe) {
+    const float scale = max_magnitude / 127;
     const float inverse_scale = scale > 1e-30f ? 1 / scale : 0;
 
     int32_t sum = 0;
@@ -73,11 +67,9 @@ struct IntegerCodes {
     }
   }
 
-  // acc += scales * (x . codes), for one group of a stripe.
+  // The dot products of one group of a stripe.
   template <int Rows>
-  [[gnu::always_inline]] static void accumulate(PanelCursor<uint8_t> weights, const Stripe* x, int group,
-                                                const Vec* scales, Vec (&acc)[Rows][kPanelVectors]) {
-    Dot dots[Rows][kPanelVectors];
+  static void multiply(PanelCursor<uint8_t> weights, const Stripe* x, int group, Dot (&dots)[Rows][kPanelVectors]) {
     for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].start(x[row].corrections[group]); });
     UNROLL
     for (int quad = group * GroupSize / 4; quad < (group + 1) * GroupSize / 4; ++quad) {
@@ -87,14 +79,11 @@ struct IntegerCodes {
       for (int v = 0; v < kPanelVectors; ++v) {
         codes[v] = unpack_quad<Bits>(
             quad, [&](int word) { return load_as<VecU32>(weights.vector_address(v, 4) + word * 4 * kHalfPanelWidth); });
-        if constexpr (Table != nullptr) codes[v] = look_up_bytes(kUnsignedTable.values, codes[v]);
+        if constexpr (Table != nullptr) codes[v] = shuffle_bytes(in_every_16_bytes(kUnsignedTable.values), codes[v]);
         codes[v] = Dot::prepare(codes[v]);
       }
       for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].add_quad(codes[v], x[row].values + 4 * quad); });
     }
-    for_each_accumulator<Rows>([&](int row, int v) {
-      acc[row][v] = fmadd(to_floats(dots[row][v].result()), scales[v] * x[row].scale, acc[row][v]);
-    });
   }
 };
 
@@ -106,12 +95,18 @@ struct E4m3Codes {
   static constexpr float kValueFactor = kE4m3Factor;
   using Stripe = FloatStripe;
 
-  static void pack_stripe(const float (&values)[kBlockK], Stripe& stripe) { stripe = load_as<Stripe>(values); }
+  struct Dot {
+    Vec acc;
+    Vec result() const { return acc; }
+  };
+
+  static void pack_stripe(const float* values, float /*max_magnitude*/, Stripe& stripe) {
+    stripe = load_as<Stripe>(values);
+  }
 
   template <int Rows>
-  [[gnu::always_inline]] static void accumulate(PanelCursor<uint8_t> weights, const Stripe* x, int /*group*/,
-                                                const Vec* scales, Vec (&acc)[Rows][kPanelVectors]) {
-    Vec dots[Rows][kPanelVectors] = {};
+  static void multiply(PanelCursor<uint8_t> weights, const Stripe* x, int /*group*/, Dot (&dots)[Rows][kPanelVectors]) {
+    for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].acc = Vec{}; });
 #pragma GCC unroll 2
     for (int k = 0; k < kBlockK; ++k) {
       Vec w[kPanelVectors];
@@ -120,47 +115,72 @@ struct E4m3Codes {
         w[v] = load_e4m3(weights.vector_address(v) + k * kHalfPanelWidth);
       }
       for_each_accumulator<Rows>(
-          [&](int row, int v) { dots[row][v] = fmadd(broadcast(x[row].values[k]), w[v], dots[row][v]); });
+          [&](int row, int v) { dots[row][v].acc = fmadd(broadcast(x[row].values[k]), w[v], dots[row][v].acc); });
     }
-    for_each_accumulator<Rows>([&](int row, int v) { acc[row][v] = fmadd(dots[row][v], scales[v], acc[row][v]); });
   }
 };
 
-// Calls `body.operator()<Codes>()`.
+// Calls `body.operator()<Codes, Scales>()`.
 template <class Body>
-void dispatch_codes(const WeightFormat& format, Body body) {
-  if (format.codes == CodeKind::e4m3) return body.template operator()<E4m3Codes>();
-  if (format.codes == CodeKind::iq4) return body.template operator()<IntegerCodes<4, 128, 32, kIq4Values>>();
+void dispatch_format(const WeightFormat& format, Body body) {
+  const auto with_float_scales = [&]<class Codes>(Codes) { body.template operator()<Codes, FloatScales<Codes>>(); };
+  const auto with_six_bit_scales = [&]<class Codes>(Codes) {
+    body.template operator()<Codes, IntegerScales<Codes, GroupScaleKind::uint6>>();
+  };
+  if (format.codes == CodeKind::e4m3) return with_float_scales(E4m3Codes{});
+  if (format.codes == CodeKind::iq4) return with_float_scales(IntegerCodes<4, 128, 32, kIq4Values>{});
   if (format.codes == CodeKind::e2m1) {
-    if (format.group_size == 16) return body.template operator()<IntegerCodes<4, 12, 16, kDoubledE2m1Values>>();
-    return body.template operator()<IntegerCodes<4, 12, 32, kDoubledE2m1Values>>();
+    if (format.group_size == 16) return with_float_scales(IntegerCodes<4, 12, 16, kDoubledE2m1Values>{});
+    return with_float_scales(IntegerCodes<4, 12, 32, kDoubledE2m1Values>{});
   }
-  if (format.bits == 8) return body.template operator()<IntegerCodes<8, 128>>();
-  if (format.bits == 6) return body.template operator()<IntegerCodes<6, 32, 16>>();
-  if (format.bits == 5) return body.template operator()<IntegerCodes<5, 16>>();
-  // Codes of 4 bits are small enough as they are, and where there is an offset it can centre them.
-  if (format.offsets != OffsetKind::none) return body.template operator()<IntegerCodes<4, 0>>();
-  return body.template operator()<IntegerCodes<4, 8>>();
+  if (format.group_scales == GroupScaleKind::uint6) {
+    if (format.bits == 4) return with_six_bit_scales(IntegerCodes<4, 0>{});
+    return with_six_bit_scales(IntegerCodes<5, 0, 16>{});  // 32 such codes are too many for GroupDot
+  }
+  if (format.bits == 6) {
+    using Codes = IntegerCodes<6, 32, 16>;
+    return body.template operator()<Codes, IntegerScales<Codes, GroupScaleKind::int8>>();
+  }
+  if (format.bits == 8) return with_float_scales(IntegerCodes<8, 128>{});
+  if (format.bits == 5) return with_float_scales(IntegerCodes<5, 16>{});
+  return with_float_scales(IntegerCodes<4, 8>{});
+}
+
+// Magnitudes are compared as integers, so that a NaN is the largest and reaches the output through the scale.
+template <int Size>
+float max_magnitude(const float (&values)[Size]) {
+  int32_t max_bits = 0;
+  NO_UNROLL
+  for (float value : values) {
+    const int32_t bits = std::bit_cast<int32_t>(value) & 0x7fffffff;
+    max_bits = bits > max_bits ? bits : max_bits;
+  }
+  return std::bit_cast<float>(max_bits);
 }
 
 // Writes one tile's rows as Stripe[stripe][row].
-void pack_stripes(const WeightFormat& format, const float* x, int num_rows, int64_t num_inputs, void* packed) {
-  dispatch_codes(format, [&]<class Codes>() {
-    auto* stripe = static_cast<typename Codes::Stripe*>(packed);
-    for (int64_t k_start = 0; k_start < num_inputs; k_start += kBlockK) {
-      for (int row = 0; row < num_rows; ++row, ++stripe) {
-        float values[kBlockK];
-        for (int k = 0; k < kBlockK; k += kLanes) {
-          store(values + k, load_partial(x + row * num_inputs + k_start + k, num_inputs - k_start - k));
+void pack_stripes(const WeightFormat& format, const ActivationSlice& slice) {
+  dispatch_format(format, [slice]<class Codes, class Scales>() {
+    constexpr int kRunLength = Scales::kStripesPerActivationScale * kBlockK;
+    auto* stripes = static_cast<typename Codes::Stripe*>(slice.packed);
+    for (int64_t k_start = slice.k_begin; k_start < slice.k_end; k_start += kRunLength) {
+      for (int row = 0; row < slice.num_rows; ++row) {
+        float values[kRunLength];
+        for (int k = 0; k < kRunLength; k += kLanes) {
+          store(values + k, load_activations(slice, row, k_start + k));
         }
-        Codes::pack_stripe(values, *stripe);
+        const float largest = max_magnitude(values);
+        NO_UNROLL
+        for (int k = 0; k < kRunLength; k += kBlockK) {
+          Codes::pack_stripe(values + k, largest, stripes[(k_start + k) / kBlockK * slice.num_rows + row]);
+        }
       }
     }
   });
 }
 
-// The registers are taken by one group's dot products, so the float accumulators live in memory.
-template <class Codes, int Rows>
+// The registers are taken by one group's dot products, so the other accumulators live in memory.
+template <class Codes, class Scales, int Rows>
 [[gnu::noinline, gnu::flatten]] void quantized_matmul_microkernel(const WeightFormat& format, const MatmulTile& tile) {
   constexpr int kGroupsPerStripe = kBlockK / Codes::kGroupSize;
   constexpr int kStripeBytes = kBlockK * Codes::kBits / 8 * kHalfPanelWidth;
@@ -168,7 +188,6 @@ template <class Codes, int Rows>
   const int64_t prefetch_bytes_per_stripe = ceil_div(tile.prefetch_bytes, tile.padded_k / kBlockK);
   const int64_t prefetch_stride = prefetch_bytes_per_stripe / kCacheLinesPerStripe;
   const char* prefetch_address = tile.prefetch_start;
-  const bool has_offsets = format.offsets != OffsetKind::none;
   const auto* x = static_cast<const typename Codes::Stripe*>(tile.packed_x);
   PanelCursor<uint8_t> weights(tile);
   SuperblockLayout layout = superblock_layout(format, kSuperblockSize, kHalfPanelWidth);
@@ -176,11 +195,12 @@ template <class Codes, int Rows>
   Vec acc[Rows][kPanelVectors] = {};
   for (int64_t k_left = tile.padded_k; k_left > 0; k_left -= kSuperblockSize) {
     if (k_left < kSuperblockSize) layout = superblock_layout(format, k_left, kHalfPanelWidth);
-    GroupScales groups;
-    decode_group_scales<Codes::kCentre>(format, layout, PanelCursor(weights), Codes::kValueFactor, groups);
+    const int num_stripes = min(k_left, kSuperblockSize) / kBlockK;
+    Scales scales;
+    scales.decode(format, layout, weights);
     weights.left += layout.codes;
 
-    const int num_stripes = layout.num_groups / kGroupsPerStripe;
+    typename Scales::template Sums<Rows> sums;
     NO_UNROLL
     for (int stripe = 0; stripe < num_stripes; ++stripe, x += Rows, weights.left += kStripeBytes) {
       UNROLL
@@ -191,23 +211,22 @@ template <class Codes, int Rows>
 
       UNROLL
       for (int group = 0; group < kGroupsPerStripe; ++group) {
-        Codes::accumulate(weights, x, group, groups.scales[stripe * kGroupsPerStripe + group], acc);
-      }
-      if constexpr (Codes::kMayHaveOffsets) {
-        if (Codes::kCentre != 0 && !has_offsets) continue;
+        typename Codes::Dot dots[Rows][kPanelVectors];
+        Codes::multiply(weights, x, group, dots);
         for_each_accumulator<Rows>([&](int row, int v) {
-          acc[row][v] = fmadd(groups.offsets[stripe][v], broadcast(x[row].sum), acc[row][v]);
+          scales.add_group(stripe * kGroupsPerStripe + group, row, v, dots[row][v], x[row], sums, acc);
         });
       }
     }
+    scales.finish(x - num_stripes * Rows, num_stripes, sums, acc);
   }
   store_accumulators(tile, acc);
 }
 
 void quantized_matmul_tile(const WeightFormat& format, const MatmulTile& tile) {
-  dispatch_codes(format, [&]<class Codes>() {
+  dispatch_format(format, [&]<class Codes, class Scales>() {
     dispatch_count<kMaxTileRows>(tile.num_rows,
-                                 [&]<int Rows>() { quantized_matmul_microkernel<Codes, Rows>(format, tile); });
+                                 [&]<int Rows>() { quantized_matmul_microkernel<Codes, Scales, Rows>(format, tile); });
   });
 }
 
