@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
 
-.PHONY: serve test test-newest test-gpu lint sanitize installs container install
+.PHONY: serve test test-newest test-gpu test-arm lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -19,6 +19,17 @@ test-newest:  ## the same tests on the newest supported Python, in an environmen
 test-gpu: install  ## the Triton back end's tests, and the engine's with steps overlapped; none needs a GPU
 	$(PYTEST) --ignore tests/kernels/cuda -m overlapped $(ARGS)
 	$(PYTEST) tests/kernels/cuda $(ARGS)
+
+CSRC := python/freetoken/kernels/csrc
+ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -Wall -Wextra -I$(CSRC)
+test-arm:  ## the quantized matmul on an emulated Arm processor, with the dot-product instructions and without
+	mkdir -p $(VENV)/arm
+	$(ARM_CXX) -DISA=portable -c $(CSRC)/simd/isa_table.cpp -o $(VENV)/arm/portable.o
+	$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c $(CSRC)/simd/isa_table.cpp -o $(VENV)/arm/neon_dot.o
+	$(ARM_CXX) -static -pthread tests/kernels/emulated/quantized_matmul.cpp $(VENV)/arm/*.o \
+	  $(addprefix $(CSRC)/,isa.cpp matmul.cpp pack.cpp pointwise.cpp thread_pool.cpp) -o $(VENV)/arm/check
+	test "$$(qemu-aarch64 -cpu neoverse-n1 $(VENV)/arm/check | xargs)" = "neon_dot portable"
+	test "$$(qemu-aarch64 -cpu cortex-a72 $(VENV)/arm/check)" = portable
 
 lint: install
 	$(BIN)/ruff check .

@@ -223,6 +223,8 @@ def test_mismatched_shapes_raise(cpu):
 
 def test_a_non_contiguous_tensor_raises_instead_of_being_copied(cpu):
     with pytest.raises(TypeError):
+        cpu.matmul(torch.zeros(8, 2).T, cpu.pack(torch.eye(8)), torch.zeros(2, 8))
+    with pytest.raises(ValueError, match="contiguous"):  # an output may be a slice of columns, and no more
         cpu.matmul(torch.zeros(2, 8), cpu.pack(torch.eye(8)), torch.zeros(8, 2).T)
 
 

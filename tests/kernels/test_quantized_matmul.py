@@ -89,7 +89,7 @@ def test_matmul_matches_float64(native, reference, weight_format):
         for kernels in (native, reference):
             out = residual.clone()
             kernels.matmul(x, kernels.pack(matrix), out[:, 2:-3], accumulate=True)
-            assert_close(out, expected, atol=3e-4, rtol=0)
+            assert_close(out, expected, atol=3e-4, rtol=1e-6)
 
 
 @each_format

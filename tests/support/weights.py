@@ -1,11 +1,16 @@
 """Weights in every format."""
 
+import dataclasses
+import zlib
+
 import pytest
 import torch
 
 from freetoken.kernels import weight_formats as formats
 from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.kernels.quantize_reference import quantize
+from freetoken.kernels.samples import random_matrix
+from freetoken.models.checkpoint import Checkpoint
 
 # Between them, these have every part that a format can have.
 FORMATS = {
@@ -38,3 +43,21 @@ def quantized(weights, weight_format):
         return quantize(weights[rows].to(device), weight_format)
 
     return LazyMatrix("", weight_format, weights.dtype, num_inputs, range(num_outputs), read_rows)
+
+
+# For `save_tiny_model`: every matrix has a width that any format can hold.
+WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+
+
+def store_as(monkeypatch, weight_format):
+    """Makes every checkpoint read as if its matrices were random ones in this format."""
+
+    def matrix(checkpoint, name, *shape):
+        stored = random_matrix(weight_format, *shape, torch.float32, zlib.crc32(name.encode()), magnitude=0.03)
+        return dataclasses.replace(stored, name=name)
+
+    monkeypatch.setattr(Checkpoint, "matrix", matrix)
+
+
+def formats_of(engine):
+    return set(engine.executor.runner.decoder.packer.footprint.formats)
