@@ -13,6 +13,8 @@ from torch import Tensor
 from freetoken.errors import StartupError
 from freetoken.kernels.lazy_matrix import LazyMatrix, Rows
 from freetoken.kernels.quantized import Quantized
+from freetoken.models.gguf.file import is_gguf
+from freetoken.models.readers.gguf import read_gguf
 from freetoken.models.readers.mxfp4 import join_mxfp4
 from freetoken.models.readers.safetensors import read_safetensors
 from freetoken.models.readers.stored import StoredTensor
@@ -25,10 +27,13 @@ class Checkpoint:
         """With `has_own_dtypes`, `--dtype auto` leaves each plain matrix in the type that its reader gives."""
         self._tensors = tensors
         self.has_own_dtypes = has_own_dtypes
+        self.unused = dict(tensors)  # those that have not been asked for
 
     @classmethod
     def open(cls, path: Path, hf_config: dict[str, Any]) -> "Checkpoint":
         """Reads only the files' headers."""
+        if is_gguf(path):
+            return cls(read_gguf(path), has_own_dtypes=True)
         return cls(join_mxfp4(read_safetensors(path)))
 
     def __contains__(self, name: str) -> bool:
@@ -78,6 +83,7 @@ class Checkpoint:
         if name not in self._tensors:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor = self._tensors[name]
+        self.unused.pop(name, None)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but the model's config implies {list(shape)}")
         return tensor

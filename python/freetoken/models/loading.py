@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freetoken.errors import NeedsTransformers
+from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.kernels.check import AttentionShape, ModelShape
 from freetoken.kernels.interface import NO_WINDOW, Kernels, Matrix, kv_bytes_per_head
 from freetoken.kernels.lazy_matrix import Weights
@@ -17,13 +18,16 @@ from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.weight_formats import WeightFormat
 from freetoken.kv_cache.sequence import CacheGroupName
 from freetoken.models.checkpoint import Checkpoint
+from freetoken.models.config import ModelConfig
 from freetoken.models.decoder import Decoder
+from freetoken.models.gguf.file import is_gguf
 from freetoken.models.hf_config import read_hf_config
 from freetoken.models.layers.moe import MoeConfig
 from freetoken.models.layers.parallel_moe import ParallelMoeConfig
 from freetoken.models.load_config import load_config
 from freetoken.models.packer import Footprint, Packer
 from freetoken.models.progress import loading_progress
+from freetoken.models.readers.gguf import unused_tensor_error
 from freetoken.models.recipes import RecipeName
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -39,7 +43,7 @@ class _DryRun(ReferenceKernels):
 class ModelSource:
     """A checkpoint and the precision to load it in. It gives the model's sizes before any weight is read.
 
-    The constructor raises NeedsTransformers for a model that only transformers can run.
+    The constructor raises NeedsTransformers for a model that only transformers can run, which a GGUF file never is.
     """
 
     def __init__(
@@ -52,7 +56,7 @@ class ModelSource:
         max_model_len: int | None = None,
         kv_cache_dtype: str = "auto",
     ) -> None:
-        """`recipe` quantizes the weights as they load.
+        """`folder` may also be a GGUF file. `recipe` quantizes the weights as they load.
 
         `hf_config` is the result of `read_hf_config(folder)`. Passing it saves importing transformers.
         `max_model_len` is the user's --max-model-len, and never a length that was derived from free memory.
@@ -61,9 +65,8 @@ class ModelSource:
         self.recipe = recipe
         self._target: ModelSource | None = None
         self.hf_config = read_hf_config(self.folder) if hf_config is None else hf_config
-        self.config = load_config(self.folder, self.hf_config, max_model_len)
-        if any(self.folder.glob("pytorch_model*.bin")) and not any(self.folder.glob("model*.safetensors")):
-            raise NeedsTransformers("its weights are not in safetensors files")
+        load = _load_gguf_config if is_gguf(self.folder) else _load_folder_config
+        self.config = load(self.folder, self.hf_config, max_model_len)
         self._is_dtype_auto = dtype == "auto"
         if dtype == "auto":
             dtype = self.config.dtype if self.config.dtype in _DTYPES else "float32"
@@ -132,7 +135,11 @@ class ModelSource:
     @cached_property
     def _dry_run(self) -> Decoder:
         target = self._target._dry_run if self._target else None
-        return self._load(_DryRun(torch.device("cpu")), 1, target, lambda num_weights: None)
+        decoder = self._load(_DryRun(torch.device("cpu")), 1, target, lambda num_weights: None)
+        # A GGUF file shows some features only by their tensors, so one that is left over would have changed the result.
+        if is_gguf(self.folder) and (unused := self._checkpoint.unused):
+            raise unused_tensor_error(self.folder, unused[min(unused)])
+        return decoder
 
     def _load(
         self, kernels: Kernels, max_seq_len: int, target: Decoder | None, on_packed: Callable[[int], None]
@@ -142,3 +149,18 @@ class ModelSource:
         target_packer = target.packer if target else None
         packer = Packer(kernels, self.dtype, keeps_plain_dtypes, self.recipe, num_layers, on_packed, target_packer)
         return Decoder(self.config, self._checkpoint, packer, max_seq_len, target)
+
+
+def _load_folder_config(folder: Path, hf_config: dict[str, Any], max_model_len: int | None) -> ModelConfig:
+    config = load_config(folder, hf_config, max_model_len)
+    if any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("model*.safetensors")):
+        raise NeedsTransformers("its weights are not in safetensors files")
+    return config
+
+
+def _load_gguf_config(path: Path, hf_config: dict[str, Any], max_model_len: int | None) -> ModelConfig:
+    try:
+        config = load_config(path, hf_config, max_model_len)
+    except NeedsTransformers as reason:
+        raise StartupError(f"cannot load {path}, because {reason}: use the model's safetensors") from reason
+    return replace(config, norm_weight_offset=0.0)  # the file's norm weights include it

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from freetoken.kernels.interface import CONV_SIZE, DeltaNetShape, DeltaNetWeights
 from freetoken.kv_cache.sequence import CacheGroupName
@@ -61,7 +62,7 @@ class DeltaNet:
         conv = loader.load_vector(f"{module}.conv1d.weight", shape.conv_width, 1, config.conv_size)
         self._weights = DeltaNetWeights(
             conv=F.pad(conv[:, 0], (CONV_SIZE - config.conv_size, 0)).T.contiguous(),
-            decay_rates=loader.load_vector(f"{module}.A_log", shape.num_value_heads).exp(),
+            decay_rates=_load_decay_rates(loader, module, shape.num_value_heads),
             dt_bias=loader.load_vector(f"{module}.dt_bias", shape.num_value_heads),
         )
         # Unlike the model's other norms, this one is stored as it is used, with no offset.
@@ -84,3 +85,9 @@ class DeltaNet:
         self._head_norm.apply(kernels, heads, heads)
         kernels.glu(projected[:, input_width:], mixed, gated)
         self._out_proj.apply(kernels, gated, context.residual, accumulate=True)
+
+
+def _load_decay_rates(loader: WeightLoader, module: str, num_heads: int) -> Tensor:
+    if f"{module}.decay_rates" in loader.checkpoint:  # as a GGUF file has them
+        return loader.load_vector(f"{module}.decay_rates", num_heads)
+    return loader.load_vector(f"{module}.A_log", num_heads).exp()
