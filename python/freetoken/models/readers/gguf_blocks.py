@@ -5,7 +5,7 @@ block. Its comment lists a block's fields, with their sizes in bytes.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import gguf
@@ -21,8 +21,13 @@ _Fields: TypeAlias = tuple[Tensor | None, ...]
 
 _EACH_BYTE = 0x0101010101010101
 _SCALED_BYTES = formats.integers("int8", 8, 32, torch.float32, has_zero_points=False)
-# For each byte, eight bytes that have its bits as their fifth.
-_FIFTH_BITS = ((torch.arange(256)[:, None] >> torch.arange(8) & 1) << 4).to(torch.uint8).view(torch.int64).flatten()
+
+# Tables of words, each of which holds a byte for each of eight weights. Their index has a bit for each.
+_BITS = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
+_FIFTH_BITS = (_BITS << 4).to(torch.int8).view(torch.int64).flatten()
+_SIGNS = (1 - 2 * _BITS).to(torch.int8).view(torch.int64).flatten()
+# For seven stored signs. The eighth makes the number of negative weights even.
+_EVEN_SIGNS = _SIGNS[torch.arange(128) + 128 * (_BITS[:128].sum(dim=1) % 2)]
 
 
 class BlockDecoder(NamedTuple):
@@ -58,18 +63,23 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks.view(torch.float16)[:, offset // 2].contiguous()
 
 
+def _shift_left(words: Tensor, count: int) -> Tensor:
+    if count == 0:
+        return words
+    return words << count if count > 0 else words >> -count
+
+
 def _unpack(field: Tensor, bits: int, run: int, shift: int = 0) -> Tensor:
     """Each `run` bytes hold several runs of codes: the first in their lowest `bits` bits, the next above, and so on.
 
     Returns int64 `[num_blocks, num_codes / 8]`, with a byte for each code, shifted left by `shift`.
     """
     words = _as(field, torch.int64).view(-1, run // 8)
-    mask = ((1 << bits) - 1 << shift) * _EACH_BYTE
-    moves = [position - shift for position in range(0, 8, bits)]
-    runs = [
-        (words >> move if move > 0 else words << -move).bitwise_and_(mask) if move else words & mask for move in moves
-    ]
-    return torch.stack(runs, dim=1).view(len(field), -1)
+    runs = [_shift_left(words, shift - position) for position in range(0, 8, bits)]
+    # torch copies short runs fastest as elements of 16 bytes.
+    element = torch.complex128 if run == 16 else torch.int64
+    codes = torch.cat([each.view(element) for each in runs], dim=1).view(torch.int64)
+    return codes.bitwise_and_((((1 << bits) - 1) << shift) * _EACH_BYTE).view(len(field), -1)
 
 
 def _nibbles(field: Tensor, run: int) -> Tensor:
@@ -78,13 +88,18 @@ def _nibbles(field: Tensor, run: int) -> Tensor:
 
 def _bit_fields(field: Tensor, bits: int) -> Tensor:
     """`[num_blocks, num_bytes, 8 / bits]`: the parts of each byte, from the lowest. For scales, which are few."""
-    return torch.stack([field >> shift for shift in range(0, 8, bits)], dim=2) & (1 << bits) - 1
+    return torch.stack([field >> shift for shift in range(0, 8, bits)], dim=2) & ((1 << bits) - 1)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Int8, with a row for each block: the bytes of the table's words."""
+    words = table.to(indices.device).index_select(0, indices.int().flatten())
+    return words.view(torch.int8).view(len(indices), -1)
 
 
 def _five_bit_codes(field: Tensor) -> Tensor:
     # high bits: 4, low bits: 16
-    high = _FIFTH_BITS.to(field.device).index_select(0, field[:, :4].int().flatten())
-    return _unpack(field[:, 4:], 4, 16).bitwise_or_(high.view(-1, 4)).view(torch.uint8)
+    return _nibbles(field[:, 4:], 16).bitwise_or_(_look_up(_FIFTH_BITS, field[:, :4]).view(torch.uint8))
 
 
 def _q4_0(blocks: Tensor) -> _Fields:
@@ -116,10 +131,12 @@ def _k_quant_scales(blocks: Tensor) -> _Fields:
     # scale: 2, negated offset: 2, and three words with a byte for each of four groups. The first word has six bits of
     # the scales of groups 0 to 3, and the second has their offsets. Groups 4 to 7 have their high bits above those,
     # and their low bits in the third word.
-    _, scales, offsets, low_bits = blocks.view(torch.int32)[:, :4].T.contiguous()
+    _, scales, offsets, low_bits = blocks.view(torch.int32)[:, :4].unbind(1)
 
     def of_groups(word: Tensor, low: Tensor) -> Tensor:
-        return torch.stack([word & 0x3F3F3F3F, word >> 2 & 0x30303030 | low & 0x0F0F0F0F], dim=1).view(torch.int8)
+        first_half = word & 0x3F3F3F3F
+        second_half = ((word >> 2) & 0x30303030) | (low & 0x0F0F0F0F)
+        return (first_half | (second_half.long() << 32)).view(torch.int8)
 
     return _half(blocks, 0), -_half(blocks, 2), of_groups(scales, low_bits), of_groups(offsets, low_bits >> 4)
 
@@ -165,33 +182,67 @@ def _q3_k(blocks: Tensor) -> _Fields:
     return codes.add_(formats.Q6_K.zero_point - 4), _half(blocks, 108), None, (high << 4 | low).view(torch.int8) - 32
 
 
-# The types below index code books, or have digits in base 3. Each of their weights is a small integer times the step
-# of its group of 32, so the gguf package's floats and the steps give the integers back.
-
-
-def _codes_for_steps(blocks: Tensor, ggml_type: GgmlType, steps: Tensor, weight_format: WeightFormat) -> Tensor:
-    weights = dequantize_blocks(blocks, ggml_type).view(*steps.shape, -1)
-    return weights.div_(steps[..., None]).nan_to_num_(0).round_().add_(weight_format.zero_point).to(torch.uint8)
-
-
 def _ternary(ggml_type: GgmlType, blocks: Tensor) -> _Fields:
-    # codes, and then scale: 2
-    steps = _half(blocks, blocks.shape[1] - 2)[:, None].repeat(1, 8)
-    return _codes_for_steps(blocks, ggml_type, steps, formats.Q4_0), steps
+    # digits, and then scale: 2. Each weight is the scale times a small integer.
+    scales = _half(blocks, blocks.shape[1] - 2)[:, None]
+    codes = (dequantize_blocks(blocks, ggml_type) / scales).nan_to_num_(0).add_(formats.Q4_0.zero_point)
+    return codes.to(torch.uint8), scales.repeat(1, 8)
+
+
+# In the types below, an index selects the integers of four or eight weights from a code book. Each group of 32 has a
+# small number n, and its scale is proportional to 2n + 1.
+
+
+@cache
+def _code_book(name: str) -> Tensor:
+    """A word for each entry."""
+    quant = getattr(gguf.quants, name)
+    quant.init_grid()
+    entries = torch.tensor(quant.grid[0, 0]).to(torch.int8)
+    return entries.view(torch.int32 if entries.shape[1] == 4 else torch.int64).flatten()
+
+
+def _scaled_bytes(blocks: Tensor, integers: Tensor, numbers: Tensor, divisor: int) -> _Fields:
+    scales = _half(blocks, 0).float()[:, None] * (2 * numbers + 1) / divisor
+    return integers.view(torch.uint8).bitwise_xor_(0x80), scales
+
+
+def _signed_groups(blocks: Tensor, magnitudes: Tensor, words: Tensor, divisor: int) -> _Fields:
+    # A group's word has four times seven signs, and n in its highest four bits.
+    signs = _look_up(_EVEN_SIGNS, torch.stack([words >> shift for shift in (0, 7, 14, 21)], dim=2) & 0x7F)
+    return _scaled_bytes(blocks, magnitudes * signs, (words >> 28) & 15, divisor)
 
 
 def _iq3_s(blocks: Tensor) -> _Fields:
-    # scale: 2, indices and signs: 104, n: 4. A group's scale is 2n + 1.
-    scales = _half(blocks, 0)
+    # scale: 2, the low bits of the indices: 64, their ninth bits: 8, signs: 32, n: 4
+    indices = blocks[:, 2:66] | (_bit_fields(blocks[:, 66:74], 1).flatten(1).int() << 8)
+    integers = _look_up(_code_book("IQ3_S"), indices) * _look_up(_SIGNS, blocks[:, 74:106])
     group_scales = 2 * _bit_fields(blocks[:, 106:], 4).flatten(1).view(torch.int8) + 1
-    codes = _codes_for_steps(blocks, GgmlType.IQ3_S, scales.float()[:, None] * group_scales, formats.Q6_K)
-    return codes, scales, None, group_scales.repeat_interleave(2, dim=1)
+    codes = integers.add_(formats.Q6_K.zero_point).view(torch.uint8)
+    return codes, _half(blocks, 0), None, group_scales.repeat_interleave(2, dim=1)
 
 
-def _odd_steps(ggml_type: GgmlType, group_bytes: slice, mask: int, divisor: int, blocks: Tensor) -> _Fields:
-    # The scale comes first. A group's step is scale * (2n + 1) / divisor, with n in the high half of one of its bytes.
-    steps = _half(blocks, 0).float()[:, None] * (2 * (blocks[:, group_bytes] >> 4 & mask) + 1) / divisor
-    return _codes_for_steps(blocks, ggml_type, steps, _SCALED_BYTES), steps
+def _iq3_xxs(blocks: Tensor) -> _Fields:
+    # scale: 2, indices: 64, the groups' words: 32
+    magnitudes = _look_up(_code_book("IQ3_XXS"), blocks[:, 2:66])
+    return _signed_groups(blocks, magnitudes, _as(blocks[:, 66:], torch.int32), divisor=4)
+
+
+def _iq2_xxs(blocks: Tensor) -> _Fields:
+    # scale: 2, and for each group its indices: 4, and its word: 4
+    groups = blocks[:, 2:].unflatten(1, (8, 8))
+    magnitudes = _look_up(_code_book("IQ2_XXS"), groups[..., :4])
+    return _signed_groups(blocks, magnitudes, _as(groups[..., 4:], torch.int32).flatten(1), divisor=8)
+
+
+def _iq1_s(blocks: Tensor) -> _Fields:
+    # scale: 2, the low bits of the indices: 32, and 16 bits for each group: four times three high bits, three of n,
+    # and the sign of the eighth that is added to its integers
+    words = _as(blocks[:, 34:], torch.int16)
+    high_bits = torch.stack([words >> shift for shift in (0, 3, 6, 9)], dim=2).flatten(1) & 7
+    integers = _look_up(_code_book("IQ1_S"), blocks[:, 2:34] | (high_bits << 8)).unflatten(1, (8, 32))
+    eighths = 8 * integers + torch.where(words < 0, -1, 1).to(torch.int8)[..., None]
+    return _scaled_bytes(blocks, eighths, (words >> 12) & 7, divisor=8)
 
 
 BLOCK_DECODERS = {
@@ -209,13 +260,9 @@ BLOCK_DECODERS = {
     GgmlType.NVFP4: BlockDecoder(formats.nvfp4(scale_divides=False), _nvfp4),
     GgmlType.Q3_K: BlockDecoder(formats.Q6_K, _q3_k, widens=True),
     GgmlType.IQ3_S: BlockDecoder(formats.Q6_K, _iq3_s, widens=True),
-    **{each: BlockDecoder(formats.Q4_0, partial(_ternary, each), True) for each in (GgmlType.TQ1_0, GgmlType.TQ2_0)},
-    **{
-        ggml_type: BlockDecoder(_SCALED_BYTES, partial(_odd_steps, ggml_type, *layout), widens=True)
-        for ggml_type, layout in {
-            GgmlType.IQ3_XXS: (slice(69, None, 4), 15, 4),
-            GgmlType.IQ2_XXS: (slice(9, None, 8), 15, 8),
-            GgmlType.IQ1_S: (slice(35, None, 2), 7, 8),
-        }.items()
-    },
+    GgmlType.IQ3_XXS: BlockDecoder(_SCALED_BYTES, _iq3_xxs, widens=True),
+    GgmlType.IQ2_XXS: BlockDecoder(_SCALED_BYTES, _iq2_xxs, widens=True),
+    GgmlType.IQ1_S: BlockDecoder(_SCALED_BYTES, _iq1_s, widens=True),
+    GgmlType.TQ1_0: BlockDecoder(formats.Q4_0, partial(_ternary, GgmlType.TQ1_0), widens=True),
+    GgmlType.TQ2_0: BlockDecoder(formats.Q4_0, partial(_ternary, GgmlType.TQ2_0), widens=True),
 }
