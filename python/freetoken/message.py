@@ -290,7 +290,7 @@ class ReadyMsg(msgspec.Struct, tag=True):
     vocab_size: int
     summary: str  # the settings chosen, for the log
     max_cfg_tokens: int = 0  # for a request with classifier-free guidance, over its two sequences; 0 if none can run
-    tokenizer_file: str | None = None  # for grammars; None if the model cannot have them
+    model_path: str | None = None  # where grammars find the tokenizer; None if the model cannot have them
     eos_token_ids: list[int] = []
     defaults: SamplingDefaults = SamplingDefaults()
 

@@ -29,7 +29,7 @@ DEFAULT_GPU_BATCHED_TOKENS = 1024
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
-    model: str = DEFAULT_MODEL  # a hub id or a folder; the tokenizer and the scheduler are always given a folder
+    model: str = DEFAULT_MODEL  # as the user names it; the tokenizer and the scheduler get a folder or a GGUF file
     revision: str | None = None
     trust_remote_code: bool = False
     device: str = "auto"

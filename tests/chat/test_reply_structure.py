@@ -3,7 +3,7 @@
 import json
 import random
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from freetoken.errors import RequestError
 from freetoken.grammar.matcher import GrammarTokenizer, new_matcher
 from freetoken.grammar.trial import TrialCompiler
 from freetoken.message import Constraint, DetokenizeMsg, Tool
+from freetoken.models.tokenizer_json import read_tokenizer_json
 from freetoken.protocol.blocks import ContentBlocks
 from freetoken.tokenizer.detokenize import DetokenizeManager, IncrementalDetokenizer
 from tests.support.templates import TEMPLATES, with_template
@@ -41,9 +42,9 @@ class GrammarSampler:
     def __init__(self, folder, markers):
         self.tokenizer = with_template(single_byte_tokenizer(), None, markers)
         self.tokenizer.save_pretrained(folder)
-        tokenizer_file = folder / "tokenizer.json"
-        self.grammar_tokenizer = GrammarTokenizer(tokenizer_file, len(self.tokenizer), [EOS])
-        compiler = TrialCompiler(tokenizer_file, len(self.tokenizer), [EOS], self.tokenizer.get_added_vocab())
+        read_tokenizer = partial(read_tokenizer_json, folder)
+        self.grammar_tokenizer = GrammarTokenizer(read_tokenizer, len(self.tokenizer), [EOS])
+        compiler = TrialCompiler(read_tokenizer, len(self.tokenizer), [EOS], self.tokenizer.get_added_vocab())
         self.compile = cache(compiler.compile)
         self.random = random.Random(0)
 

@@ -8,7 +8,7 @@ def test_forced_text_gains_no_space_and_no_special_token_under_a_sentencepiece_v
     tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
     tokenizer.save_pretrained(tmp_path)
     # The model pads its vocabulary by ten ids, and has two EOS tokens.
-    vocabulary = GrammarTokenizer(tmp_path / "tokenizer.json", len(pieces) + 10, [2, 1]).load()
+    vocabulary = GrammarTokenizer((tmp_path / "tokenizer.json").read_text, len(pieces) + 10, [2, 1]).load()
 
     matcher = new_matcher(vocabulary, 'start: "a a</s>世a"')
     forced = matcher.compute_ff_tokens()

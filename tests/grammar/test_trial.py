@@ -37,7 +37,7 @@ def tokenizer_file(tmp_path_factory):
 
 @pytest.fixture
 def compiler(tokenizer_file):
-    return TrialCompiler(tokenizer_file, EOS + 1, [EOS], {})
+    return TrialCompiler(tokenizer_file.read_text, EOS + 1, [EOS], {})
 
 
 def is_alive(process):
@@ -69,7 +69,7 @@ def owner_script(tokenizer_file, body):
         from freetoken.grammar.trial import TrialCompiler
         from tests.support.grammars import Blocked, Literal
         print("started", flush=True)
-        compiler = TrialCompiler(Path({str(tokenizer_file)!r}), {EOS + 1}, [{EOS}], {{}})
+        compiler = TrialCompiler(Path({str(tokenizer_file)!r}).read_text, {EOS + 1}, [{EOS}], {{}})
         print(compiler.compile(Literal("a")), flush=True)
     """) + textwrap.dedent(body)
 
@@ -83,7 +83,7 @@ def test_200_concurrent_new_grammars_compile_and_this_process_never_forks(compil
 
 def test_the_helper_starts_with_the_first_grammar_and_ends_with_its_compiler(tokenizer_file):
     before = helpers(tokenizer_file)
-    compiler = TrialCompiler(tokenizer_file, EOS + 1, [EOS], {})
+    compiler = TrialCompiler(tokenizer_file.read_text, EOS + 1, [EOS], {})
     assert set(helpers(tokenizer_file)) <= set(before)
 
     compiler.compile(Literal("a"))
@@ -133,7 +133,7 @@ def test_a_grammar_that_never_finishes_is_refused_at_the_cpu_limit(compiler):
 
 def test_a_slow_grammar_delays_no_other_and_survives_the_helpers_death(tokenizer_file, tmp_path):
     before = set(helpers(tokenizer_file))
-    compiler = TrialCompiler(tokenizer_file, EOS + 1, [EOS], {})
+    compiler = TrialCompiler(tokenizer_file.read_text, EOS + 1, [EOS], {})
     source = Blocked(tmp_path)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(compiler.compile, source)
@@ -152,7 +152,8 @@ def test_a_slow_grammar_delays_no_other_and_survives_the_helpers_death(tokenizer
 
 def test_a_helper_that_cannot_start_is_not_the_requests_fault_and_is_tried_again(tokenizer_file, tmp_path):
     path = tmp_path / "tokenizer.json"
-    compiler = TrialCompiler(path, EOS + 1, [EOS], {})
+    path.write_text("{}")
+    compiler = TrialCompiler(path.read_text, EOS + 1, [EOS], {})
     with pytest.raises(ConnectionError):
         compiler.compile(Literal("a"))
     path.write_bytes(tokenizer_file.read_bytes())

@@ -33,7 +33,12 @@ _MAX_TIMEOUT_S = 10**6
 
 def serve(
     model_argument: Annotated[
-        str | None, Argument(metavar="MODEL", help="A hub id or a local folder.", show_default=DEFAULT_MODEL)
+        str | None,
+        Argument(
+            metavar="MODEL",
+            help="A hub id, a folder or a GGUF file. owner/repo:Q4_K_M names a GGUF file on the hub.",
+            show_default=DEFAULT_MODEL,
+        ),
     ] = None,
     model: Annotated[
         str, Option(help="The same as MODEL, which takes precedence.", show_default=False)

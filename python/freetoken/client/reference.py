@@ -76,7 +76,7 @@ class ReferenceVerifier:
         self.model = self._server.first_model()
         self.reference = reference or self.model
         try:
-            folder = find_model(self.reference, weights=False)
+            folder = find_model(self.reference, weights=False, allow_gguf=False)
         except StartupError as error:
             hint = "" if reference else "; name the served weights with --reference-model"
             raise StartupError(f"{error}{hint}") from error

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,8 +24,10 @@ from freetoken.kernels.step import Backend, RequestTable
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ReadyMsg
 from freetoken.models.generation import load_generation_config
+from freetoken.models.gguf.file import is_gguf
 from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
+from freetoken.models.tokenizer_json import has_tokenizer_json, read_tokenizer_json
 from freetoken.runtime.host import default_num_threads
 from freetoken.sampling.device_sampler import DeviceSampler
 from freetoken.sampling.sampler import SamplingContext
@@ -44,7 +47,7 @@ Engine: TypeAlias = EngineCore[Executor | AsyncExecutor]
 class LoadedModel:
     """The slow part of start-up, which needs nothing from the tokenizer: weights, KV cache and drafters."""
 
-    folder: Path
+    path: Path  # a folder or a GGUF file
     runner: TargetRunner | AsyncModelRunner
     kernels: Backend
     vocab_size: int
@@ -84,10 +87,10 @@ def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Backend
 
 
 def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engine, ReadyMsg]:
-    generation = load_generation_config(model.folder, model.vocab_size, tokenizer_eos_id)
+    generation = load_generation_config(model.path, model.vocab_size, tokenizer_eos_id)
     eos_token_ids = sorted(generation.eos_token_ids)
-    tokenizer_file = model.folder / "tokenizer.json"
-    grammars = GrammarCache(GrammarTokenizer(tokenizer_file, model.vocab_size, eos_token_ids))
+    read_tokenizer = partial(read_tokenizer_json, model.path)
+    grammars = GrammarCache(GrammarTokenizer(read_tokenizer, model.vocab_size, eos_token_ids))
     config = model.scheduler_config
     engine = EngineCore(Scheduler(config), _build_executor(model, generation.eos_token_ids, grammars))
 
@@ -97,13 +100,13 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     )
     if model.watermark:
         summary += ", watermarked"
-    supports_grammars = bool(eos_token_ids) and tokenizer_file.exists()
+    supports_grammars = bool(eos_token_ids) and has_tokenizer_json(model.path)
     ready = ReadyMsg(
         config.max_model_len,
         model.vocab_size,
         summary,
         max_cfg_tokens=config.max_cfg_tokens,
-        tokenizer_file=str(tokenizer_file) if supports_grammars else None,
+        model_path=str(model.path) if supports_grammars else None,
         eos_token_ids=eos_token_ids,
         defaults=generation.sampling_defaults,
     )
@@ -154,7 +157,8 @@ def _load_native(
         f"{_describe_precision(settings, target)}, {kernels.name} kernels on {kernels.device}, "
         f"{num_threads} threads, drafter {drafter_config or 'none'}"
     )
-    return LoadedModel(target.folder, runner, kernels, target.config.vocab_size, config, description, speculator)
+    path = Path(settings.model)
+    return LoadedModel(path, runner, kernels, target.config.vocab_size, config, description, speculator)
 
 
 def _describe_precision(settings: EngineSettings, target: ModelSource) -> str:
@@ -166,6 +170,8 @@ def _describe_precision(settings: EngineSettings, target: ModelSource) -> str:
 def _load_with_transformers(settings: EngineSettings, num_threads: int, reason: str) -> LoadedModel:
     from freetoken.engine.transformers_runner import TransformersRunner  # importing transformers takes seconds
 
+    if is_gguf(Path(settings.model)):
+        raise StartupError(f"only transformers can run {settings.model}, and only from safetensors: {reason}")
     if settings.quantization or settings.kv_cache_dtype != "auto":
         flag = "--quantization" if settings.quantization else "--kv-cache-dtype"
         raise StartupError(f"{flag} is not for this model, as only transformers can run it: {reason}")

@@ -1,8 +1,7 @@
 """llguidance matchers, which both the trial compile and the engine use, so that they agree on what compiles."""
 
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -34,8 +33,9 @@ class _PlainTextTokenizer:
 class GrammarTokenizer:
     """One model's vocabulary in the form that llguidance needs, loaded on first use. Thread-safe."""
 
-    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._tokenizer_file = tokenizer_file
+    def __init__(self, read_tokenizer: Callable[[], str], vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        """`read_tokenizer` returns the text of a tokenizer.json."""
+        self._read_tokenizer = read_tokenizer
         self.vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
@@ -45,9 +45,8 @@ class GrammarTokenizer:
         """The first call indexes the vocabulary. That is put off because most servers never see a grammar."""
         with self._lock:
             if self._tokenizer is None:
-                tokenizer_json = self._tokenizer_file.read_text(encoding="utf-8")
                 # Only the wrapper gets the EOS ids: here llguidance would refuse one that tokenizer.json lacks.
-                base = LLTokenizer(tokenizer_json, self.vocab_size, slices=[])
+                base = LLTokenizer(self._read_tokenizer(), self.vocab_size, slices=[])
                 wrapper = TokenizerWrapper(_PlainTextTokenizer(base))
                 self._tokenizer = LLTokenizer(wrapper, self.vocab_size, self._eos_token_ids)
             return self._tokenizer

@@ -20,10 +20,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -68,9 +70,15 @@ class TrialCompiler:
     """Builds grammars for one model, and checks that each compiles and yields a first mask. Thread-safe."""
 
     def __init__(
-        self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int], added_tokens: Mapping[str, int]
+        self,
+        read_tokenizer: Callable[[], str],
+        vocab_size: int,
+        eos_token_ids: Sequence[int],
+        added_tokens: Mapping[str, int],
     ) -> None:
-        self._helper_args = [str(tokenizer_file.absolute()), str(vocab_size), *map(str, eos_token_ids)]
+        """`read_tokenizer` returns the text of a tokenizer.json. It is called whenever a helper starts."""
+        self._read_tokenizer = read_tokenizer
+        self._helper_args = [str(vocab_size), *map(str, eos_token_ids)]
         self._added_tokens = added_tokens
         self._lock = threading.Lock()  # held while a trial is started, but not while it runs
         self._helper: _Helper | None = None
@@ -97,7 +105,7 @@ class TrialCompiler:
 
     def _start_trial(self, job: bytes) -> socket.socket:
         if self._helper is None:
-            self._helper = _Helper(self._helper_args)
+            self._helper = _Helper(self._read_tokenizer(), self._helper_args)
         try:
             return self._helper.start_trial(job)
         except BaseException:  # whatever cut the exchange short, the helper is now out of step
@@ -109,15 +117,19 @@ class TrialCompiler:
 class _Helper:
     """The owner's handle on the helper process, which ends, with its trials, when the handle is dropped."""
 
-    def __init__(self, args: list[str]) -> None:
+    def __init__(self, tokenizer_json: str, args: list[str]) -> None:
         self._control, helper_end = socket.socketpair()
         self._control.settimeout(_WALL_LIMIT_S)
         # The helper must import what the owner does, even if a script has changed sys.path. An empty entry stands for
         # the working directory, which may have changed since this package was found there.
         import_path = [str(entry or _IMPORT_ROOT) for entry in sys.path]
-        with helper_end:
+        # The tokenizer goes to the helper in a file without a name, which vanishes however the processes end.
+        with helper_end, tempfile.TemporaryFile() as tokenizer_file:
+            tokenizer_file.write(tokenizer_json.encode())
+            tokenizer_file.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(os.getpid()), *args],
+                [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(tokenizer_file.fileno()), *args],
+                pass_fds=[tokenizer_file.fileno()],
                 stdin=helper_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(import_path)},
@@ -175,6 +187,11 @@ def _run_helper(owner_pid: int, grammar_tokenizer: GrammarTokenizer) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
+def _read_and_close(fd: int) -> str:
+    with open(fd, encoding="utf-8") as file:
+        return file.read()
+
+
 def _fork_trial(control: socket.socket, tokenizer: LLTokenizer) -> None:
     _, fds, _, _ = socket.recv_fds(control, 1, 1)
     if not fds:
@@ -218,5 +235,5 @@ def _compile(source: GrammarSource, marker_ids: Mapping[str, int], tokenizer: LL
 
 
 if __name__ == "__main__":
-    _, owner_pid, tokenizer_file, vocab_size, *eos_token_ids = sys.argv
-    _run_helper(int(owner_pid), GrammarTokenizer(Path(tokenizer_file), int(vocab_size), list(map(int, eos_token_ids))))
+    owner_pid, tokenizer_fd, vocab_size, *eos_token_ids = map(int, sys.argv[1:])
+    _run_helper(owner_pid, GrammarTokenizer(partial(_read_and_close, tokenizer_fd), vocab_size, eos_token_ids))

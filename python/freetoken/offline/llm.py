@@ -36,7 +36,7 @@ class LLM:
     """A model in this process. It gives the replies that `freetoken serve` would, and speculates as that does."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        """`model` is a hub id or a folder. `settings` are the engine's flags, as in `draft_model=...`."""
+        """`model` is a hub id, a folder or a GGUF file. `settings` are the engine's flags, as in `threads=4`."""
         engine_config = engine_settings({"model": model} | settings)
         torch_threads = torch.get_num_threads()
         # The engine has a thread of its own, where Ctrl-C cannot cut a step short and torch's settings are its own.

@@ -1,15 +1,19 @@
-"""Finding a model's files: a local folder, or a download from the Hugging Face hub.
+"""Finding a model's files: a local folder or GGUF file, or a download from the Hugging Face hub.
 
 The server runs this module as a child process, because killing a process is the only way to interrupt a download.
 """
 
+import contextlib
+import glob
 import json
 import logging
+from fnmatch import fnmatch
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
 from freetoken.errors import StartupError
+from freetoken.models.gguf.names import DEFAULT_TAG, choose_gguf, gguf_models, part_names
 from freetoken.runtime.child import ChildContext, run_child
 from freetoken.settings import EngineSettings
 
@@ -22,55 +26,123 @@ _TEMPLATES_FOLDER = "additional_chat_templates"
 _OTHER_SUBFOLDERS = [f"{_TEMPLATES_FOLDER[:index]}[!{char}]*/*" for index, char in enumerate(_TEMPLATES_FOLDER)]
 
 
-def find_model(model: str, revision: str | None = None, weights: bool = True, code: bool = False) -> Path:
-    """Return the folder of `model`, downloading it if it is a hub id.
+def find_model(
+    model: str, revision: str | None = None, weights: bool = True, code: bool = False, allow_gguf: bool = True
+) -> Path:
+    """Return the folder of `model`, or the first part of its GGUF file, downloading it if it is a hub id.
 
-    `weights` and `code` say whether a download includes the weights and the model's Python files.
+    A folder or a hub id may end in a tag that names one of its GGUF files, as in "owner/repo:Q4_K_M".
+    `weights` and `code` say whether the download of a folder includes the weights and the model's Python files.
     """
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists():
-        kind = "a GGUF file, which is not supported" if path.suffix == ".gguf" else "a file"
-        raise StartupError(f"{model} is {kind}: give the folder that holds config.json and the safetensors weights")
+    source, tag = _split_tag(model)
+    path = Path(source).expanduser()
+    is_local = path.exists()
+    if not is_local and path.suffix.lower() == ".gguf":
+        raise StartupError(f"{source} does not exist: a file on the hub is named as in owner/repo:{DEFAULT_TAG}")
+    if is_local and not path.is_dir():
+        if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
+            raise StartupError(f"{source} is not a GGUF file: give the folder that holds config.json and the weights")
+        _check_gguf_allowed(model, allow_gguf)
+        # The file itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to its parts.
+        given = path.parent.resolve() / path.name
+        first_part = given.with_name(part_names(given.name)[0])
+        return first_part if first_part.exists() else given
 
-    log.info("Fetching %s", model)
+    if not is_local:
+        log.info("Fetching %s", model)
+    files = _list_folder(path) if is_local else _list_repository(source, revision)
+    has_other_weights = any(fnmatch(file, pattern) for file in files for pattern in _WEIGHT_PATTERNS if "/" not in file)
+    if tag is None and (has_other_weights or not gguf_models(files)):
+        return path.resolve() if is_local else _download_folder(source, revision, weights, code)
+
+    _check_gguf_allowed(model, allow_gguf)
+    parts = choose_gguf(source, files, tag)
+    log.info("Using %s", parts[0])
+    folder = path.resolve() if is_local else _download(source, revision, [glob.escape(part) for part in parts])
+    return folder / parts[0]
+
+
+def _split_tag(model: str) -> tuple[str, str | None]:
+    """A path that exists may have a colon of its own."""
+    source, _, tag = model.rpartition(":")
+    if not source or not tag or Path(model).expanduser().exists() or Path(source).expanduser().is_file():
+        return model, None
+    return source, tag
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Some programs keep their GGUF files under a hash, without a suffix."""
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _check_gguf_allowed(model: str, allow_gguf: bool) -> None:
+    if not allow_gguf:
+        raise StartupError(f"{model} is a GGUF model, and this needs the safetensors that it was made from")
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """Repositories keep each split GGUF file in a subfolder, so those are listed too."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _list_repository(repository: str, revision: str | None) -> list[str]:
+    """The files on the hub, or the downloaded ones if the hub cannot be asked."""
+    from huggingface_hub import model_info, snapshot_download  # a slow import, which a local model does not need
+
+    try:
+        return [file.rfilename for file in model_info(repository, revision=revision).siblings or []]
+    except Exception as error:  # offline mode, the network, or the hub's refusal
+        with contextlib.suppress(OSError, ValueError):  # nothing is cached, or the id is not valid
+            cached = snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True)
+            return _list_folder(Path(cached))
+        raise _explain(error, repository, revision) from error
+
+
+def _download_folder(model: str, revision: str | None, weights: bool, code: bool) -> Path:
     patterns = list(_CONFIG_AND_TOKENIZER_PATTERNS)
     if code:
         patterns.append("*.py")
     if not weights:
-        return _download(model, revision, patterns)
+        return _download(model, revision, patterns, _OTHER_SUBFOLDERS)
     for weight_pattern in _WEIGHT_PATTERNS:
-        folder = _download(model, revision, [*patterns, weight_pattern])
+        folder = _download(model, revision, [*patterns, weight_pattern], _OTHER_SUBFOLDERS)
         if any(folder.glob(weight_pattern)):
             return folder
-    raise StartupError(f"{model} has no weights in safetensors or PyTorch files, and GGUF is not supported")
+    raise StartupError(f"{model} has no weights in safetensors, GGUF or PyTorch files")
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # a slow import, which a local folder does not need
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None) -> Path:
+    from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_SUBFOLDERS)
-        return Path(folder)
-    except GatedRepoError as error:
-        raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise StartupError(
-            f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-        ) from error
-    except RevisionNotFoundError as error:
-        raise StartupError(f"{model} has no revision {revision}") from error
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
     except Exception as error:  # the network, the disk, or the hub's refusal
-        one_line = " ".join(str(error).split())
-        raise StartupError(f"{model} is not a folder, and downloading it failed: {one_line}") from error
+        raise _explain(error, model, revision) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None) -> StartupError:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+    match error:
+        case GatedRepoError():
+            return StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN")
+        case HFValidationError() | RepositoryNotFoundError():
+            return StartupError(f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)")
+        case RevisionNotFoundError():
+            return StartupError(f"{model} has no revision {revision}")
+    one_line = " ".join(str(error).split())
+    return StartupError(f"{model} is not a folder, and downloading it failed: {one_line}")
 
 
 def resolve_model_paths(settings: EngineSettings) -> EngineSettings:
-    """Return the settings with `model` and `draft_model` as local folders, downloading them if necessary."""
-    model_folder = find_model(settings.model, settings.revision, code=settings.trust_remote_code)
-    settings = replace(settings, model=str(model_folder))
+    """Return the settings with `model` and `draft_model` as local paths, downloading them if necessary."""
+    model_path = find_model(settings.model, settings.revision, code=settings.trust_remote_code)
+    settings = replace(settings, model=str(model_path))
     if settings.draft_model:
         settings = replace(settings, draft_model=str(find_model(settings.draft_model)))
     return settings

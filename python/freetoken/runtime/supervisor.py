@@ -83,7 +83,7 @@ class Supervisor:
         # A hub process that failed stays in `_children`, and is reported below like any other dead child.
         if hub.process.returncode == 0:
             self._children.remove(hub)
-            stdout, _ = hub.process.communicate()  # its last line is the settings, with folders in place of hub ids
+            stdout, _ = hub.process.communicate()  # its last line is the settings, with paths in place of hub ids
             self._settings = msgspec.json.decode(stdout.splitlines()[-1], type=EngineSettings)
             self._start("scheduler", "scheduler")
             for index in range(self._settings.tokenizer_workers):

@@ -1,7 +1,7 @@
 """Tokenizing and validating requests. The scheduler trusts whatever passes here."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +26,7 @@ from freetoken.message import (
     SamplingParams,
     TokenizeMsg,
 )
+from freetoken.models.tokenizer_json import read_tokenizer_json
 from freetoken.runtime import limits
 
 if TYPE_CHECKING:
@@ -54,8 +55,9 @@ class InputProcessor:
         stop_ids = [added_tokens[token] for token in self._tool_format.stop_tokens if token in added_tokens]
         self._chat_stop_ids = [token_id for token_id in stop_ids if token_id < ready.vocab_size]
         self._compile_grammar: Callable[[ReplyStructure], str] | None = None
-        if ready.tokenizer_file:
-            compiler = TrialCompiler(Path(ready.tokenizer_file), ready.vocab_size, ready.eos_token_ids, added_tokens)
+        if ready.model_path:
+            read_tokenizer = partial(read_tokenizer_json, Path(ready.model_path))
+            compiler = TrialCompiler(read_tokenizer, ready.vocab_size, ready.eos_token_ids, added_tokens)
             self._compile_grammar = lru_cache(_NUM_CACHED_GRAMMARS)(compiler.compile)
 
     def encode_request(self, msg: TokenizeMsg) -> list[tuple[GenerateMsg, ReplyStructure]]:

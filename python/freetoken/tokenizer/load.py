@@ -7,6 +7,7 @@ from jinja2 import TemplateSyntaxError
 
 from freetoken.chat.capabilities import TemplateCapabilities, detect_capabilities
 from freetoken.errors import StartupError, loading_error
+from freetoken.models.gguf.file import is_gguf, open_gguf
 from freetoken.settings import EngineSettings
 from freetoken.tokenizer.template_files import find_processor_template, read_template_file
 
@@ -22,19 +23,25 @@ def load_tokenizer_and_template(settings: EngineSettings) -> tuple["PreTrainedTo
     else:
         tokenizer.chat_template = find_processor_template(Path(settings.model)) or tokenizer.chat_template
     if settings.draft_model:
-        check_draft_vocabulary(tokenizer, settings.draft_model)
+        check_draft_vocabulary(tokenizer, settings.model, settings.draft_model)
     return tokenizer, detect_capabilities(tokenizer, settings.reasoning_parser, settings.tool_call_parser)
 
 
-def load_tokenizer(folder: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer  # not at the top: the tokenizer process must first hide torch from it
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+    """`model` is a folder or a GGUF file."""
+    # These imports are not at the top: the tokenizer process must first hide torch from transformers.
+    if is_gguf(Path(model)):
+        from freetoken.tokenizer.gguf import GgufTokenizer
+
+        return GgufTokenizer(Path(model))
+    from transformers import AutoTokenizer
 
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as error:  # its type depends on which file is missing or damaged
-        raise loading_error(f"the tokenizer in {folder}", error) from error
+        raise loading_error(f"the tokenizer in {model}", error) from error
     if not tokenizer.encode("a", add_special_tokens=False):  # without its files, a tokenizer may load as an empty one
-        raise StartupError(f"the tokenizer in {folder} has no vocabulary: is tokenizer.json missing?")
+        raise StartupError(f"the tokenizer in {model} has no vocabulary: is tokenizer.json missing?")
     return tokenizer
 
 
@@ -55,11 +62,14 @@ def load_chat_template(tokenizer: "PreTrainedTokenizerBase", path: Path) -> None
     raise StartupError(f"--chat-template {path} does not work: {one_line}")
 
 
-def check_draft_vocabulary(tokenizer: "PreTrainedTokenizerBase", draft_folder: str) -> None:
+def check_draft_vocabulary(tokenizer: "PreTrainedTokenizerBase", model: str, draft_model: str) -> None:
     """Every id must mean the same to both models. Ids that only pad a model's vocabulary are in neither tokenizer."""
     target_tokens = _tokens_by_id(tokenizer)
-    draft_tokens = _tokens_by_id(load_tokenizer(draft_folder))
+    draft_tokens = _tokens_by_id(load_tokenizer(draft_model))
     all_ids = target_tokens.keys() | draft_tokens.keys()
+    for path in filter(is_gguf, [Path(model), Path(draft_model)]):
+        # A GGUF file drops the tokens that its model has no row for, such as a small Gemma 3's token for images.
+        all_ids &= set(range(len(open_gguf(path).metadata["tokenizer.ggml.tokens"])))
     differing_ids = [token_id for token_id in all_ids if target_tokens.get(token_id) != draft_tokens.get(token_id)]
     if not differing_ids:
         return

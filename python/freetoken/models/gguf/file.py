@@ -7,7 +7,6 @@ each count against the size of the file, and decodes an array only when it is as
 
 import math
 import mmap
-import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from freetoken.errors import StartupError
+from freetoken.models.gguf.names import part_names
 
 _MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,7 +42,6 @@ _STRUCT_CODES = {
     GGUFValueType.BOOL: "?",
 }
 _STRING_LENGTH = struct.Struct("<Q")
-_PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 # By `general.type`.
 _NOT_MODELS = {
@@ -70,15 +69,6 @@ class GgufModel:
 def is_gguf(path: Path) -> bool:
     """Whether a resolved model path names a GGUF file. Every other kind of checkpoint is a folder."""
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all parts of the split file that `name` is a part of, in order; or `name` alone."""
-    match = _PART_NAME.fullmatch(name)
-    if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
-        return [name]
-    numbers = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
 
 
 def open_gguf(path: Path) -> GgufModel:
