@@ -140,16 +140,13 @@ def _phi3(keys: ModelKeys) -> _Config:
 
 
 def _qwen3_moe(keys: ModelKeys, model_type: str) -> _Config:
-    layers = range(keys.num_layers)
-    return (
-        _dense(keys, model_type)
-        | _routing(keys)
-        | {
-            "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-            "norm_topk_prob": True,
-            "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in keys.model.tensors],
-        }
-    )
+    return {
+        "model_type": model_type,
+        **_attention(keys),
+        **_routing(keys),
+        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+        "norm_topk_prob": True,
+    }
 
 
 def _hybrid(keys: ModelKeys) -> _Config:

@@ -3,12 +3,14 @@
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from freetoken.errors import StartupError
 from freetoken.models.gguf.file import GgufModel
 
 _Value = TypeVar("_Value")
 _Size = Annotated[int, msgspec.Meta(gt=0)]
+_Number = Annotated[float, msgspec.Meta(ge=0, le=float(np.finfo(np.float32).max))]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -48,7 +50,8 @@ class ModelKeys:
         return int(self.get(key, _Count, 0))
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self.get(key, float, default))
+        """The file has a float32, whose shortest decimal is the value that was converted: 0.1, not 0.100000001."""
+        return float(str(np.float32(self.get(key, _Number, default))))
 
     def layer_sizes(self, key: str) -> list[int]:
         value = self.get(key, _Size | list[_Size])

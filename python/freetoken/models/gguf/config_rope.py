@@ -68,7 +68,7 @@ def _scaling(keys: ModelKeys, truncates_yarn: bool) -> dict[str, Any]:
     if scaling != "yarn":
         raise keys.unsupported(f"the RoPE scaling {scaling!r}")
 
-    if keys.number("rope.scaling.yarn_ext_factor", 1.0) != 1:
+    if keys.get("rope.scaling.yarn_ext_factor", float, 1.0) != 1:
         raise keys.unsupported("a YaRN extrapolation factor")
     parameters = {
         "rope_type": "yarn",

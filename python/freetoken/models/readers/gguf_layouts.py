@@ -6,7 +6,7 @@ left as it is, for the decoder to report.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,6 +17,24 @@ from freetoken.models.readers.stored import StoredTensor
 
 Layer: TypeAlias = dict[str, StoredTensor]
 Layout: TypeAlias = Callable[[Layer, dict[str, Any]], None]  # is also given the model's config
+
+
+class _Transposed(NamedTuple):
+    """The order that takes rows from `[batches, outer, inner, run]` to `[batches, inner, outer, run]`."""
+
+    num_batches: int
+    num_outer: int
+    num_inner: int
+    run: int = 1
+    num_skipped: int = 0  # rows that come before those, and stay in place
+
+    @property
+    def length(self) -> int:
+        return self.num_skipped + self.num_batches * self.num_outer * self.num_inner * self.run
+
+    def indices(self) -> Tensor:
+        moved = torch.arange(self.num_skipped, self.length).view(-1, self.num_outer, self.num_inner, self.run)
+        return torch.cat([torch.arange(self.num_skipped), moved.transpose(1, 2).flatten()])
 
 
 def split_qkv(layer: Layer, config: dict[str, Any]) -> None:
@@ -39,7 +57,7 @@ def split_gate_up(layer: Layer, config: dict[str, Any]) -> None:
 def unpair_rope_rows(layer: Layer, config: dict[str, Any]) -> None:
     """The file has the two elements that RoPE rotates together side by side, and transformers half a head apart."""
     for name, num_heads in ("attn_q", config["num_attention_heads"]), ("attn_k", config["num_key_value_heads"]):
-        order = _swap_order(num_heads, config["head_dim"] // 2, 2, 1)
+        order = _Transposed(num_heads, config["head_dim"] // 2, 2)
         _reorder(layer, f"{name}.weight", order)
         _reorder(layer, f"{name}.bias", order)
 
@@ -48,11 +66,11 @@ def restore_delta_net(layer: Layer, config: dict[str, Any]) -> None:
     """The file lists the first value head of every key head, then every second one. transformers goes by key head."""
     num_key_heads, num_value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     qk_size = 2 * num_key_heads * config["linear_key_head_dim"]
-    head_order = _swap_order(1, num_value_heads // num_key_heads, num_key_heads, 1)
-    value_order = _swap_order(1, num_value_heads // num_key_heads, num_key_heads, config["linear_value_head_dim"])
-    qkv_order = torch.cat([torch.arange(qk_size), qk_size + value_order])
+    head_order = _Transposed(1, num_value_heads // num_key_heads, num_key_heads)
+    value_order = head_order._replace(run=config["linear_value_head_dim"])
+    qkv_order = value_order._replace(num_skipped=qk_size)
 
-    _split(layer, "attn_qkv_gate.weight", {"attn_qkv.weight": len(qkv_order), "attn_gate.weight": len(value_order)})
+    _split(layer, "attn_qkv_gate.weight", {"attn_qkv.weight": qkv_order.length, "attn_gate.weight": value_order.length})
     _split(layer, "ssm_beta_alpha.weight", {"ssm_beta.weight": num_value_heads, "ssm_alpha.weight": num_value_heads})
     if num_value_heads > num_key_heads:
         for name in ("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"):
@@ -60,8 +78,8 @@ def restore_delta_net(layer: Layer, config: dict[str, Any]) -> None:
         _reorder(layer, "attn_qkv.weight", qkv_order)
         _reorder(layer, "ssm_conv1d.weight", qkv_order)
         _reorder(layer, "attn_gate.weight", value_order)
-        if (out := layer.get("ssm_out.weight")) and out.shape[-1] == len(value_order):
-            layer["ssm_out.weight"] = _with_matrix(out, out.shape, _reorder_inputs(out.open(), value_order))
+        if (out := layer.get("ssm_out.weight")) and out.shape[-1] == value_order.length:
+            layer["ssm_out.weight"] = _with_matrix(out, out.shape, _reorder_inputs(out.open(), value_order.indices()))
     if rates := layer.get("ssm_a"):  # -exp(A_log), whose logarithm would not give the same bits back
         layer["ssm_a"] = _computed(rates, rates.shape, lambda: -rates.read())
     if conv := layer.get("ssm_conv1d.weight"):
@@ -108,12 +126,6 @@ def with_global_scales(tensor: StoredTensor, scales: StoredTensor) -> StoredTens
     return _with_matrix(tensor, tensor.shape, replace(matrix, reader=read_rows))
 
 
-def _swap_order(num_batches: int, num_outer: int, num_inner: int, run: int) -> Tensor:
-    """The index that takes rows from `[batches, outer, inner, run]` to `[batches, inner, outer, run]`."""
-    shape = (num_batches, num_outer, num_inner, run)
-    return torch.arange(num_batches * num_outer * num_inner * run).view(shape).transpose(1, 2).flatten()
-
-
 def _split(layer: Layer, name: str, sizes: dict[str, int]) -> None:
     if name not in layer or layer[name].shape[0] != sum(sizes.values()) or min(sizes.values()) <= 0:
         return
@@ -126,9 +138,9 @@ def _split(layer: Layer, name: str, sizes: dict[str, int]) -> None:
         start += size
 
 
-def _reorder(layer: Layer, name: str, order: Tensor) -> None:
-    if name in layer and layer[name].shape[0] == len(order):
-        layer[name] = _select(layer[name], order, len(order))
+def _reorder(layer: Layer, name: str, order: _Transposed) -> None:
+    if name in layer and layer[name].shape[0] == order.length:
+        layer[name] = _select(layer[name], order.indices(), order.length)
 
 
 def _select(tensor: StoredTensor, index: Rows, length: int) -> StoredTensor:
