@@ -79,12 +79,6 @@ def test_a_model_that_the_decoder_cannot_run_is_left_to_transformers(folder, cha
         ModelSource(folder)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(StartupError, match="GGUF files, which are not supported"):
-        real_engine(tmp_path)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_loading_never_holds_two_copies_of_the_weights(smol):
     script = f"""

@@ -82,6 +82,7 @@ def test_a_download_has_every_template_file_and_no_other_subfolder(monkeypatch, 
         downloaded.update(filter_repo_objects([*templates, "original/a.json", "adapter/a.json"], **patterns))
         return tmp_path
 
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda model, revision: huggingface_hub.ModelInfo(id=model))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     find_model("some/model", weights=False)
     assert downloaded == templates

@@ -24,7 +24,6 @@ from freetoken.kernels.step import Backend, RequestTable
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.message import ReadyMsg
 from freetoken.models.generation import load_generation_config
-from freetoken.models.gguf.file import is_gguf
 from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
 from freetoken.models.tokenizer_json import has_tokenizer_json, read_tokenizer_json
@@ -157,8 +156,7 @@ def _load_native(
         f"{_describe_precision(settings, target)}, {kernels.name} kernels on {kernels.device}, "
         f"{num_threads} threads, drafter {drafter_config or 'none'}"
     )
-    path = Path(settings.model)
-    return LoadedModel(path, runner, kernels, target.config.vocab_size, config, description, speculator)
+    return LoadedModel(target.folder, runner, kernels, target.config.vocab_size, config, description, speculator)
 
 
 def _describe_precision(settings: EngineSettings, target: ModelSource) -> str:
@@ -170,8 +168,6 @@ def _describe_precision(settings: EngineSettings, target: ModelSource) -> str:
 def _load_with_transformers(settings: EngineSettings, num_threads: int, reason: str) -> LoadedModel:
     from freetoken.engine.transformers_runner import TransformersRunner  # importing transformers takes seconds
 
-    if is_gguf(Path(settings.model)):
-        raise StartupError(f"only transformers can run {settings.model}, and only from safetensors: {reason}")
     if settings.quantization or settings.kv_cache_dtype != "auto":
         flag = "--quantization" if settings.quantization else "--kv-cache-dtype"
         raise StartupError(f"{flag} is not for this model, as only transformers can run it: {reason}")

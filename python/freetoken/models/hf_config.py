@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from freetoken.errors import StartupError
+from freetoken.models.gguf.config import read_gguf_config
+from freetoken.models.gguf.file import is_gguf, open_gguf
 from freetoken.runtime.files import read_json
 from freetoken.settings import EngineSettings
 
@@ -29,15 +31,17 @@ def read_hf_configs(settings: EngineSettings) -> HfConfigs:
     return HfConfigs(target, draft)
 
 
-def read_hf_config(folder: Path) -> dict[str, Any]:
-    """Returns the resolved config as plain JSON data. Never runs code that comes with the checkpoint.
+def read_hf_config(model: Path) -> dict[str, Any]:
+    """Returns the resolved config of a folder or a GGUF file as plain JSON data. Never runs the checkpoint's code.
 
     The config classes keep the keys that they do not know, so a key's presence does not mean that the model uses it.
     """
-    path = folder / "config.json"
-    if not path.exists() and any(folder.glob("*.gguf")):
-        raise StartupError(f"{folder} holds GGUF files, which are not supported: use the model's safetensors")
-    raw_config = read_json(path, dict[str, Any])
+    if is_gguf(model):
+        path = model
+        raw_config = read_gguf_config(open_gguf(path))
+    else:
+        path = model / "config.json"
+        raw_config = read_json(path, dict[str, Any])
     try:
         return _resolve(raw_config)
     except Exception as error:  # the type depends on the config class, and on which value is wrong

@@ -36,30 +36,26 @@ def find_model(
     """
     source, tag = _split_tag(model)
     path = Path(source).expanduser()
-    is_local = path.exists()
-    if not is_local and path.suffix.lower() == ".gguf":
-        raise StartupError(f"{source} does not exist: a file on the hub is named as in owner/repo:{DEFAULT_TAG}")
-    if is_local and not path.is_dir():
-        if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
-            raise StartupError(f"{source} is not a GGUF file: give the folder that holds config.json and the weights")
+    if path.is_dir():
+        files = _list_folder(path)
+        if not _means_gguf(files, tag):
+            return path.resolve()
         _check_gguf_allowed(model, allow_gguf)
-        # The file itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to its parts.
-        given = path.parent.resolve() / path.name
-        first_part = given.with_name(part_names(given.name)[0])
-        return first_part if first_part.exists() else given
+        return path.resolve() / choose_gguf(source, files, tag)[0]
+    if path.exists():
+        first_part = _find_first_part(path)
+        _check_gguf_allowed(model, allow_gguf)
+        return first_part
+    if path.suffix.lower() == ".gguf":
+        raise StartupError(f"{source} does not exist (a file on the hub is named as in owner/repo:{DEFAULT_TAG})")
 
-    if not is_local:
-        log.info("Fetching %s", model)
-    files = _list_folder(path) if is_local else _list_repository(source, revision)
-    has_other_weights = any(fnmatch(file, pattern) for file in files for pattern in _WEIGHT_PATTERNS if "/" not in file)
-    if tag is None and (has_other_weights or not gguf_models(files)):
-        return path.resolve() if is_local else _download_folder(source, revision, weights, code)
-
+    log.info("Fetching %s", model)
+    files, description = _list_repository(source, revision)
+    if not _means_gguf(files, tag):
+        return _download_folder(source, revision, weights, code)
     _check_gguf_allowed(model, allow_gguf)
-    parts = choose_gguf(source, files, tag)
-    log.info("Using %s", parts[0])
-    folder = path.resolve() if is_local else _download(source, revision, [glob.escape(part) for part in parts])
-    return folder / parts[0]
+    parts = choose_gguf(description, files, tag)
+    return _download(source, revision, [glob.escape(part) for part in parts]) / parts[0]
 
 
 def _split_tag(model: str) -> tuple[str, str | None]:
@@ -70,8 +66,25 @@ def _split_tag(model: str) -> tuple[str, str | None]:
     return source, tag
 
 
+def _means_gguf(files: list[str], tag: str | None) -> bool:
+    """Other weights win where there are both kinds and no tag."""
+    has_other_weights = any(fnmatch(file, pattern) for file in files if "/" not in file for pattern in _WEIGHT_PATTERNS)
+    return tag is not None or (bool(gguf_models(files)) and not has_other_weights)
+
+
+def _find_first_part(path: Path) -> Path:
+    """`path` itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to the parts."""
+    if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
+        raise StartupError(f"{path} is not a GGUF file: give the folder that holds config.json and the weights")
+    folder = path.parent.resolve()
+    first_part = folder / part_names(path.name)[0]
+    return first_part if first_part.exists() else folder / path.name  # opening that will say which part is missing
+
+
 def _starts_as_gguf(path: Path) -> bool:
     """Some programs keep their GGUF files under a hash, without a suffix."""
+    if not path.is_file():  # reading a pipe could block
+        return False
     try:
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"
@@ -90,16 +103,16 @@ def _list_folder(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def _list_repository(repository: str, revision: str | None) -> list[str]:
-    """The files on the hub, or the downloaded ones if the hub cannot be asked."""
+def _list_repository(repository: str, revision: str | None) -> tuple[list[str], str]:
+    """The files on the hub, or the downloaded ones if the hub cannot be asked, and what to call them in an error."""
     from huggingface_hub import model_info, snapshot_download  # a slow import, which a local model does not need
 
     try:
-        return [file.rfilename for file in model_info(repository, revision=revision).siblings or []]
+        return [file.rfilename for file in model_info(repository, revision=revision).siblings or []], repository
     except Exception as error:  # offline mode, the network, or the hub's refusal
         with contextlib.suppress(OSError, ValueError):  # nothing is cached, or the id is not valid
             cached = snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True)
-            return _list_folder(Path(cached))
+            return _list_folder(Path(cached)), f"the hub is out of reach, and the downloaded copy of {repository}"
         raise _explain(error, repository, revision) from error
 
 

@@ -128,12 +128,13 @@ class _Array(NamedTuple):
     def decode(self) -> list[Any]:
         if self.item_type != GGUFValueType.STRING:
             return list(struct.unpack(f"<{self.length}{_STRUCT_CODES[self.item_type]}", self.data))
+        data, read_length, prefix_bytes = self.data, _STRING_LENGTH.unpack_from, _STRING_LENGTH.size  # a hot loop
         strings = []
         end = 0
         for _ in range(self.length):
-            start = end + _STRING_LENGTH.size
-            end = start + _STRING_LENGTH.unpack_from(self.data, end)[0]
-            strings.append(self.data[start:end].decode(errors="replace"))
+            start = end + prefix_bytes
+            end = start + read_length(data, end)[0]
+            strings.append(data[start:end].decode("utf-8", "replace"))
         return strings
 
 
@@ -238,10 +239,11 @@ class _HeaderParser:
         if item_type != GGUFValueType.STRING:
             return _Array(item_type, length, self._take(length * struct.calcsize(f"<{_STRUCT_CODES[item_type]}")))
 
+        data, read_length, prefix_bytes = self._data, _STRING_LENGTH.unpack_from, _STRING_LENGTH.size  # a hot loop
         end = self._position
         try:
             for _ in range(length):
-                end += _STRING_LENGTH.size + _STRING_LENGTH.unpack_from(self._data, end)[0]
+                end += prefix_bytes + read_length(data, end)[0]
         except (struct.error, OverflowError):
             raise self._ends_early() from None
         if end - self._position > _MAX_STRING_BYTES:

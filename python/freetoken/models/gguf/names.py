@@ -3,11 +3,14 @@
 This module imports neither `gguf` nor NumPy, because everything else at start-up waits for the process that uses it.
 """
 
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from freetoken.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_TAG = "Q4_K_M"
 
@@ -57,6 +60,8 @@ def choose_gguf(source: str, files: list[str], tag: str | None) -> list[str]:
     for part in parts:
         if part not in files:
             raise StartupError(f"{part} is missing from {source}: the model is split into {len(parts)} parts")
+    if len(models) > 1:
+        log.info("Using %s", parts[0])
     return parts
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each in turn cuts the pieces that the one before it left
-    nfc: bool = False  # whether text is normalized first
+    nfc: bool = False  # whether text is normalized first, where the file does not say
     ignore_merges: bool = False  # whether a word that is in the vocabulary is taken whole, as tiktoken does
-    add_bos: bool = False  # where the file does not say
+    add_bos: bool = False  # whether a text starts with the BOS, where the file does not say
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -51,7 +51,8 @@ PRE_TOKENIZERS = {
     "llama3": _LLAMA3,
     "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
-    "qwen35": PreTokenizer((_cl100k(_ONE_DIGIT, letters=r"\p{L}\p{M}"),), nfc=True),
+    # llama.cpp's expected ids for this vocabulary keep combining marks, so it gets NFC only from a file that says so.
+    "qwen35": PreTokenizer((_cl100k(_ONE_DIGIT, letters=r"\p{L}\p{M}"),)),
     "refact": _STARCODER,
     "smaug-bpe": _LLAMA3._replace(add_bos=False),  # SmolLM3
     "smollm": _STARCODER,

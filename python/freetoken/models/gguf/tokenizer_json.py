@@ -109,7 +109,7 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> _Pipeline:
     return pipeline._replace(normalizers=[], pre_tokenizers=[metaspace])
 
 
-def _byte_fallback(vocabulary: GgufVocabulary, merges: list[Any], add_bos: bool) -> _Pipeline:
+def _byte_fallback(vocabulary: GgufVocabulary, merges: list[str], add_bos: bool) -> _Pipeline:
     """A whole text is merged at once, and a character without a token is spelled in bytes."""
     # The converter unescapes user-defined tokens, such as Gemma 3's runs of spaces.
     tokens = [
@@ -127,14 +127,15 @@ def _byte_fallback(vocabulary: GgufVocabulary, merges: list[Any], add_bos: bool)
     )
 
 
-def _listed_merges(vocabulary: GgufVocabulary) -> list[list[str]]:
+def _listed_merges(vocabulary: GgufVocabulary) -> list[str]:
+    """Each is two tokens with a space between them."""
     merges: list[str] | None = vocabulary.get("merges", list[str])
     if merges is None:
         raise vocabulary.error("it has no merges")
-    return [merge.split(" ") for merge in merges]
+    return merges
 
 
-def _merges_from_scores(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
+def _merges_from_scores(vocabulary: GgufVocabulary) -> list[str]:
     """SentencePiece joins the neighbours that make the token with the best score, so each cut of a token is a merge."""
     scores: list[float] = vocabulary.get("scores", list[float], [])
     if len(scores) != len(vocabulary.tokens):
@@ -142,7 +143,7 @@ def _merges_from_scores(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     score_of = {
         token: score
         for token, score, token_type in zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
-        if token_type == TokenType.NORMAL
+        if token_type == TokenType.NORMAL and " " not in token  # no text has a space once it is escaped
     }
 
     # Runs of spaces share the worst score, and a tie goes to the leftmost pair, so a run grows as long as it can:
@@ -155,7 +156,7 @@ def _merges_from_scores(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     for token in sorted(score_of, key=rank):
         for cut in range(len(token) - 1, 0, -1):
             if token[:cut] in score_of and token[cut:] in score_of:
-                merges.append((token[:cut], token[cut:]))
+                merges.append(f"{token[:cut]} {token[cut:]}")
     return merges
 
 
