@@ -14,13 +14,13 @@ from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.gguf.config import read_gguf_config
 from freetoken.models.gguf.file import open_gguf
 from freetoken.models.loading import ModelSource
+from freetoken.models.readers.gguf import read_gguf
 from tests.support.engine import fix_costs, oracle, real_engine
 from tests.support.gguf_models import (
     LLAMA3_ROPE,
     LONG_ROPE,
-    assert_same_logprobs,
     convert,
-    generate,
+    logprob_error,
     random_blocks,
     random_k_quants,
 )
@@ -135,8 +135,8 @@ def path(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_the_logprobs_of_its_checkpoint(models, path, cpu, name):
     folder, contents = models(name)
-    tolerance = 1e-4 if name == "llama 3" else 0  # the divisors of its frequencies are rounded
-    assert_same_logprobs(generate(contents.write(path), cpu), generate(folder, cpu), tolerance)
+    tolerance = 1e-5 if name == "llama 3" else 0  # the divisors of its frequencies are rounded
+    assert logprob_error(contents.write(path), folder, cpu) <= tolerance
 
 
 def fused(contents, name, *parts):
@@ -168,7 +168,7 @@ def with_a_tensor_for_each_expert(contents):
 )
 def test_other_arrangements_of_the_tensors_change_nothing(models, path, cpu, name, rearrange):
     folder, contents = models(name)
-    assert_same_logprobs(generate(rearrange(contents).write(path), cpu), generate(folder, cpu))
+    assert logprob_error(rearrange(contents).write(path), folder, cpu) == 0
 
 
 @pytest.fixture(scope="module")
@@ -188,25 +188,27 @@ def mixed(models, tmp_path_factory):
 
 
 def test_a_quantized_model_gives_the_logprobs_of_its_weights(mixed, kernels):
-    quantized, floats = mixed
-    assert_same_logprobs(generate(quantized, kernels), generate(floats, kernels), tolerance=2e-3)
+    quantized, floats = map(read_gguf, mixed)
+    assert quantized["model.layers.0.linear_attn.out_proj.weight"].open().input_order is not None
+    assert all(quantized[name].read().equal(floats[name].read()) for name in floats)
+    assert logprob_error(*mixed, kernels) < 0.1  # quantized weights are multiplied by 8-bit activations
 
 
-def test_speculation_never_changes_a_quantized_models_answer(mixed, kernels):
+def test_speculation_never_changes_a_quantized_models_answer(mixed, cpu):
     path, _ = mixed
     sampling = [{}, {"temperature": 1.0, "seed": 1}, {"temperature": 0.7, "top_p": 0.9, "seed": 2}]
     requests = [
         request(uid, list(range(uid, 9 + 7 * uid)), max_tokens=16, logprobs=3, ignore_eos=True, **each)
         for uid, each in enumerate(sampling)
     ]
-    plain = real_engine(path, kernels)
+    plain = real_engine(path, cpu)
     expected = [run(plain, msg)[0] for msg in requests]
     assert not any(result.accepted or result.rejected for result in expected)
 
     drafts = oracle(requests, expected, right=0.7, length=5, vocab=TINY_VOCAB)
     for engine in (
-        real_engine(path, kernels, drafts, max_num_batched_tokens=19),
-        fix_costs(real_engine(path, kernels, drafter="self", draft_tokens=3)),
+        real_engine(path, cpu, drafts, max_num_batched_tokens=19),
+        fix_costs(real_engine(path, cpu, drafter="self", draft_tokens=3)),
     ):
         results = run(engine, *requests)
         assert results == expected

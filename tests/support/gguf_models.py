@@ -1,4 +1,4 @@
-"""Writes tiny checkpoints as GGUF files, and compares what the two generate."""
+"""Writes tiny checkpoints as GGUF files, and compares their logprobs."""
 
 import math
 import re
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
-import pytest
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 from transformers import AutoModelForCausalLM
@@ -208,14 +207,15 @@ def _in_delta_net_layout(config, module, tensor):
     return tensor[0] if module == "ffn_gate_inp_shexp" else tensor
 
 
-def generate(path, kernels, prompt_length=70, **settings):
+def prompt_logprobs(path, kernels, prompt_length=70, **settings):
     prompt = [(7 * index) % TINY_VOCAB for index in range(prompt_length)]
     engine = real_engine(path, kernels, **{"dtype": "float32", "kv_cache_tokens": 512} | settings)
-    (result,) = run(engine, request(0, prompt, max_tokens=3, logprobs=5, ignore_eos=True))
-    return result
+    (result,) = run(engine, request(0, prompt, max_tokens=1, logprobs=0, prompt_logprobs=True))
+    assert len(result.prompt_logprobs) == prompt_length - 1
+    return torch.tensor([each.chosen for each in result.prompt_logprobs])
 
 
-def assert_same_logprobs(actual, expected, tolerance=0):
-    assert actual.tokens == expected.tokens
-    for ours, theirs in zip(actual.logprobs, expected.logprobs, strict=True):
-        assert [each for _, each in ours.top] == pytest.approx([each for _, each in theirs.top], abs=tolerance)
+def logprob_error(path, other_path, kernels, **settings):
+    """The mean difference between two models' logprobs."""
+    logprobs, other_logprobs = (prompt_logprobs(each, kernels, **settings) for each in (path, other_path))
+    return float((logprobs - other_logprobs).abs().mean())

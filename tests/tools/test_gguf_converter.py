@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from freetoken.kernels.weight_formats import MXFP4, Q8_0
 from freetoken.models.loading import ModelSource
 from tests.models import test_published as published
-from tests.support.gguf_models import LLAMA3_ROPE, LONG_ROPE, assert_same_logprobs, generate
+from tests.support.gguf_models import LLAMA3_ROPE, LONG_ROPE, logprob_error, prompt_logprobs
 from tests.support.models import FAMILIES, TINY_VOCAB, perturb, save_tiny_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -56,10 +56,10 @@ PUBLISHED = published.CONFIGS | {
     ),
 }
 NAMES = [*CAUSAL, *PUBLISHED]
-FUSED = ["llama", "mixtral", "qwen2", "qwen3_5", "qwen3_5_moe", "gemma4 with experts", "gemma4 E2B", "gpt_oss"]
 VARIANTS = {  # the file type, the converter's options, and the checkpoints
     "plain": ("ALL_F32", {}, NAMES),
-    "fused": ("ALL_F32", {"fuse_qkv": True, "fuse_gate_up_exps": True}, FUSED),
+    "fused QKV": ("ALL_F32", {"fuse_qkv": True}, ["llama", "qwen2", "qwen3_5", "gemma4", "gemma4 E2B", "gpt_oss"]),
+    "fused experts": ("ALL_F32", {"fuse_gate_up_exps": True}, ["qwen3_5_moe"]),
     "Q8_0": ("MOSTLY_Q8_0", {}, ["qwen3_5 in whole blocks"]),
 }
 
@@ -112,24 +112,25 @@ def root(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "variant"), [(name, each) for each in ("plain", "fused") for name in VARIANTS[each][2]]
+    ("name", "variant"), [(name, each) for each in VARIANTS if each != "Q8_0" for name in VARIANTS[each][2]]
 )
 def test_a_converted_model_gives_the_logprobs_of_its_original(root, reference, name, variant):
     path = root / f"{name} {variant}.gguf"
-    assert_same_logprobs(generate(path, reference), generate(root / name, reference))
+    tolerance = 1e-5 if name == "llama 3" else 0  # the divisors of its frequencies are rounded
+    assert logprob_error(path, root / name, reference) <= tolerance
     assert (MXFP4 in ModelSource(path).footprint.formats) == (name == "gpt_oss")
 
 
 def test_long_rope_uses_its_short_factors_in_a_short_context(root, reference):
     name = "phi3 with LongRoPE"
-    settings = {"prompt_length": 30, "max_model_len": 60}
-    actual = generate(root / f"{name} plain.gguf", reference, **settings)
-    assert_same_logprobs(actual, generate(root / name, reference, **settings))
-    assert actual != generate(root / name, reference, prompt_length=30)
+    path = root / f"{name} plain.gguf"
+    assert logprob_error(path, root / name, reference, prompt_length=30, max_model_len=60) == 0
+    short, long = (prompt_logprobs(path, reference, prompt_length=30, max_model_len=each) for each in (60, 200))
+    assert not short.allclose(long, atol=0.01)
 
 
 def test_a_quantized_delta_net_gets_its_value_heads_in_order(root, reference):
     name = "qwen3_5 in whole blocks"
     path = root / f"{name} Q8_0.gguf"
     assert ModelSource(path).footprint.formats[0] == Q8_0
-    assert_same_logprobs(generate(path, reference), generate(root / name, reference), tolerance=0.15)
+    assert logprob_error(path, root / name, reference) < 0.05

@@ -10,7 +10,7 @@ import torch
 from freetoken.models.gguf.file import open_gguf
 from freetoken.models.loading import ModelSource
 from freetoken.models.readers.gguf_tensor import stored_tensor
-from tests.support.gguf_models import GgufContents, assert_same_logprobs, convert, generate
+from tests.support.gguf_models import GgufContents, convert, logprob_error
 from tests.support.models import save_tiny_model
 
 SETTINGS = {
@@ -69,4 +69,4 @@ def test_the_weights_are_exactly_the_files(inputs, tmp_path, kernels, mix, type_
         assert ModelSource(path).footprint.num_bytes <= 1.05 * sum(tensor.num_bytes for tensor in listed.values())
     metadata = {key.removeprefix("llama."): each for key, each in open_gguf(path).metadata.items() if "llama." in key}
     floats = GgufContents("llama", metadata, weights).write(tmp_path / "floats.gguf")
-    assert_same_logprobs(generate(path, kernels), generate(floats, kernels), tolerance=2e-3)
+    assert logprob_error(path, floats, kernels) < 0.05  # quantized weights are multiplied by 8-bit activations

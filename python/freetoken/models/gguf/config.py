@@ -112,6 +112,8 @@ def _llama(keys: ModelKeys) -> _Config:
     """Mistral and Mixtral are stored as this too, without any sliding window that they had."""
     if keys.count("expert_count"):
         return _dense(keys, "mixtral") | _routing(keys) | {"sliding_window": None}
+    if keys.size("embedding_length") % keys.size("attention.head_count"):  # which transformers' Llama refuses
+        return _dense(keys, "mistral") | {"sliding_window": None}
     return _dense(keys, "llama")
 
 
