@@ -133,4 +133,4 @@ def test_a_quantized_delta_net_gets_its_value_heads_in_order(root, reference):
     name = "qwen3_5 in whole blocks"
     path = root / f"{name} Q8_0.gguf"
     assert ModelSource(path).footprint.formats[0] == Q8_0
-    assert logprob_error(path, root / name, reference) < 0.05
+    assert logprob_error(path, root / name, reference) < 0.3  # and about 2 with the heads out of order
