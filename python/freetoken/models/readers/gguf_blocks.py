@@ -4,6 +4,7 @@ A decoder is given uint8 `[num_blocks, bytes_per_block]`, and returns the fields
 block. Its comment lists a block's fields, with their sizes in bytes.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple, TypeAlias
@@ -19,7 +20,6 @@ from freetoken.kernels.weight_formats import WeightFormat
 
 _Fields: TypeAlias = tuple[Tensor | None, ...]
 
-_EACH_BYTE = 0x0101010101010101
 _SCALED_BYTES = formats.integers("int8", 8, 32, torch.float32, has_zero_points=False)
 
 # Tables of words, each of which holds a byte for each of eight weights. Their index has a bit for each.
@@ -63,27 +63,28 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks.view(torch.float16)[:, offset // 2].contiguous()
 
 
-def _shift_left(words: Tensor, count: int) -> Tensor:
-    if count == 0:
-        return words
-    return words << count if count > 0 else words >> -count
-
-
-def _unpack(field: Tensor, bits: int, run: int, shift: int = 0) -> Tensor:
+def _unpack(field: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes hold several runs of codes: the first in their lowest `bits` bits, the next above, and so on.
 
-    Returns int64 `[num_blocks, num_codes / 8]`, with a byte for each code, shifted left by `shift`.
+    Returns a byte for each code. Every run is repeated, and then each copy is shifted and masked in place. torch is
+    fastest at that with the widest elements, and with rows of many runs.
     """
-    words = _as(field, torch.int64).view(-1, run // 8)
-    runs = [_shift_left(words, shift - position) for position in range(0, 8, bits)]
-    # torch copies short runs fastest as elements of 16 bytes.
-    element = torch.complex128 if run == 16 else torch.int64
-    codes = torch.cat([each.view(element) for each in runs], dim=1).view(torch.int64)
-    return codes.bitwise_and_((((1 << bits) - 1) << shift) * _EACH_BYTE).view(len(field), -1)
+    element = torch.complex128 if run % 16 == 0 else torch.int64
+    runs_per_row = math.gcd(field.numel() // run, 64)
+    sources, shifts = _unpacking_plan(runs_per_row, run, element.itemsize, bits, field.device)
+    packed = _as(field, element).view(-1, runs_per_row * run // element.itemsize)
+    words = packed.gather(1, sources.expand(len(packed), -1)).view(torch.int32).bitwise_right_shift_(shifts)
+    return words.view(torch.uint8).bitwise_and_((1 << bits) - 1).view(len(field), -1)
 
 
-def _nibbles(field: Tensor, run: int) -> Tensor:
-    return _unpack(field, 4, run).view(torch.uint8)
+@cache
+def _unpacking_plan(
+    num_runs: int, run: int, element_size: int, bits: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """For a row of codes: the packed element that each element is a copy of, and the shift of each 32-bit word."""
+    sources = torch.arange(num_runs * run // element_size).view(num_runs, -1).repeat(1, 8 // bits)
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32).repeat_interleave(run // 4).repeat(num_runs)
+    return sources.flatten().to(device), shifts.to(device)
 
 
 def _bit_fields(field: Tensor, bits: int) -> Tensor:
@@ -99,17 +100,17 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 def _five_bit_codes(field: Tensor) -> Tensor:
     # high bits: 4, low bits: 16
-    return _nibbles(field[:, 4:], 16).bitwise_or_(_look_up(_FIFTH_BITS, field[:, :4]).view(torch.uint8))
+    return _unpack(field[:, 4:], 4, 16).bitwise_or_(_look_up(_FIFTH_BITS, field[:, :4]).view(torch.uint8))
 
 
 def _q4_0(blocks: Tensor) -> _Fields:
     # scale: 2, codes: 16
-    return _nibbles(blocks[:, 2:], 16), _half(blocks, 0)
+    return _unpack(blocks[:, 2:], 4, 16), _half(blocks, 0)
 
 
 def _q4_1(blocks: Tensor) -> _Fields:
     # scale: 2, offset: 2, codes: 16
-    return _nibbles(blocks[:, 4:], 16), _half(blocks, 0), _half(blocks, 2)
+    return _unpack(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2)
 
 
 def _q5_0(blocks: Tensor) -> _Fields:
@@ -128,56 +129,58 @@ def _q8_0(blocks: Tensor) -> _Fields:
 
 
 def _k_quant_scales(blocks: Tensor) -> _Fields:
-    # scale: 2, negated offset: 2, and three words with a byte for each of four groups. The first word has six bits of
-    # the scales of groups 0 to 3, and the second has their offsets. Groups 4 to 7 have their high bits above those,
-    # and their low bits in the third word.
-    _, scales, offsets, low_bits = blocks.view(torch.int32)[:, :4].unbind(1)
+    # scale: 2, negated offset: 2, and three 32-bit words with a byte for each of four groups. The first has the 6-bit
+    # scales of groups 0 to 3, and the second has their offsets. Groups 4 to 7 have their high bits above those, and
+    # their low bits in the third word.
+    words = blocks.view(torch.int64)
+    first, second = words[:, 0].contiguous(), words[:, 1].contiguous()
 
-    def of_groups(word: Tensor, low: Tensor) -> Tensor:
-        first_half = word & 0x3F3F3F3F
-        second_half = ((word >> 2) & 0x30303030) | (low & 0x0F0F0F0F)
-        return (first_half | (second_half.long() << 32)).view(torch.int8)
+    def of_groups(six_bits: Tensor, high_bits: Tensor, low_bits: Tensor) -> Tensor:
+        of_later_groups = (high_bits & (0x30303030 << 32)) | (low_bits & (0x0F0F0F0F << 32))
+        return of_later_groups.bitwise_or_(six_bits & 0x3F3F3F3F).view(torch.int8)
 
-    return _half(blocks, 0), -_half(blocks, 2), of_groups(scales, low_bits), of_groups(offsets, low_bits >> 4)
+    group_scales = of_groups(first >> 32, first >> 2, second)
+    group_offsets = of_groups(second, second << 30, second >> 4)
+    return _half(blocks, 0), -_half(blocks, 2), group_scales, group_offsets
 
 
 def _q4_k(blocks: Tensor) -> _Fields:
     # scales: 16, codes: 128
-    return _nibbles(blocks[:, 16:], 32), *_k_quant_scales(blocks)
+    return _unpack(blocks[:, 16:], 4, 32), *_k_quant_scales(blocks)
 
 
 def _q5_k(blocks: Tensor) -> _Fields:
     # scales: 16, high bits: 32, low bits: 128
-    codes = _unpack(blocks[:, 48:], 4, 32).bitwise_or_(_unpack(blocks[:, 16:48], 1, 32, shift=4))
-    return codes.view(torch.uint8), *_k_quant_scales(blocks)
+    codes = _unpack(blocks[:, 48:], 4, 32).add_(_unpack(blocks[:, 16:48], 1, 32), alpha=16)
+    return codes, *_k_quant_scales(blocks)
 
 
 def _q6_k(blocks: Tensor) -> _Fields:
     # low bits: 128, high bits: 64, group scales: 16, scale: 2
-    codes = _unpack(blocks[:, :128], 4, 64).bitwise_or_(_unpack(blocks[:, 128:192], 2, 32, shift=4))
-    return codes.view(torch.uint8), _half(blocks, 208), None, _as(blocks[:, 192:208], torch.int8)
+    codes = _unpack(blocks[:, :128], 4, 64).add_(_unpack(blocks[:, 128:192], 2, 32), alpha=16)
+    return codes, _half(blocks, 208), None, _as(blocks[:, 192:208], torch.int8)
 
 
 def _iq4_xs(blocks: Tensor) -> _Fields:
     # scale: 2, the high bits of the group scales: 2, their low bits: 4, codes: 128
     group_scales = _bit_fields(blocks[:, 2:4], 2).flatten(1) << 4 | _bit_fields(blocks[:, 4:8], 4).flatten(1)
-    return _nibbles(blocks[:, 8:], 16), _half(blocks, 0), None, group_scales.view(torch.int8) - 32
+    return _unpack(blocks[:, 8:], 4, 16), _half(blocks, 0), None, group_scales.view(torch.int8) - 32
 
 
 def _mxfp4(blocks: Tensor) -> _Fields:
     # exponent: 1, codes: 16
-    return _nibbles(blocks[:, 1:], 16), _as(blocks[:, 0], torch.float8_e8m0fnu)
+    return _unpack(blocks[:, 1:], 4, 16), _as(blocks[:, 0], torch.float8_e8m0fnu)
 
 
 def _nvfp4(blocks: Tensor) -> _Fields:
     # unsigned group scales: 4, codes: 32. ggml reads the bits of a NaN as zero. A global scale is a tensor of its own.
     group_scales = (blocks[:, :4] & 0x7F).masked_fill_(blocks[:, :4] == 0x7F, 0)
-    return _nibbles(blocks[:, 4:], 8), None, None, group_scales.view(torch.float8_e4m3fn)
+    return _unpack(blocks[:, 4:], 4, 8), None, None, group_scales.view(torch.float8_e4m3fn)
 
 
 def _q3_k(blocks: Tensor) -> _Fields:
     # high bits: 32, low bits: 64, the low bits of the group scales: 8, their high bits: 4, scale: 2
-    codes = _unpack(blocks[:, 32:96], 2, 32).bitwise_or_(_unpack(blocks[:, :32], 1, 32, shift=2)).view(torch.uint8)
+    codes = _unpack(blocks[:, 32:96], 2, 32).add_(_unpack(blocks[:, :32], 1, 32), alpha=4)
     low, high = _bit_fields(blocks[:, 96:104], 4).mT.flatten(1), _bit_fields(blocks[:, 104:108], 2).mT.flatten(1)
     return codes.add_(formats.Q6_K.zero_point - 4), _half(blocks, 108), None, (high << 4 | low).view(torch.int8) - 32
 
