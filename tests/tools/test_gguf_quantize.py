@@ -53,7 +53,7 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("mix", "type_name"), MIXES.items())
-def test_the_weights_are_exactly_the_files(inputs, tmp_path, kernels, mix, type_name):
+def test_the_weights_are_exactly_the_files(inputs, tmp_path, cpu, reference, mix, type_name):
     source, importance = inputs
     path = tmp_path / "quantized.gguf"
     subprocess.run(["llama-quantize", "--imatrix", importance, source, path, mix, "1"], check=True)
@@ -69,4 +69,5 @@ def test_the_weights_are_exactly_the_files(inputs, tmp_path, kernels, mix, type_
         assert ModelSource(path).footprint.num_bytes <= 1.05 * sum(tensor.num_bytes for tensor in listed.values())
     metadata = {key.removeprefix("llama."): each for key, each in open_gguf(path).metadata.items() if "llama." in key}
     floats = GgufContents("llama", metadata, weights).write(tmp_path / "floats.gguf")
-    assert logprob_error(path, floats, kernels) < 0.05  # quantized weights are multiplied by 8-bit activations
+    for kernels in (cpu, reference):  # these multiply quantized weights by 8-bit activations
+        assert logprob_error(path, floats, kernels) < 0.05

@@ -83,7 +83,7 @@ def _scaling(keys: ModelKeys, truncates_yarn: bool) -> dict[str, Any]:
 
 
 def original_context_length(keys: ModelKeys) -> int:
-    return keys.size("rope.scaling.original_context_length", keys.size("context_length"))
+    return keys.count("rope.scaling.original_context_length") or keys.size("context_length")
 
 
 def _divided_frequencies(keys: ModelKeys, num_pairs: int) -> dict[str, Any]:
