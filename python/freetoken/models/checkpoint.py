@@ -13,11 +13,13 @@ from torch import Tensor
 from freetoken.errors import StartupError
 from freetoken.kernels.lazy_matrix import LazyMatrix, Rows
 from freetoken.kernels.quantized import Quantized
-from freetoken.models.readers.mxfp4 import join_mxfp4
+from freetoken.models.readers.prequantized import join_quantized, read_quantization
 from freetoken.models.readers.safetensors import read_safetensors
 from freetoken.models.readers.stored import StoredTensor
 
 log = logging.getLogger(__name__)
+
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Checkpoint:
@@ -29,7 +31,11 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path, hf_config: dict[str, Any]) -> "Checkpoint":
         """Reads only the files' headers."""
-        return cls(join_mxfp4(read_safetensors(path)))
+        tensors = read_safetensors(path)
+        if method := read_quantization(path, hf_config):
+            tensors = join_quantized(tensors, method)
+        # Weights that had to be widened to float32 would be rounded by any narrower type.
+        return cls(tensors, any(each.widened_from and not each.open().format for each in tensors.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -44,6 +50,9 @@ class Checkpoint:
     def matrix(self, name: str, *shape: int) -> LazyMatrix:
         """After the same check. The matrix's outputs are all the dimensions but the last."""
         matrix = self._find(name, shape).open()
+        if matrix.dtype not in _PLAIN_DTYPES:
+            stored_type = str(matrix.dtype).removeprefix("torch.")
+            raise StartupError(f"{name} is stored as {stored_type}, but the checkpoint has no quantization_config")
 
         def read_rows(rows: Rows, device: torch.device) -> Tensor | Quantized:
             weights = matrix.reader(rows, device)

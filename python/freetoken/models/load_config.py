@@ -11,6 +11,7 @@ from freetoken.models.families import FAMILIES, MULTIMODAL_TYPES
 from freetoken.models.families.parts import HfConfig
 from freetoken.models.hf_config import NEEDS_REMOTE_CODE, read_hf_config
 from freetoken.models.layers.attention import AttentionConfig
+from freetoken.models.readers.prequantized import read_quantization
 
 
 def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: int | None = None) -> ModelConfig:
@@ -21,16 +22,17 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
     """
     if hf_config is None:
         hf_config = read_hf_config(folder)
-    quantization = hf_config.get("quantization_config") or hf_config.get("quantization")
-    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
-    if is_mxfp4 and hf_config["model_type"] == "gpt_oss":
-        hf_config = hf_config | {"dtype": hf_config["dtype"] or "bfloat16"}  # what its experts are widened to
-    elif quantization:
-        raise StartupError("pre-quantized checkpoints are not supported: use the 16-bit one, with --quantization")
-    if hf_config.get(NEEDS_REMOTE_CODE):
-        raise NeedsTransformers("only its own code can read its config")
+    quantization = read_quantization(folder, hf_config)
+    if quantization and not hf_config.get("dtype"):
+        hf_config = hf_config | {"dtype": quantization.default_dtype}
     try:
+        if hf_config.get(NEEDS_REMOTE_CODE):
+            raise NeedsTransformers("only its own code can read its config")
         config = _build_config(_language_model_config(hf_config))
+    except NeedsTransformers as reason:
+        if quantization:
+            raise StartupError(f"this model cannot run pre-quantized, as {reason}: use its 16-bit checkpoint") from None
+        raise
     except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{folder / 'config.json'} has a bad value: {error}") from error
     return _resolve_rope_scaling(config, max_model_len)

@@ -33,6 +33,12 @@ class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]  # tensor name -> file name
 
 
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]  # in bytes, from the end of the header
+
+
 def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
     """Reads only the files' headers."""
     return {name: tensor for path in _shard_paths(folder) for name, tensor in _read_header(path).items()}
@@ -41,7 +47,9 @@ def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
 def _shard_paths(folder: Path) -> list[Path]:
     index_path = folder / "model.safetensors.index.json"
     if not index_path.exists():
-        return [folder / "model.safetensors"]
+        path = folder / "model.safetensors"
+        auto_gptq_paths = list(folder.glob("gptq_model-*.safetensors"))  # such as gptq_model-4bit-128g.safetensors
+        return auto_gptq_paths if len(auto_gptq_paths) == 1 and not path.exists() else [path]
     file_names = set(read_json(index_path, _ShardIndex).weight_map.values())
     return [folder / file_name for file_name in sorted(file_names)]
 
@@ -50,23 +58,32 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.exists():
         raise StartupError(f"{path} is missing: the weights must be in safetensors files")
     try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            slices = {name: file.get_slice(name) for name in names}
-            layouts = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+        # The library checks the header against the file, but does not say where a tensor lies.
+        with safe_open(path, "pt"), path.open("rb") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            data_start = file.tell()
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read {path}, which may be truncated: {error}") from error
-    for name, (_, dtype) in layouts.items():
-        if dtype not in _DTYPES:
-            raise StartupError(f"{name} in {path} has the type {dtype}, which is not supported")
-    return {
-        name: StoredTensor.plain(name, shape, _DTYPES[dtype], partial(_mmap, path, name))
-        for name, (shape, dtype) in layouts.items()
-    }
+    tensors = {}
+    for name, raw_entry in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
+        if name == "__metadata__":
+            continue
+        entry = msgspec.json.decode(raw_entry, type=_HeaderEntry)
+        if entry.dtype not in _DTYPES:
+            raise StartupError(f"{name} in {path} has the type {entry.dtype}, which is not supported")
+        load = partial(_mmap, path, data_start, entry)
+        tensors[name] = StoredTensor.plain(name, entry.shape, _DTYPES[entry.dtype], load)
+    return tensors
 
 
-def _mmap(path: Path, name: str) -> Tensor:
-    """Each tensor gets its own mapping of the file, so its pages leave this process's memory when it is freed."""
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+def _mmap(path: Path, data_start: int, entry: _HeaderEntry) -> Tensor:
+    """Each tensor gets its own mapping of the file, so its pages leave this process's memory when it is freed.
+
+    `safe_open` would parse the header again for each, and a mixture of experts can have 100,000 tensors.
+    """
+    start, end = (data_start + offset for offset in entry.data_offsets)
+    dtype = _DTYPES[entry.dtype]
+    data = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+    if start % dtype.itemsize:  # early writers did not align tensors
+        data = data.clone()
+    return data.view(dtype).view(entry.shape)
