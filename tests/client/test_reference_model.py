@@ -7,6 +7,7 @@ from freetoken.client import reference_model
 from freetoken.client.reference_model import ReferenceModel
 from freetoken.errors import StartupError
 from tests.support.models import edit_json, save_tiny_model
+from tests.support.prequantized import SCHEMES, save_base_model, save_both_ways
 
 CPU = torch.device("cpu")
 TOKEN_IDS = [3 + 7 * i % 50 for i in range(70)]
@@ -81,6 +82,21 @@ def test_mxfp4_experts_are_dequantized(tmp_path):
     config = AutoConfig.from_pretrained(tmp_path)
     config.quantization_config["dequantize"] = True
     assert_matches_a_float32_copy(tmp_path, AutoModelForCausalLM, config=config)
+
+
+@pytest.mark.parametrize("name", ["GPTQ, reordered", "FP8 by block", "compressed-tensors FP8 and NVFP4"])
+def test_a_quantized_checkpoint_computes_as_its_float32_equal(tmp_path, name):
+    quantized, dequantized, _ = save_both_ways(save_base_model(tmp_path / "base"), tmp_path, SCHEMES[name])
+    ours, expected = (ReferenceModel(folder, CPU, 256).logprobs(TOKEN_IDS, 60) for folder in (quantized, dequantized))
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+
+
+def test_dequantized_weights_that_do_not_fit_in_memory_are_rounded(tmp_path, monkeypatch, capsys):
+    quantized, _, _ = save_both_ways(save_base_model(tmp_path / "base"), tmp_path, SCHEMES["AWQ"])
+    monkeypatch.setattr(reference_model, "available_host_memory", lambda: 2_000_000)
+    weights = ReferenceModel(quantized, CPU, 256)._model.parameters()
+    assert {weight.dtype for weight in weights if weight.numel() >= 2048} == {torch.bfloat16}
+    assert "rounded to bfloat16" in capsys.readouterr().err
 
 
 def test_a_missing_tensor_is_refused_and_not_filled_with_random_numbers(tmp_path):

@@ -8,6 +8,8 @@ import inspect
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,17 @@ from torch import Tensor, nn
 
 from freetoken.engine.transformers_runner import pin_longrope_factors
 from freetoken.errors import StartupError
+from freetoken.models.readers.prequantized import join_quantized, read_quantization
+from freetoken.models.readers.prequantized.method import Method
+from freetoken.models.readers.prequantized.mxfp4 import Mxfp4
+from freetoken.models.readers.safetensors import read_safetensors
+from freetoken.models.readers.stored import StoredTensor
+from freetoken.runtime.host import available_host_memory
 
 # Smaller weights are widened once, at load. They include those that a module reads from its child without running it,
 # such as a convolution's, and those that a 16-bit checkpoint keeps in float32.
 _LARGE_WEIGHT_ELEMENTS = 2**20
+_MAX_MEMORY_SHARE = 0.8  # of what is available, that dequantized weights may take
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -66,11 +75,20 @@ def _load(folder: Path, max_model_len: int) -> tuple[Any, set[str]]:
         transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     pin_longrope_factors(config.get_text_config(), max_model_len)
-    if getattr(config, "quantization_config", None):  # such as gpt-oss's MXFP4, whose kernels round their inputs
-        config.quantization_config["dequantize"] = True
     is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
-    stored_dtype = _stored_dtype(folder)
+    from_pretrained = partial(auto_class.from_pretrained, folder)
+    quantization = read_quantization(folder, config.to_dict())
+    if quantization is None or isinstance(quantization, Mxfp4):
+        stored_dtype = _stored_dtype(folder)
+        if quantization:
+            config.quantization_config["dequantize"] = True  # which bfloat16 holds exactly
+    else:
+        # transformers needs other packages for most methods, and those round the weights, or even the activations.
+        state_dict, stored_dtype = _dequantized(folder, quantization, config.model_type)
+        from_pretrained = partial(auto_class._model_mapping[type(config)].from_pretrained, None, state_dict=state_dict)
+        for holder in (config, config.get_text_config()):
+            vars(holder).pop("quantization_config", None)
 
     def keep_narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if parameter.is_meta and parameter.is_floating_point() and parameter.numel() >= _LARGE_WEIGHT_ELEMENTS:
@@ -79,10 +97,36 @@ def _load(folder: Path, max_model_len: int) -> tuple[Any, set[str]]:
     # transformers builds a model of empty parameters, and loads each tensor in the type of its parameter. Asking it
     # for 16 bits throughout would also round constants, such as Gemma's embedding scale.
     with nn.modules.module.register_module_parameter_registration_hook(keep_narrow):
-        model, loading_info = auto_class.from_pretrained(
-            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        model, loading_info = from_pretrained(
+            config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     return model, loading_info["missing_keys"]
+
+
+@dataclass(frozen=True)
+class _LazyTensor:
+    """transformers indexes each value of a state dict as it loads it, so that no second copy of the model is held."""
+
+    stored: StoredTensor
+    is_transposed: bool
+
+    def __getitem__(self, index: Any) -> Tensor:
+        tensor = self.stored.read()
+        return (tensor.mT.contiguous() if self.is_transposed else tensor)[index]
+
+
+def _dequantized(folder: Path, method: Method, model_type: str) -> tuple[dict[str, _LazyTensor], torch.dtype]:
+    """The tensors as our readers give them, and the type to hold them in."""
+    stored = read_safetensors(folder)
+    state_dict = {}
+    for name, tensor in join_quantized(stored, method).items():
+        is_quantized_stack = tensor is not stored.get(name) and len(tensor.shape) == 3
+        state_dict[name] = _LazyTensor(tensor, is_transposed=is_quantized_stack and model_type == "gpt_oss")
+    num_weights = sum(math.prod(tensor.stored.shape) for tensor in state_dict.values())
+    if 4 * num_weights < _MAX_MEMORY_SHARE * available_host_memory():
+        return state_dict, torch.float32
+    print("The reference's weights do not fit in memory as float32, so they are rounded to bfloat16.", file=sys.stderr)
+    return state_dict, torch.bfloat16
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:

@@ -23,6 +23,8 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
     if hf_config is None:
         hf_config = read_hf_config(folder)
     quantization = read_quantization(folder, hf_config)
+    if quantization and any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors")):
+        raise StartupError("a pre-quantized checkpoint's weights must be in safetensors files")
     if quantization and not hf_config.get("dtype"):
         hf_config = hf_config | {"dtype": quantization.default_dtype}
     try:

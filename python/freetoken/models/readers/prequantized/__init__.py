@@ -44,12 +44,10 @@ def read_quantization(folder: Path, hf_config: dict[str, Any]) -> Method | None:
     source, config = _find_config(folder, hf_config)
     if not config:
         return None
-    if not isinstance(config, dict):
-        raise StartupError(f"the quantization config in {source} is not a JSON object")
-    name = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
-    if name is None:
+    name = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+    if not isinstance(name, str):
         raise StartupError(f"the checkpoint is quantized, but {source} names no quant_method")
-    if str(name).lower() not in METHODS:
+    if name.lower() not in METHODS:
         raise unsupported(f"the quant_method {name!r}", ", ".join(METHODS))
     try:
         return msgspec.convert(config, METHODS[name.lower()])
@@ -70,14 +68,14 @@ def join_quantized(tensors: dict[str, StoredTensor], method: Method) -> dict[str
     return joined
 
 
-def _find_config(folder: Path, hf_config: dict[str, Any]) -> tuple[Path, Any]:
+def _find_config(folder: Path, hf_config: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
     if hf_config.get("quantization"):
         raise unsupported("MLX's quantization")
     text_config = hf_config.get("text_config") or {}
     for holder in (hf_config, text_config):
         if config := holder.get("quantization_config") or holder.get("compression_config"):
-            return folder / "config.json", config
+            return folder / "config.json", config if isinstance(config, dict) else {"quant_method": config}
     for file_name, method_name in _SIDE_FILES.items():
         if (path := folder / file_name).exists():
             return path, {"quant_method": method_name} | read_json(path, dict[str, Any])
-    return folder / "config.json", None
+    return folder / "config.json", {}
