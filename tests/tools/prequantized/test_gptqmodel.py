@@ -27,7 +27,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_dense_model(dense, tmp_path, calibration_ids, monkeypatch, name):
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # it needs two, and takes half the cores by default
-    config = QuantizeConfig(device="cpu", offload_to_disk=False, pack_impl="original", **CASES[name])
+    config = QuantizeConfig(
+        device="cpu", offload_to_disk=False, pack_impl="original", act_group_aware=False, **CASES[name]
+    )
     model = GPTQModel.load(str(dense), config)
     rows = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in calibration_ids.tolist()]
     model.quantize(rows, backend=BACKEND.TORCH)
