@@ -269,6 +269,7 @@ def test_gemma3_at_27b_has_its_own_attention_scale(models, path):
         ("llama", {"attention.layer_norm_rms_epsilon": math.nan}, {}, "rms_epsilon has a bad value"),
         ("llama", {"attention.head_count_kv": [2, 2, 1]}, {}, "varies between layers"),
         ("llama", {"attention.head_count_kv": 3}, {}, r"k_proj.weight has shape \[24, 72\]"),
+        ("llama", {"attention.head_count_kv": 4}, {}, "model.gguf has a bad value: num_key_value_heads"),
         ("llama", {"attention.value_length": 8}, {}, "keys and values of different sizes"),
         ("llama", {"attention.causal": False}, {}, "does not generate text"),
         ("llama", {"block_count": 2}, {}, "more layers than the 2"),

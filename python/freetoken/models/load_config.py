@@ -9,6 +9,7 @@ from freetoken.errors import NeedsTransformers, StartupError
 from freetoken.models.config import ModelConfig
 from freetoken.models.families import FAMILIES, MULTIMODAL_TYPES
 from freetoken.models.families.parts import HfConfig
+from freetoken.models.gguf.file import is_gguf
 from freetoken.models.hf_config import NEEDS_REMOTE_CODE, read_hf_config
 from freetoken.models.layers.attention import AttentionConfig
 from freetoken.models.readers.prequantized import read_quantization
@@ -36,7 +37,8 @@ def load_config(folder: Path, hf_config: HfConfig | None = None, max_model_len: 
             raise StartupError(f"this model cannot run pre-quantized, as {reason}: use its 16-bit checkpoint") from None
         raise
     except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
-        raise StartupError(f"{folder / 'config.json'} has a bad value: {error}") from error
+        config_path = folder if is_gguf(folder) else folder / "config.json"
+        raise StartupError(f"{config_path} has a bad value: {error}") from error
     return _resolve_rope_scaling(config, max_model_len)
 
 

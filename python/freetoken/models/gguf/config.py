@@ -121,7 +121,7 @@ def _mistral3(keys: ModelKeys) -> _Config:
     beta = keys.number("attention.temperature_scale", 0.0)
     if not beta:
         return _llama(keys)
-    config = _dense(keys, "ministral3") | {"sliding_window": None}
+    config: _Config = _dense(keys, "ministral3") | {"sliding_window": None}
     config["rope_parameters"] |= {
         "llama_4_scaling_beta": beta,
         "original_max_position_embeddings": original_context_length(keys),
