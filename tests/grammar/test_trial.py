@@ -47,9 +47,9 @@ def is_alive(process):
         return False
 
 
-def helpers(tokenizer_file, owner_pid=None):
+def helpers(owner_pid=None):
     children = psutil.Process(owner_pid).children()
-    return [child for child in children if is_alive(child) and str(tokenizer_file) in child.cmdline()]
+    return [child for child in children if is_alive(child) and "freetoken.grammar.trial" in child.cmdline()]
 
 
 def wait_until(condition):
@@ -82,13 +82,13 @@ def test_200_concurrent_new_grammars_compile_and_this_process_never_forks(compil
 
 
 def test_the_helper_starts_with_the_first_grammar_and_ends_with_its_compiler(tokenizer_file):
-    before = helpers(tokenizer_file)
+    before = helpers()
     compiler = TrialCompiler(tokenizer_file.read_text, EOS + 1, [EOS], {})
-    assert set(helpers(tokenizer_file)) <= set(before)
+    assert set(helpers()) <= set(before)
 
     compiler.compile(Literal("a"))
     compiler.compile(Literal("b"))
-    (helper,) = set(helpers(tokenizer_file)) - set(before)
+    (helper,) = set(helpers()) - set(before)
     assert helper.num_threads() == 1  # or else its forks would be unsafe
     assert not any("torch" in region.path for region in helper.memory_maps())
     wait_until(lambda: not helper.children())  # finished trials leave no zombies
@@ -132,7 +132,7 @@ def test_a_grammar_that_never_finishes_is_refused_at_the_cpu_limit(compiler):
 
 
 def test_a_slow_grammar_delays_no_other_and_survives_the_helpers_death(tokenizer_file, tmp_path):
-    before = set(helpers(tokenizer_file))
+    before = set(helpers())
     compiler = TrialCompiler(tokenizer_file.read_text, EOS + 1, [EOS], {})
     source = Blocked(tmp_path)
     with ThreadPoolExecutor(1) as pool:
@@ -140,10 +140,10 @@ def test_a_slow_grammar_delays_no_other_and_survives_the_helpers_death(tokenizer
         wait_until(source.has_started)
         assert compiler.compile(Literal("a")) == 'start: "a"'
 
-        (helper,) = set(helpers(tokenizer_file)) - before
+        (helper,) = set(helpers()) - before
         helper.kill()
         assert compiler.compile(Literal("b")) == 'start: "b"'
-        assert len(set(helpers(tokenizer_file)) - before - {helper}) == 1
+        assert len(set(helpers()) - before - {helper}) == 1
 
         assert not slow.done()
         source.release()
@@ -183,7 +183,7 @@ def test_the_helper_and_its_trials_end_when_the_owner_is_killed(tokenizer_file, 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as owner:
         try:
             wait_until(Blocked(tmp_path).has_started)
-            (helper,) = helpers(tokenizer_file, owner.pid)
+            (helper,) = helpers(owner.pid)
             trials = helper.children()
         finally:
             owner.send_signal(signal.SIGKILL)
