@@ -25,7 +25,7 @@ class GgufTokenizer(TokenizersBackend):
             self._tokenizer = Tokenizer.from_str(tokenizer_json)  # as an argument, the base class would copy it
         except Exception as error:  # `tokenizers` raises no narrower type
             raise vocabulary.error(" ".join(str(error).split())) from error
-        super().__init__(
+        super().__init__(  # type: ignore[no-untyped-call]
             bos_token=vocabulary.control_token("bos"),
             eos_token=vocabulary.control_token("eos"),
             unk_token=vocabulary.control_token("unknown"),
