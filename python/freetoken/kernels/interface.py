@@ -186,6 +186,7 @@ class Kernels(Protocol):
         """Allocate one layer's paged KV cache.
 
         In `torch.int8`, each head of each token's key and value is rounded on its own, with the scale `max(abs) / 127`.
+        Keys first go through `hadamard_transform`. A head with an element that is not finite gets the scale NaN.
         Attention reads only rounded values, a row's own included, so the batch and the chunks still change no bit.
         """
 
@@ -247,10 +248,10 @@ class Kernels(Protocol):
         """RoPE as in `rope_and_cache`, for a layer that has queries alone."""
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        """Apply NeoX-style RoPE to the queries and keys in place, then write the keys and values to the cache.
+        """Apply NeoX-style RoPE to the queries in place, and write the rotated keys and the values to the cache.
 
         `qkv` is `[num_rows, (num_heads + 2 * num_kv_heads) * head_dim]`. `cos_sin` is `[max_positions, head_dim]`,
-        where a row is the position's cosines followed by its sines.
+        where a row is the position's cosines followed by its sines. The keys in `qkv` may be overwritten.
         """
 
     def attention(

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetoken.kernels import quantize_reference, recurrent_reference
+from freetoken.kernels.hadamard import hadamard_size, hadamard_transform
 from freetoken.kernels.interface import (
     EXPERT_ALIGN,
     NO_WINDOW,
@@ -177,9 +178,11 @@ class ReferenceKernels(SynchronousKernels):
 
         pages = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE]
         slots = batch.positions % PAGE_SIZE
-        stored = torch.stack([keys, values])
-        if cache.scales is not None:
-            stored, cache.scales[:, pages, slots] = round_to_int8(stored)
+        if cache.scales is None:
+            stored = torch.stack([keys, values])
+        else:
+            stored, scales = round_to_int8(torch.stack([hadamard_transform(keys), values]))
+            cache.scales[:, pages, slots] = torch.where(scales.isfinite(), scales, torch.nan)
         cache.heads[:, pages, slots] = stored.to(cache.heads.dtype)
 
     def attention(
@@ -194,6 +197,8 @@ class ReferenceKernels(SynchronousKernels):
     ) -> None:
         head_dim = cache.heads.shape[-1]
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
+        if cache.scales is not None:
+            queries = hadamard_transform(queries) / hadamard_size(head_dim)
         for sequence in batch.sequences.unique().tolist():
             sequence_rows = (batch.sequences == sequence).nonzero().flatten()
             seq_len = int(batch.positions[sequence_rows].max()) + 1

@@ -375,8 +375,7 @@ void bind_kv_layer(nb::module_& m) {
   };
   const auto copy_page = [](const PyKvLayer& self, uint32_t source, uint32_t target) {
     require(source < self.num_pages && target < self.num_pages, "a page lies outside the KV cache");
-    const int64_t page_bytes = self.num_bytes() / self.num_pages;
-    std::memmove(self.data + target * page_bytes, self.data + source * page_bytes, page_bytes);
+    self.copy_page(source, target);
   };
   nb::class_<PyKvLayer> kv_layer(m, "KvLayer");
   kv_layer.def("__init__", init);

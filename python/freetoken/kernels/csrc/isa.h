@@ -112,6 +112,9 @@ struct Isa {
   void (*quantize_activations)(int bits, const float* x, int num_rows, int64_t num_inputs, void* packed);
   void (*quantized_matmul_tile)(int bits, const MatmulTile& tile);
 
+  void (*write_kv)(const KvWrite& write);
+  // Converts a run to float32, and copies any scales to before `out`.
+  void (*widen_kv_run)(Dtype dtype, const char* run, int64_t num_elements, float* out);
   void (*attention_tile)(const AttentionTile& tile);
   void (*delta_rule_tile)(const DeltaRuleTile& tile);
 

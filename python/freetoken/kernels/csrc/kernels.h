@@ -147,10 +147,12 @@ void topk_softmax(Context& context, Tensor2D router_logits, bool renormalize, in
 void moe_matmul(Context& context, Tensor2D x, const Matrix& matrix, const int32_t* topk_ids, Tensor2D out);
 void moe_sum(Context& context, Tensor2D x, Tensor2D topk_weights, Tensor2D out, bool accumulate);
 
-// attention.cpp
+// rope.cpp
 void rope(Context& context, Tensor2D queries, Tensor2D cos_sin, const int32_t* positions);
 void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const AttentionMetadata& metadata,
                     const KvLayer& cache);
+
+// attention.cpp
 void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
                Tensor2D out, int window, const float* sinks);
 

@@ -17,6 +17,9 @@ A block is the keys of one loop iteration, and a tile is the queries of one prog
 
 An online softmax's state is `(row_max, row_sum, acc)`: the highest score so far, the sum of `exp2(score - row_max)`,
 and the sum of the values weighted by those terms. Scores are scaled by log2(e), so that exp2 can be used.
+
+An int8 cache's codes are converted to the dtype of the output, which is exact. The keys' scales then multiply the
+scores, and the values' scales the probabilities.
 """
 
 import math
@@ -28,6 +31,8 @@ import triton.language as tl
 from torch import Tensor
 
 from freetoken.kernels.cuda.gpu import Gpu
+from freetoken.kernels.cuda.kv_cache import KvLayer
+from freetoken.kernels.cuda.pointwise import transform_queries
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
@@ -47,11 +52,15 @@ _MIN_PREFILL_ROWS = 9
 _MERGE_BLOCK_HEADS = 2
 _MAX_PIPELINED_HEAD_BYTES = 1024  # blocks of wider heads would not fit in shared memory more than once
 
+_TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
 # A kernel can read a global only if it is a constexpr.
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _KV_CHUNK = tl.constexpr(KV_CHUNK)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY_ROW_MAX = tl.constexpr(-1e30)  # finite, because rescaling an empty state would compute -inf - -inf = NaN
+# A value's scale is raised by this factor until the dot is done, or small probabilities would underflow in float16.
+_VALUE_SCALE_BOOST = tl.constexpr(128.0)
 
 
 @triton.jit
@@ -100,11 +109,35 @@ def _num_split_keys_before(position: tl.tensor, split: tl.tensor, NUM_SPLITS: tl
 
 
 @triton.jit
+def _load_block(
+    cache_ptr: tl.tensor, slots: tl.tensor, slot_mask: tl.tensor, q: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Keys or values, `[BLOCK_N, BLOCK_D]`, in the dtype of `q`."""
+    BLOCK_D: tl.constexpr = q.shape[1]
+    if cache_ptr.dtype.element_ty == tl.int8:
+        # Codes are loaded in pairs. Given 8-bit loads, Triton permutes the inputs of `mma.sync` and not of `wgmma`, so
+        # on Hopper the two tiles would sum in different orders.
+        pairs = tl.arange(0, BLOCK_D // 2)[None, :]
+        pair_ptrs = cache_ptr.to(tl.pointer_type(tl.int16)) + slots[:, None] * (HEAD_DIM // 2) + pairs
+        words = tl.load(pair_ptrs, mask=slot_mask[:, None] & (pairs < HEAD_DIM // 2), other=0)
+        shifts = (8 - 8 * tl.arange(0, 2)).to(tl.int16)
+        codes = (words[:, :, None] << shifts[None, None, :]) >> 8
+        block = codes.to(q.dtype).reshape(slots.shape[0], BLOCK_D)
+    else:
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        mask = slot_mask[:, None] & (dims < HEAD_DIM)
+        block = tl.load(cache_ptr + (slots[:, None] * HEAD_DIM + dims), mask=mask, other=0.0)
+    return block
+
+
+@triton.jit
 def _attend_to_split(
     q: tl.tensor,  # [BLOCK_M, BLOCK_D]
     q_positions: tl.tensor,  # [BLOCK_M]
     k_cache_ptr: tl.tensor,  # at this KV head in page 0
     v_cache_ptr: tl.tensor,
+    k_scales_ptr: tl.tensor,  # likewise, or None
+    v_scales_ptr: tl.tensor,
     pages_ptr: tl.tensor,  # this sequence's row of the page table
     split: tl.tensor,
     first_key: tl.tensor,
@@ -123,7 +156,6 @@ def _attend_to_split(
 
     Blocks start at multiples of BLOCK_N, so a key has the same place in any batch.
     """
-    dims = tl.arange(0, q.shape[1])[None, :]
     row_max, _, acc = _empty_state(q.shape[0], q.shape[1])
     # The order of `tl.sum` depends on the tile and the warps, so the row sum is a dot with ones, in 16 equal columns.
     ones = tl.full([BLOCK_N, 16], 1.0, q.dtype)
@@ -141,11 +173,11 @@ def _attend_to_split(
         k_mask = k_positions <= last_key
         pages = tl.load(page_ptrs, mask=k_mask, other=0).to(tl.int64)
         slots = pages * NUM_KV_HEADS * _PAGE_SIZE + tl.arange(0, BLOCK_N) % _PAGE_SIZE  # a block starts a page
-        kv_offsets = slots[:, None] * HEAD_DIM + dims
-        kv_mask = k_mask[:, None] & (dims < HEAD_DIM)
 
-        k = tl.load(k_cache_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [BLOCK_N, BLOCK_D]
+        k = _load_block(k_cache_ptr, slots, k_mask, q, HEAD_DIM)
         scores = tl.dot(q, k.trans(), input_precision="ieee")  # [BLOCK_M, BLOCK_N]
+        if k_scales_ptr is not None:
+            scores *= tl.load(k_scales_ptr + slots, mask=k_mask, other=0.0)[None, :]
         visible = k_positions[None, :] <= q_positions[:, None]
         if window is not None:
             visible &= k_positions[None, :] > q_positions[:, None] - window
@@ -156,8 +188,13 @@ def _attend_to_split(
         rescale = tl.exp2(row_max - new_max)[:, None]
         row_max = new_max
         row_sums = tl.dot(probs, ones, row_sums * rescale, input_precision="ieee")
-        v = tl.load(v_cache_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [BLOCK_N, BLOCK_D]
+        if v_scales_ptr is not None:
+            v_scales = tl.load(v_scales_ptr + slots, mask=k_mask, other=0.0) * _VALUE_SCALE_BOOST
+            probs = tl.where(visible, probs * v_scales[None, :], 0.0).to(q.dtype)  # a masked key's scale may be NaN
+        v = _load_block(v_cache_ptr, slots, k_mask, q, HEAD_DIM)
         acc = tl.dot(probs, v, acc * rescale, input_precision="ieee")
+    if v_scales_ptr is not None:
+        acc *= 1 / _VALUE_SCALE_BOOST
     return row_max, tl.max(row_sums, 1), acc
 
 
@@ -198,6 +235,8 @@ def _attention_kernel(
     page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
     k_cache_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE, HEAD_DIM]
     v_cache_ptr: tl.tensor,  # as k_cache_ptr
+    k_scales_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE], or None unless the cache is int8
+    v_scales_ptr: tl.tensor,  # as k_scales_ptr
     partial_stats_ptr: tl.tensor,  # [splits, num_rows, num_heads, 2]: row max and row sum; None to merge here
     out_ptr: tl.tensor,  # [splits, num_rows, num_heads, HEAD_DIM]: each split's acc; or the result, if merged here
     num_rows: tl.tensor,
@@ -212,6 +251,7 @@ def _attention_kernel(
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    DTYPE: tl.constexpr,  # of the dots' operands
     BLOCK_M: tl.constexpr,  # queries in a tile: ROWS_PER_TILE rows, times the heads that share a KV head
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     BLOCK_N: tl.constexpr,  # keys in one iteration
@@ -254,10 +294,13 @@ def _attention_kernel(
     q_mask = row_mask[:, None] & (dims < HEAD_DIM)
     q_indices = rows * heads_per_row + heads
     q = tl.load(qkv_ptr + q_indices[:, None] * HEAD_DIM + dims, mask=q_mask, other=0.0)
-    q = q.to(k_cache_ptr.dtype.element_ty)
+    q = q.to(DTYPE)
     pages_ptr = page_table_ptr + seq * page_table_stride
     k_cache_ptr += kv_head * _PAGE_SIZE * HEAD_DIM
     v_cache_ptr += kv_head * _PAGE_SIZE * HEAD_DIM
+    if k_scales_ptr is not None:
+        k_scales_ptr += kv_head * _PAGE_SIZE
+        v_scales_ptr += kv_head * _PAGE_SIZE
 
     # A short sequence does not reach the later splits, and the merge kernel does not read their states.
     end_split = tl.minimum(last_key // _KV_CHUNK + 1, NUM_SPLITS)
@@ -268,6 +311,8 @@ def _attention_kernel(
             q_positions,
             k_cache_ptr,
             v_cache_ptr,
+            k_scales_ptr,
+            v_scales_ptr,
             pages_ptr,
             split,
             first_key,
@@ -383,8 +428,7 @@ def num_kv_splits(num_kv_heads: int) -> int:
 def attention(
     qkv: Tensor,
     batch: ForwardBatch,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    cache: KvLayer,
     scale: float,
     out: Tensor,
     window: int,
@@ -392,12 +436,16 @@ def attention(
     gpu: Gpu,
 ) -> None:
     num_rows = len(qkv)
-    _, num_kv_heads, _, head_dim = k_cache.shape
+    _, num_kv_heads, _, head_dim = cache.keys.shape
     num_heads = out.shape[1] // head_dim
+    dtype = cache.keys.dtype
+    if dtype == torch.int8:
+        dtype = out.dtype
+        qkv = transform_queries(qkv, num_heads, head_dim)
     queries_per_kv = num_heads // num_kv_heads
     max_pages = batch.page_table.shape[1]
     block_d = max(16, triton.next_power_of_2(head_dim))  # 16 is the least depth of a tl.dot
-    block_n = min(_MAX_KV_BLOCK_SIZE, max(16, _MAX_KV_BLOCK_BYTES // (block_d * k_cache.dtype.itemsize)))
+    block_n = min(_MAX_KV_BLOCK_SIZE, max(16, _MAX_KV_BLOCK_BYTES // (block_d * dtype.itemsize)))
 
     num_splits = num_kv_splits(num_kv_heads)
     num_reachable_splits = min(num_splits, triton.cdiv(max_pages * PAGE_SIZE, KV_CHUNK))
@@ -412,7 +460,7 @@ def attention(
         partial_acc = out
 
     # Both kernels merge states. With FMA fusion on, the compiler could round that differently in each of them.
-    for launch in _plan_launches(num_rows, queries_per_kv, block_d, k_cache.dtype):
+    for launch in _plan_launches(num_rows, queries_per_kv, block_d, dtype):
         num_programs = triton.cdiv(num_rows, launch.anchor_stride) * num_kv_heads
         wanted_programs_per_tile = triton.cdiv(launch.programs_per_sm * gpu.num_sms, num_programs)
         programs_per_tile = min(wanted_programs_per_tile, num_reachable_splits) if parallel_splits else 1
@@ -422,8 +470,7 @@ def attention(
             batch.positions,
             batch.sequences,
             batch.page_table,
-            k_cache,
-            v_cache,
+            *cache,
             partial_stats,
             partial_acc,
             num_rows,
@@ -438,6 +485,7 @@ def attention(
             QUERIES_PER_KV=queries_per_kv,
             NUM_KV_HEADS=num_kv_heads,
             HEAD_DIM=head_dim,
+            DTYPE=_TRITON_DTYPES[dtype],
             BLOCK_M=launch.block_m,
             BLOCK_D=block_d,
             BLOCK_N=block_n,

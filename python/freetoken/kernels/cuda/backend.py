@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import triton
@@ -23,21 +23,16 @@ from freetoken.kernels.cuda import (
     sampling,
 )
 from freetoken.kernels.cuda.gpu import describe_gpu
+from freetoken.kernels.cuda.kv_cache import KvLayer
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.cuda.stream import CudaStream
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.kernels.step import Event
 from freetoken.kernels.step_reference import HostStream
-from freetoken.kv_cache import PAGE_SIZE
 
 # The heights of the shortest and the tallest matmul tile. A matmul computes whole tiles, so finer steps gain little.
 _MIN_GRAPH_SIZE_STEP = 8
 _MAX_GRAPH_SIZE_STEP = 128
-
-
-class KvLayer(NamedTuple):
-    keys: Tensor  # [num_pages, num_kv_heads, PAGE_SIZE, head_dim]
-    values: Tensor  # the same shape
 
 
 @contextlib.contextmanager
@@ -73,14 +68,10 @@ class CudaKernels:
         return matrix.pack(parts, bits or 0, self.device)
 
     def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
-        shape = (num_pages, num_kv_heads, PAGE_SIZE, head_dim)
-        keys = torch.zeros(shape, dtype=dtype, device=self.device)
-        values = torch.zeros(shape, dtype=dtype, device=self.device)
-        return KvLayer(keys, values)
+        return KvLayer.allocate(num_pages, num_kv_heads, head_dim, dtype, self.device)
 
     def copy_page(self, cache: KvLayer, source: int, target: int) -> None:
-        cache.keys[target] = cache.keys[source]
-        cache.values[target] = cache.values[source]
+        cache.copy_page(source, target)
 
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return weight_dtype
@@ -129,7 +120,7 @@ class CudaKernels:
         moe.moe_matmul(x, matrix, topk_ids, out, self.gpu)
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        pointwise.rope_and_cache(qkv, cos_sin, batch, cache.keys, cache.values)
+        pointwise.rope_and_cache(qkv, cos_sin, batch, cache)
 
     def attention(
         self,
@@ -141,7 +132,7 @@ class CudaKernels:
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.attention(qkv, batch, cache.keys, cache.values, scale, out, window, sinks, self.gpu)
+        attention.attention(qkv, batch, cache, scale, out, window, sinks, self.gpu)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self._stream.upload(array)

@@ -10,12 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freetoken.kernels.cuda.kv_cache import KvLayer
+from freetoken.kernels.hadamard import hadamard_size
 from freetoken.kernels.interface import SILU, Activation, ForwardBatch
 from freetoken.kv_cache import PAGE_SIZE
 
 _BLOCK_SIZE = 1024
 _MAX_ONE_WARP_NORM_WIDTH = 256  # such rows are heads or per-layer inputs, of which a token has dozens
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
+# Adding this to a small float rounds it to an integer, ties to even, which is left in the low bits of the sum.
+_ROUNDING_BIAS = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
@@ -213,6 +217,81 @@ def rope(queries: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
     )
 
 
+@triton.jit
+def _hadamard_transform(head: tl.tensor, LOG2_SIZE: tl.constexpr) -> tl.tensor:
+    """`hadamard_transform` of a padded head, `[BLOCK_D]`.
+
+    Each level pairs neighbours, and moves the sums to the front of their block and the differences to the back. Those
+    are the reference's additions, and after the last level its order.
+    """
+    BLOCK_D: tl.constexpr = head.shape[0]
+    for _ in tl.static_range(LOG2_SIZE):
+        x1, x2 = head.reshape(BLOCK_D >> LOG2_SIZE, 1 << (LOG2_SIZE - 1), 2).split()
+        head = tl.join(x1 + x2, x1 - x2).permute(0, 2, 1).reshape(BLOCK_D)
+    return head
+
+
+@triton.jit(do_not_specialize=["heads_per_row"])
+def _hadamard_kernel(
+    qkv_ptr: tl.tensor,  # [num_rows, heads_per_row, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_rows, num_heads, HEAD_DIM]
+    heads_per_row: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    LOG2_SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+) -> None:
+    """Grid: (num_rows, num_heads)."""
+    row = tl.program_id(0)
+    head = tl.program_id(1)
+    dims = tl.arange(0, BLOCK_D)
+    query = tl.load(qkv_ptr + (row * heads_per_row + head) * HEAD_DIM + dims, mask=dims < HEAD_DIM, other=0.0)
+    transformed = _hadamard_transform(query, LOG2_SIZE) * (1.0 / (1 << LOG2_SIZE))
+    tl.store(out_ptr + (row * tl.num_programs(1) + head) * HEAD_DIM + dims, transformed, mask=dims < HEAD_DIM)
+
+
+def transform_queries(qkv: Tensor, num_heads: int, head_dim: int) -> Tensor:
+    """The queries whose products with an int8 cache's transformed keys are the scores."""
+    queries = qkv.new_empty(len(qkv), num_heads * head_dim)
+    _hadamard_kernel[len(qkv), num_heads](
+        qkv,
+        queries,
+        qkv.shape[1] // head_dim,
+        HEAD_DIM=head_dim,
+        LOG2_SIZE=hadamard_size(head_dim).bit_length() - 1,
+        BLOCK_D=triton.next_power_of_2(head_dim),
+        num_warps=1,
+    )
+    return queries
+
+
+@triton.jit
+def _load_rotated_head(
+    head_ptr: tl.tensor, cos_sin_ptr: tl.tensor, HALF_DIM: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tl.tensor:
+    """RoPE of a whole head, `[BLOCK_D]`, padded with zeros. `cos_sin_ptr` is at its position's row."""
+    dims = tl.arange(0, BLOCK_D)
+    mask = dims < 2 * HALF_DIM
+    own = tl.load(head_ptr + dims, mask=mask, other=0.0)
+    partner = tl.load(head_ptr + (dims + HALF_DIM) % (2 * HALF_DIM), mask=mask, other=0.0)
+    cos = tl.load(cos_sin_ptr + dims % HALF_DIM)
+    sin = tl.load(cos_sin_ptr + HALF_DIM + dims % HALF_DIM)
+    return own * cos + partner * tl.where(dims < HALF_DIM, -sin, sin)
+
+
+@triton.jit
+def _store_int8(head: tl.tensor, codes_ptr: tl.tensor, scale_ptr: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
+    """`round_to_int8` of a head that is padded with zeros. Codes cannot hold a NaN, so the scale carries it."""
+    magnitudes = tl.where(head == head, tl.abs(head), float("inf"))  # `tl.max` would drop a NaN
+    scale = tl.div_rn(tl.max(magnitudes), 127.0)
+    is_finite = scale < float("inf")
+    is_invertible = is_finite & (scale * scale > 0)
+    scaled = tl.where(is_invertible, head, 0.0) * tl.div_rn(1.0, tl.where(is_invertible, scale, 1.0))
+    codes = (scaled + _ROUNDING_BIAS).to(tl.int32, bitcast=True).to(tl.int8)
+    dims = tl.arange(0, head.shape[0])
+    tl.store(codes_ptr + dims, codes, mask=dims < HEAD_DIM)
+    tl.store(scale_ptr, tl.where(is_finite, scale, float("nan")))
+
+
 @triton.jit(do_not_specialize=["page_table_stride"])
 def _rope_and_cache_kernel(
     qkv_ptr: tl.tensor,  # [num_rows, num_heads + 2 * NUM_KV_HEADS, head_dim]
@@ -222,11 +301,14 @@ def _rope_and_cache_kernel(
     page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
     k_cache_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE, head_dim]
     v_cache_ptr: tl.tensor,  # as k_cache_ptr
+    k_scales_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE], or None unless the cache is int8
+    v_scales_ptr: tl.tensor,  # as k_scales_ptr
     page_table_stride: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HALF_DIM: tl.constexpr,  # head_dim / 2
-    MAX_VALUE: tl.constexpr,  # the largest finite number of the cache's dtype
+    MAX_VALUE: tl.constexpr,  # the largest finite number of the cache's dtype, or None for int8
+    LOG2_HADAMARD_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,  # QUERIES_PER_KV, padded
     BLOCK_HALF_DIM: tl.constexpr,  # HALF_DIM, padded
 ) -> None:
@@ -243,11 +325,11 @@ def _rope_and_cache_kernel(
     dim_mask = dims < HALF_DIM
     cos = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + dims, mask=dim_mask)
     sin = tl.load(cos_sin_ptr + position * 2 * HALF_DIM + HALF_DIM + dims, mask=dim_mask)
-    row_ptrs = qkv_ptr + row * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * 2 * HALF_DIM + dims
+    row_ptr = qkv_ptr + row * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * 2 * HALF_DIM
 
     # The queries are rotated in place.
     heads_in_group = tl.arange(0, BLOCK_HEADS)[:, None]
-    q_ptrs = row_ptrs + (kv_head * QUERIES_PER_KV + heads_in_group) * 2 * HALF_DIM  # [BLOCK_HEADS, BLOCK_HALF_DIM]
+    q_ptrs = row_ptr + (kv_head * QUERIES_PER_KV + heads_in_group) * 2 * HALF_DIM + dims
     q_mask = dim_mask & (heads_in_group < QUERIES_PER_KV)
     q1 = tl.load(q_ptrs, mask=q_mask)
     q2 = tl.load(q_ptrs + HALF_DIM, mask=q_mask)
@@ -259,23 +341,34 @@ def _rope_and_cache_kernel(
     seq = tl.load(seq_indices_ptr + row)
     page = tl.load(page_table_ptr + seq * page_table_stride + position // _PAGE_SIZE).to(tl.int64)
     slot = (page * NUM_KV_HEADS + kv_head) * _PAGE_SIZE + position % _PAGE_SIZE
-    cache_offsets = slot * 2 * HALF_DIM + dims
-    k_ptrs = row_ptrs + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * 2 * HALF_DIM
-    k1 = tl.load(k_ptrs, mask=dim_mask)
-    k2 = tl.load(k_ptrs + HALF_DIM, mask=dim_mask)
-    tl.store(k_cache_ptr + cache_offsets, k1 * cos - k2 * sin, mask=dim_mask)
-    tl.store(k_cache_ptr + cache_offsets + HALF_DIM, k2 * cos + k1 * sin, mask=dim_mask)
+    key_ptr = row_ptr + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * 2 * HALF_DIM
+    if k_scales_ptr is not None:
+        HEAD_DIM: tl.constexpr = 2 * HALF_DIM
+        key = _load_rotated_head(key_ptr, cos_sin_ptr + position * HEAD_DIM, HALF_DIM, 2 * BLOCK_HALF_DIM)
+        key = _hadamard_transform(key, LOG2_HADAMARD_SIZE)
+        _store_int8(key, k_cache_ptr + slot * HEAD_DIM, k_scales_ptr + slot, HEAD_DIM)
+        head_dims = tl.arange(0, 2 * BLOCK_HALF_DIM)
+        value = tl.load(key_ptr + NUM_KV_HEADS * HEAD_DIM + head_dims, mask=head_dims < HEAD_DIM, other=0.0)
+        _store_int8(value, v_cache_ptr + slot * HEAD_DIM, v_scales_ptr + slot, HEAD_DIM)
+    else:
+        cache_offsets = slot * 2 * HALF_DIM + dims
+        k_ptrs = key_ptr + dims
+        k1 = tl.load(k_ptrs, mask=dim_mask)
+        k2 = tl.load(k_ptrs + HALF_DIM, mask=dim_mask)
+        tl.store(k_cache_ptr + cache_offsets, k1 * cos - k2 * sin, mask=dim_mask)
+        tl.store(k_cache_ptr + cache_offsets + HALF_DIM, k2 * cos + k1 * sin, mask=dim_mask)
 
-    # The value is clamped to a finite number, and NaN becomes MAX_VALUE. Attention multiplies the values at later
-    # positions by zero, and 0 * inf is NaN, so a draft token that overflowed would corrupt the rows before it.
-    for half in tl.static_range(2):
-        v = tl.load(k_ptrs + (2 * NUM_KV_HEADS + half) * HALF_DIM, mask=dim_mask)
-        v = tl.where(tl.abs(v) <= MAX_VALUE, v, tl.where(v < 0, -MAX_VALUE, MAX_VALUE))
-        tl.store(v_cache_ptr + cache_offsets + half * HALF_DIM, v, mask=dim_mask)
+        # The value is clamped to a finite number, and NaN becomes MAX_VALUE. Attention multiplies the values at
+        # later positions by zero, and 0 * inf is NaN, so a draft that overflowed would corrupt the rows before it.
+        for half in tl.static_range(2):
+            v = tl.load(k_ptrs + (2 * NUM_KV_HEADS + half) * HALF_DIM, mask=dim_mask)
+            v = tl.where(tl.abs(v) <= MAX_VALUE, v, tl.where(v < 0, -MAX_VALUE, MAX_VALUE))
+            tl.store(v_cache_ptr + cache_offsets + half * HALF_DIM, v, mask=dim_mask)
 
 
-def rope_and_cache(qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, k_cache: Tensor, v_cache: Tensor) -> None:
-    _, num_kv_heads, _, head_dim = k_cache.shape
+def rope_and_cache(qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
+    _, num_kv_heads, _, head_dim = cache.keys.shape
+    is_int8 = cache.keys.dtype == torch.int8
     num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
     queries_per_kv = num_heads // num_kv_heads
     _rope_and_cache_kernel[len(qkv), num_kv_heads](
@@ -284,13 +377,13 @@ def rope_and_cache(qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, k_cache: T
         batch.positions,
         batch.sequences,
         batch.page_table,
-        k_cache,
-        v_cache,
+        *cache,
         batch.page_table.shape[1],
         QUERIES_PER_KV=queries_per_kv,
         NUM_KV_HEADS=num_kv_heads,
         HALF_DIM=head_dim // 2,
-        MAX_VALUE=torch.finfo(v_cache.dtype).max,
+        MAX_VALUE=None if is_int8 else torch.finfo(cache.values.dtype).max,
+        LOG2_HADAMARD_SIZE=hadamard_size(head_dim).bit_length() - 1,
         BLOCK_HEADS=triton.next_power_of_2(queries_per_kv),
         BLOCK_HALF_DIM=triton.next_power_of_2(head_dim // 2),
         num_warps=2,

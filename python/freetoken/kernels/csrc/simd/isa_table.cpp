@@ -2,6 +2,7 @@
 #include "attention_tile.h"
 #include "delta_rule_tile.h"
 #include "integer_tile.h"
+#include "kv_write.h"
 #include "matmul_tile.h"
 #include "quantize.h"
 #include "row_ops.h"
@@ -22,6 +23,8 @@ extern const Isa ISA = {
     .quantize_half_panel = quantize_half_panel,
     .quantize_activations = quantize_activations,
     .quantized_matmul_tile = quantized_matmul_tile,
+    .write_kv = write_kv,
+    .widen_kv_run = widen_kv_run,
     .attention_tile = attention_tile,
     .delta_rule_tile = delta_rule_tile,
     .rms_norm = rms_norm,

@@ -8,29 +8,59 @@ namespace {
 
 constexpr float kInfinity = __builtin_huge_valf();
 
+// Stops GCC from moving the computation of `v` down to its use, which would undo an interleaving of several chains.
+inline void keep_in_order([[maybe_unused]] Vec& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 // exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, where the Taylor series up to r^7 has an error below 1e-8.
 // The result is exactly zero below -87, saturates above 88, and is NaN for NaN.
-inline Vec vec_exp(Vec x) {
+//
+// This replaces N vectors at once. Their steps alternate, because one vector's are too long a chain for a core to
+// overlap with the next vector's by itself.
+template <int N>
+[[gnu::always_inline]] inline void vec_exp(Vec (&x)[N]) {
   constexpr float kLog2E = 1.44269504f;
   // ln(2) is split in two, so that n times the high part is exact.
   constexpr float kLn2High = 0x1.62e4p-1f;
   constexpr float kLn2Low = 1.42860682e-6f;
 
-  const Vec clamped = x > 88.0f ? broadcast(88.0f) : x;
-  const Vec rounding_bias = broadcast(kRoundingBias);
-  const Vec biased_n = fmadd(clamped, broadcast(kLog2E), rounding_bias);
-  const Vec n = biased_n - rounding_bias;
-  Vec r = fmadd(n, broadcast(-kLn2High), clamped);
-  r = fmadd(n, broadcast(-kLn2Low), r);
+  Vec r[N];
+  Vec power_of_two[N];
+  Vec exp_r[N];
+  UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Vec clamped = x[i] > 88.0f ? broadcast(88.0f) : x[i];
+    const Vec rounding_bias = broadcast(kRoundingBias);
+    const Vec biased_n = fmadd(clamped, broadcast(kLog2E), rounding_bias);
+    const Vec n = biased_n - rounding_bias;
+    r[i] = fmadd(n, broadcast(-kLn2Low), fmadd(n, broadcast(-kLn2High), clamped));
+    // 2^n is built by shifting n + 127 into a float's exponent field.
+    power_of_two[i] = Vec((VecU32(biased_n) + 127) << 23);
+    exp_r[i] = broadcast(1.0f / 5040);
+  }
 
   constexpr float kCoefficients[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  Vec exp_r = broadcast(1.0f / 5040);
   UNROLL
   for (float coefficient : kCoefficients) {
-    exp_r = fmadd(exp_r, r, broadcast(coefficient));
+    UNROLL
+    for (int i = 0; i < N; ++i) {
+      exp_r[i] = fmadd(exp_r[i], r[i], broadcast(coefficient));
+      keep_in_order(exp_r[i]);
+    }
   }
-  // 2^n is built by shifting n + 127 into a float's exponent field.
-  return x < -87.0f ? Vec{} : exp_r * Vec((VecU32(biased_n) + 127) << 23);
+  UNROLL
+  for (int i = 0; i < N; ++i) {
+    x[i] = x[i] < -87.0f ? Vec{} : exp_r[i] * power_of_two[i];
+  }
+}
+
+inline Vec vec_exp(Vec x) {
+  Vec one[] = {x};
+  vec_exp(one);
+  return one[0];
 }
 
 // Sums n elements in an order that does not depend on the vector width: 16 interleaved partial sums, which are then
@@ -91,11 +121,24 @@ float row_max_or_nan(const float* x, int64_t n) {
 }
 
 float exp_and_sum(const float* x, float shift, float* out, int64_t n) {
-  return fixed_order_sum(n, [=](int64_t i) {
-    const Vec v = vec_exp(load_partial(x + i, n - i, -kInfinity) - shift);
-    store_partial(out + i, v, n - i);
-    return v;
-  });
+  constexpr int kVectors = 4;
+  int64_t start = 0;
+  for (; start + kVectors * kLanes <= n; start += kVectors * kLanes) {
+    Vec terms[kVectors];
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      terms[v] = load(x + start + v * kLanes) - shift;
+    }
+    vec_exp(terms);
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(out + start + v * kLanes, terms[v]);
+    }
+  }
+  for (; start < n; start += kLanes) {
+    store_partial(out + start, vec_exp(load_partial(x + start, n - start) - shift), n - start);
+  }
+  return fixed_order_sum(n, [=](int64_t i) { return load_partial(out + i, n - i); });
 }
 
 void rms_norm(const float* x, const float* weight, float eps, float* out, int64_t n, bool accumulate) {
