@@ -6,8 +6,6 @@
 namespace freetoken {
 namespace {
 
-using VecI32 = int32_t __attribute__((vector_size(4 * kLanes)));
-
 // Every `round_into` writes kLanes elements. It rounds to nearest, ties to even.
 inline void round_into(float* dst, Vec v) { store(dst, v); }
 
