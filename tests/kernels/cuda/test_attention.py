@@ -33,10 +33,11 @@ def rows_of(seq, start, end):
 class AttentionInputs:
     """Random queries, keys and values for some sequences, whose pages are shuffled."""
 
-    def __init__(self, num_heads, num_kv_heads, head_dim, dtype, seq_len, num_seqs=2):
+    def __init__(self, num_heads, num_kv_heads, head_dim, dtype, seq_len, num_seqs=2, out_dtype=torch.float32):
         pages_per_seq = seq_len // PAGE_SIZE + 1
         self.seq_len = seq_len
         self.kv_layer_args = (num_seqs * pages_per_seq, num_kv_heads, head_dim, dtype)
+        self.out_dtype = out_dtype  # in which an int8 cache is multiplied
         self.out_width = num_heads * head_dim
         self.qkv = randn(num_seqs, seq_len, (num_heads + 2 * num_kv_heads) * head_dim)
         angles = randn(seq_len, head_dim // 2)
@@ -49,15 +50,17 @@ class AttentionInputs:
     def full_cache(self, kernels):
         """Every position of every sequence, and NaN in the unused slots. torch fills it faster than the interpreter."""
         reference = ReferenceKernels(DEVICE)
-        reference_cache = self.empty_cache(reference).fill_(torch.nan)
+        reference_cache = self.empty_cache(reference)
+        heads, scales = reference_cache  # [2, num_pages, PAGE_SIZE, num_kv_heads, head_dim or 1]
+        (heads if scales is None else scales).fill_(torch.nan)
         for seq in range(len(self.qkv)):
             self.rope_and_cache(reference, reference_cache, rows_of(seq, 0, self.seq_len))
         if isinstance(kernels, ReferenceKernels):
             return reference_cache
         cache = self.empty_cache(kernels)
-        keys, values = reference_cache  # [num_pages, PAGE_SIZE, num_kv_heads, head_dim]
-        cache.keys.copy_(keys.transpose(1, 2))
-        cache.values.copy_(values.transpose(1, 2))
+        cache.keys[:], cache.values[:] = heads.transpose(2, 3)
+        if scales is not None:
+            cache.key_scales[:], cache.value_scales[:] = scales[..., 0].transpose(2, 3)
         return cache
 
     def rope_and_cache(self, kernels, cache, rows):
@@ -70,9 +73,9 @@ class AttentionInputs:
 
     def attend(self, kernels, cache, rows, window=NO_WINDOW, sinks=None):
         qkv, batch = self.rope_and_cache(kernels, cache, rows)
-        out = nans(len(rows), self.out_width)
+        out = nans(len(rows), self.out_width).to(self.out_dtype)
         kernels.attention(qkv, batch, cache, SCALE, out, window, sinks)
-        return out
+        return out.float()
 
 
 def prefill_rows(boundary):
@@ -154,11 +157,13 @@ def test_sinks_join_the_softmax_once_however_it_is_split(triton, reference, num_
         assert rows[-1] != PADDING_ROW or out[-1].eq(0).all()
 
 
-def test_rows_of_queries_alone_get_the_bits_of_whole_rows(triton):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_rows_of_queries_alone_get_the_bits_of_whole_rows(triton, dtype):
     """Such are the rows of a layer that reads another layer's cache."""
-    inputs = AttentionInputs(4, 2, 12, torch.float16, seq_len=MAX_ROWS_FOR_PARALLEL_SPLITS)
+    inputs = AttentionInputs(4, 2, 12, dtype, seq_len=MAX_ROWS_FOR_PARALLEL_SPLITS)
     cache = inputs.full_cache(triton)
-    for rows in each_tile_and_way_of_splitting(40):
+    batches = each_tile_and_way_of_splitting(40)
+    for rows in batches[:1] if dtype == torch.int8 else batches:  # in int8, the same kernel reads the queries of all
         qkv, batch = inputs.rope_and_cache(triton, cache, rows)
         queries = inputs.qkv[batch.sequences, batch.positions, : inputs.out_width]
         triton.rope(queries, inputs.cos_sin, batch.positions)
@@ -230,8 +235,9 @@ def test_a_draft_token_that_overflows_does_not_corrupt_the_rows_before_it(triton
     assert torch.equal(inputs.attend(triton, cache, rows_of(0, 0, 4))[:3], expected)
 
 
-def test_a_copied_page_holds_the_same_keys_and_values(triton):
-    inputs = AttentionInputs(2, 2, 10, torch.float16, seq_len=4)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_a_copied_page_holds_the_same_keys_and_values(triton, dtype):
+    inputs = AttentionInputs(2, 2, 10, dtype, seq_len=4)
     cache = inputs.full_cache(triton)
     inputs.qkv[1, 3] = inputs.qkv[0, 3]
     rows = [(0, 3), (1, 3)]
@@ -243,3 +249,55 @@ def test_a_copied_page_holds_the_same_keys_and_values(triton):
     after = inputs.attend(triton, cache, rows)
     assert torch.equal(after[0], before[0])
     assert torch.equal(after[1], before[0])
+
+
+@each_dtype
+@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (4, 2, 12), (1, 1, 96), (2, 1, 128)])
+def test_an_int8_cache_holds_the_references_codes_and_attends_as_it_does(
+    triton, reference, dtype, num_heads, num_kv_heads, head_dim
+):
+    inputs = AttentionInputs(num_heads, num_kv_heads, head_dim, torch.int8, seq_len=18, num_seqs=1, out_dtype=dtype)
+    inputs.cos_sin = inputs.cos_sin.sign()  # so that a fused multiply-add rounds as the reference does
+    inputs.qkv[0, 15, -head_dim:] = 0
+    expected_cache = inputs.full_cache(triton)
+    cache = inputs.full_cache(triton)
+    rows = rows_of(0, 14, 18)
+    for tensor in cache:
+        for _, position in rows:
+            tensor[inputs.page_table[0, position // PAGE_SIZE], :, position % PAGE_SIZE] = 1
+    out = inputs.attend(triton, cache, [*rows, PADDING_ROW])
+    assert cache.keys.dtype == torch.int8
+    assert_close(cache, expected_cache, atol=0, rtol=1e-6, equal_nan=True)
+    assert_close(out[:-1], inputs.attend(reference, inputs.full_cache(reference), rows), atol=TOLERANCE[dtype], rtol=0)
+    assert out[-1].eq(0).all()
+
+
+@pytest.mark.parametrize(("window", "has_sinks"), [(NO_WINDOW, False), (21, True)])
+def test_an_int8_cache_gives_a_row_the_same_bits_in_every_tile_and_split(triton, reference, window, has_sinks):
+    inputs = AttentionInputs(2, 1, 16, torch.int8, seq_len=KV_CHUNK + 20, out_dtype=torch.float16)
+    sinks = randn(2) + 3 if has_sinks else None
+    batches = each_tile_and_way_of_splitting(KV_CHUNK)
+    cache = inputs.full_cache(triton)
+    outputs = [inputs.attend(triton, cache, rows, window, sinks) for rows in (batches[0], batches[-1])]
+    expected = inputs.attend(reference, inputs.full_cache(reference), batches[-1][:-1], window, sinks)
+    assert_close(outputs[1][:-1], expected, atol=2e-2, rtol=0)  # a GPU's RoPE may round a key to the next code
+    assert torch.equal(outputs[0][:3], outputs[1][:3])
+
+
+def test_small_int8_values_do_not_underflow_in_float16(triton, reference):
+    inputs = AttentionInputs(1, 1, 16, torch.int8, seq_len=200, num_seqs=1, out_dtype=torch.float16)
+    inputs.qkv[..., -16:] *= 5e-4
+    rows = rows_of(0, 199, 200)
+    out, expected = (inputs.attend(kernels, inputs.full_cache(kernels), rows) for kernels in (triton, reference))
+    assert (out - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("bad_number", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("column", [16 + 5, 32 + 11], ids=["key", "value"])
+def test_in_int8_a_number_that_is_not_finite_reaches_just_the_rows_that_attend_to_it(triton, column, bad_number):
+    inputs = AttentionInputs(1, 1, 16, torch.int8, seq_len=5, out_dtype=torch.float16)
+    cache = inputs.full_cache(triton)
+    expected = inputs.attend(triton, cache, rows_of(0, 0, 5), window=2)
+    expected[2:4] = torch.nan
+    inputs.qkv[0, 2, column] = bad_number
+    assert_close(inputs.attend(triton, cache, rows_of(0, 0, 5), window=2), expected, atol=0, rtol=0, equal_nan=True)
