@@ -44,7 +44,7 @@ bool has_shape(const auto& array, size_t num_rows, size_t width) {
 Tensor2D view(const Floats2D& array) { return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))}; }
 
 Tensor2D view(const Columns& array) {
-  require(array.shape(1) == 1 || array.stride(1) == 1, "a row must be contiguous");
+  require(array.size() == 0 || array.shape(1) == 1 || array.stride(1) == 1, "a row must be contiguous");
   return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)), array.stride(0)};
 }
 
