@@ -10,7 +10,10 @@ constants and specializations that real launches would have.
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -36,7 +39,10 @@ from freetoken.kernels.interface import (
     ForwardBatch,
     RecurrentCache,
 )
+from freetoken.kernels.samples import random_matrix
 from freetoken.kernels.step import DeviceWatermark, RequestTable, SamplingRow
+from freetoken.kernels.weight_formats import INT4, INT8, Q5_0, Q5_K
+from tests.support.weights import FORMATS
 
 WARP_SIZE = 32
 
@@ -49,19 +55,23 @@ def kernels_in_source(*patterns):
     return {name for name in jit_functions if f" {name}[" in source}
 
 
+def launch_tile(kernels, matrix, config):
+    with mock.patch.object(matmul, "select_tile_config", return_value=config):
+        kernels.matmul(torch.zeros(1, matrix.num_inputs), matrix, torch.zeros(1, matrix.num_outputs), accumulate=True)
+
+
 def launch_matmul_kernels(kernels, dtype):
     n = 128
     k = 1024
-    for bits in (None, 8, 4):
-        matrix = kernels.pack(torch.zeros(n, k, dtype=dtype), bits=bits)
+    for weight_format in (None, INT8, INT4):
+        matrix = kernels.pack(random_matrix(weight_format, n, k, dtype))
         x = torch.zeros(1, k, dtype=dtype)
         kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, k))
         kernels.moe_matmul(x, matrix, torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, n))
         configs = tile_configs(matrix, kernels.gpu)
-        # Compiling is slow, and float16 has the tiles of bfloat16, so it tries only the largest and the smallest.
-        for config in (configs[0], configs[-1]) if dtype == torch.float16 else configs:
-            with mock.patch.object(matmul, "select_tile_config", return_value=config):
-                kernels.matmul(x, matrix, torch.zeros(1, n), accumulate=True)
+        # Compiling is slow. Float16 has the tiles of bfloat16 and INT8 those of INT4, so they try only two.
+        for config in (configs[0], configs[-1]) if dtype == torch.float16 or weight_format == INT8 else configs:
+            launch_tile(kernels, matrix, config)
         if dtype == torch.bfloat16:
             num_rows = configs[0].block_m
             topk_ids = torch.zeros(num_rows, 1, dtype=torch.int32)
@@ -69,7 +79,32 @@ def launch_matmul_kernels(kernels, dtype):
             kernels.refine_top_logits(x, matrix, 12, torch.zeros(1, 49152))
 
     with mock.patch.object(kernels, "gpu", kernels.gpu._replace(use_assembly=False)):
-        kernels.matmul(x, kernels.pack(torch.zeros(n, k, dtype=dtype), bits=4), torch.zeros(1, n))
+        kernels.matmul(x, kernels.pack(random_matrix(INT4, n, k, dtype)), torch.zeros(1, n))
+
+
+def launch_every_format(kernels):
+    """Each format's decode tile, in the dtype of its usual checkpoints. The other kernels take only a few formats."""
+    for weight_format in FORMATS.values():
+        dtype = torch.float16 if weight_format.scale_dtype == torch.float16 else torch.bfloat16
+        matrix = kernels.pack(random_matrix(weight_format, 128, 1024, dtype))
+        launch_tile(kernels, matrix, tile_configs(matrix, kernels.gpu)[-1])
+
+    # The most registers and shared memory, and the shorter K block.
+    for weight_format, num_inputs in [(Q5_K, 1024), (Q5_0, 960)]:
+        matrix = kernels.pack(random_matrix(weight_format, 128, num_inputs, torch.float16))
+        configs = tile_configs(matrix, kernels.gpu)
+        launch_tile(kernels, matrix, configs[0])
+        launch_tile(kernels, matrix, configs[-1])
+
+    token_ids = torch.zeros(1, dtype=torch.int32)
+    x = torch.zeros(1, 256)
+    for name in ("Q5_K", "IQ4_XS", "MXFP4", "NVFP4 with a divisor", "AWQ"):
+        input_orders = torch.zeros(2, 256, dtype=torch.int32)
+        matrix = kernels.pack(random_matrix(FORMATS[name], 256, 256, torch.bfloat16), input_orders=input_orders)
+        kernels.embed(token_ids, matrix, x)
+        if name == "MXFP4":
+            kernels.moe_matmul(x, matrix, token_ids[None], torch.zeros(1, 128))
+            kernels.refine_top_logits(x, matrix, 12, torch.zeros(1, 49152))
 
 
 def launch_per_row_kernels(kernels, dtype):
@@ -155,6 +190,13 @@ def launch_step_kernels(kernels):
         kernels.logprobs(logits, torch.zeros(size, 2, dtype=torch.int32), token_ids, num_top=size)
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def describe(kernel, options):
     ptx_lines = kernel.asm["ptx"].splitlines()
     ttgir = kernel.asm["ttgir"]
@@ -162,11 +204,18 @@ def describe(kernel, options):
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "binary_bytes": len(kernel.asm["cubin"]),
+        "spilled_bytes": spilled_bytes(kernel),
+        "tensor_cores": any("mma" in line and "sync.aligned" in line for line in ptx_lines),
         "bfloat16_tensor_cores": any("mma" in line and ".bf16.bf16" in line for line in ptx_lines),
         "constants": {name: value for name, value in options.items() if name.isupper()},
-        "unpacking_fmas": sorted(set(re.findall(r"fma\.rn\.(\w+) \S+, pair, one, offset", kernel.asm["ptx"]))),
-        # Weights, scales, keys and values that are loaded straight to registers, and not ahead of their use.
-        "blocking_loads": re.findall(r"tt\.load .* : tensor<([\dx]+)x!tt.ptr<(?:b?f16|i16|i8)>", ttgir),
+        "unpacking_fmas": sorted(set(re.findall(r"fma\.rn\.(\w+) \S+, pair, factor, addend", kernel.asm["ptx"]))),
+        # Weights, scales, keys and values that are loaded straight to registers, and not ahead of their use. A single
+        # row is the table of a high plane's shifts, which is loaded once.
+        "blocking_loads": re.findall(
+            r"tt\.load .* : tensor<(?!1x\d)([\dx]+x!tt.ptr<(?:b?f16|i16|i8)|\d+x1x!tt.ptr<i32)>", ttgir
+        ),
+        # Values that are computed in one register layout, and pass through shared memory into the tensor cores'.
+        "staged_operands": re.findall(r"ttg\.local_alloc %\S+ : \(tensor<(\w+)", ttgir),
         # How many neighbouring inputs a thread holds. Another number would permute them between MMA instructions.
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", ttgir))),
     }
@@ -196,9 +245,10 @@ def main(architecture, shared_memory_bytes):
         launch_matmul_kernels(kernels, dtype)
         launch_per_row_kernels(kernels, dtype)
         launch_attention_kernels(kernels, dtype)
+    launch_every_format(kernels)
     launch_delta_net_kernels(kernels)
     launch_step_kernels(kernels)
-    print(json.dumps(list(variants.values())))
+    print(json.dumps(list(variants.values()), default=asdict))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The self-test at start-up: a back end must agree with the reference, and must be batch-invariant."""
 
 from abc import ABC, abstractmethod
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import cycle, pairwise
 from typing import NamedTuple
 
 import torch
@@ -25,13 +26,16 @@ from freetoken.kernels.interface import (
     Matrix,
     RecurrentCache,
 )
+from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.kernels.reference import ReferenceKernels
-from freetoken.kernels.weight_formats import WeightFormat
+from freetoken.kernels.samples import random_matrix
+from freetoken.kernels.weight_formats import INT4, INT8, WeightFormat
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import StateSpan
 
 # The largest relative L2 error of a row. It leaves room for the reference's rounding of activations to 8 bits.
 _TOLERANCE = 0.04
+_ACTIVATIONS = (Activation(1.7, limit=2.0, up_offset=1.0), GELU, SIGMOID)
 
 
 class AttentionShape(NamedTuple):
@@ -63,42 +67,59 @@ def check_kernels(kernels: Kernels, shape: ModelShape) -> None:
     reference = ReferenceKernels(kernels.device)
     inputs = _Inputs(kernels.device)
 
-    # A matmul's tile depends on how many programs it gives each SM. These two widths reach every tile on any GPU.
-    num_sms = describe_gpu(kernels.device).num_sms
-    wide, narrow = 64 * num_sms, 16 * num_sms
+    weight_formats = dict.fromkeys((None, INT8, INT4, *shape.weight_formats))  # a drafter has the first three
+    for name, case in _cases(inputs, shape, weight_formats):
+        _check_case(name, case, kernels, reference)
+    for weight_format in weight_formats:
+        _check_refine_top_logits(kernels, reference, inputs, shape.dtype, weight_format)
 
-    cases: dict[str, _Case] = {}
+
+def _cases(
+    inputs: "_Inputs", shape: ModelShape, weight_formats: Iterable[WeightFormat | None]
+) -> Iterator[tuple[str, "_Case"]]:
+    """One at a time, so that only one case's weights take memory."""
+    dtype = shape.dtype
     for each in shape.attention:
         name = "sliding-window attention" if each.windowed else "attention"
         name += f" with {each.heads}/{each.kv_heads} heads of {each.head_dim}{' and sinks' if each.has_sinks else ''}"
-        cases[name] = _AttentionCase(inputs, shape.dtype, each)
+        yield name, _AttentionCase(inputs, dtype, shape.kv_dtype or dtype, each)
     if shape.delta_net:
-        cases["the gated delta rule"] = _DeltaNetCase(inputs, shape.delta_net)
-    cases[f"matmul of {shape.dtype} with few outputs"] = _MatmulCase(inputs, shape.dtype, None, narrow)
-    for bits in (None, 8, 4):
-        weight_format = f"int{bits}" if bits else shape.dtype
-        cases[f"matmul of {weight_format}"] = _MatmulCase(inputs, shape.dtype, bits, wide)
-        cases[f"embedding of {weight_format}, activation or norm"] = _PointwiseCase(inputs, shape.dtype, bits)
+        yield "the gated delta rule", _DeltaNetCase(inputs, shape.delta_net)
+
+    # A matmul's tile depends on how many programs it gives each SM. These two widths reach every tile on any GPU.
+    num_sms = describe_gpu(inputs.device).num_sms
+    wide, narrow = 64 * num_sms, 16 * num_sms
+    yield f"matmul of {dtype} with few outputs", _MatmulCase(inputs, random_matrix(None, narrow, 1024, dtype))
+    if shape.experts:
+        yield "matmul of a float32 router", _ReorderedMatmulCase(inputs, random_matrix(None, 16, 256, torch.float32))
+
+    for weight_format, activation in zip(weight_formats, cycle(_ACTIVATIONS)):
+        name = str(weight_format or dtype)
+        yield f"matmul of {name}", _MatmulCase(inputs, random_matrix(weight_format, wide, 1024, dtype))
+        if weight_format and weight_format.group_scales not in ("uint6", "int8"):  # which come only in whole blocks
+            # A width that is an odd multiple of 64 takes the Triton kernels' shorter K block.
+            ragged = random_matrix(weight_format, 80, 192, dtype)
+            yield f"matmul of {name} with a ragged width", _ReorderedMatmulCase(inputs, ragged)
+        yield f"embedding of {name}, activation or norm", _PointwiseCase(inputs, dtype, weight_format, activation)
         if shape.experts:
-            cases[f"a mixture of experts of {weight_format}"] = _MoeCase(inputs, shape.dtype, bits)
-    for name, case in cases.items():
-        _check_case(name, case, kernels, reference)
-    for bits in (None, 8):  # the formats of a target's LM head
-        _check_refine_top_logits(kernels, reference, inputs, shape.dtype, bits)
+            yield f"a mixture of experts of {name}", _MoeCase(inputs, dtype, weight_format)
 
 
 class _Inputs:
     """Makes test inputs on a device. The random ones are the same on every run and every device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._generator = torch.Generator().manual_seed(0)
 
     def randn(self, *size: int) -> Tensor:
-        return torch.randn(size, generator=self._generator, dtype=torch.float32).to(self._device)
+        return torch.randn(size, generator=self._generator, dtype=torch.float32).to(self.device)
+
+    def input_orders(self, count: int, num_inputs: int) -> Tensor:
+        return torch.stack([torch.randperm(num_inputs, generator=self._generator) for _ in range(count)]).int()
 
     def int32(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._device)
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
 class _Case(ABC):
@@ -132,22 +153,24 @@ def _check_case(name: str, case: _Case, kernels: Kernels, reference: Kernels) ->
 
 
 class _MatmulCase(_Case):
-    """The matmul, and `capture`."""
+    """The matmul into a slice of columns, and `capture`."""
 
-    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None, num_outputs: int) -> None:
-        self._x = inputs.randn(self.num_rows, 1024)
-        self._weights = inputs.randn(num_outputs, 1024).to(dtype)
-        self._bits = bits
+    _MARGIN = 16  # columns on each side of the slice, which must stay as they are
+
+    def __init__(self, inputs: _Inputs, weights: LazyMatrix) -> None:
+        self._x = inputs.randn(self.num_rows, weights.num_inputs)
+        self._weights = weights
+        self._input_orders: Tensor | None = None
         self._matrix: Matrix = None
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         x = self._x[start:end]
         if start == 0:
-            self._matrix = kernels.pack(self._weights, bits=self._bits)
-        out = x.new_zeros(len(x), len(self._weights))
+            self._matrix = kernels.pack(self._weights, input_orders=self._input_orders)
+        out = x.new_zeros(len(x), len(self._weights) + 2 * self._MARGIN)
 
         def step() -> None:
-            kernels.matmul(x, self._matrix, out, accumulate=True)
+            kernels.matmul(x, self._matrix, out[:, self._MARGIN : -self._MARGIN], accumulate=True)
 
         # `out` is filled after the capture, so a replay that does nothing or reads stale data gives a wrong result.
         replay = kernels.capture(step) if start == 0 else step
@@ -156,25 +179,36 @@ class _MatmulCase(_Case):
         return out
 
 
+class _ReorderedMatmulCase(_MatmulCase):
+    """With an input order, and only a short and a taller tile."""
+
+    batch_boundaries = (0, 1, 32)
+
+    def __init__(self, inputs: _Inputs, weights: LazyMatrix) -> None:
+        super().__init__(inputs, weights)
+        self._input_orders = inputs.input_orders(1, weights.num_inputs)
+
+
 class _PointwiseCase(_Case):
     """The embedding, followed by a chain of all the pointwise kernels."""
 
     batch_boundaries = (0, 1, 5)
 
-    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
-        self._table = inputs.randn(self.num_rows, 512).to(dtype)
+    def __init__(
+        self, inputs: _Inputs, dtype: torch.dtype, weight_format: WeightFormat | None, activation: Activation
+    ) -> None:
+        self._table = random_matrix(weight_format, self.num_rows, 512, dtype)
         self._vector = inputs.randn(512)  # serves as the bias and as the norms' weights
         self._rows = inputs.randn(self.num_rows, 64)  # likewise as a table of biases, and of cosines and sines
-        self._bits = bits
-        self._activation = {None: Activation(1.7, limit=2.0, up_offset=1.0), 8: GELU, 4: SIGMOID}[bits]
+        self._activation = activation
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         num_rows = end - start
-        tokens = torch.arange(start, end, dtype=torch.int32, device=self._table.device)
+        tokens = torch.arange(start, end, dtype=torch.int32, device=self._vector.device)
         hidden = self._vector.new_empty(num_rows, 512)
         activated = self._vector.new_empty(num_rows, 256)
         normed = self._vector.new_empty(num_rows, 256, dtype=kernels.operand_dtype(self._table.dtype))
-        kernels.embed(tokens, kernels.pack(self._table, bits=self._bits), hidden)
+        kernels.embed(tokens, kernels.pack(self._table), hidden)
         kernels.qk_norm(hidden, self._vector[:128].view(2, 64), 1e-5)
         kernels.affine(hidden, 2.0, self._vector)
         kernels.indexed_affine(hidden[:, :64], tokens, self._vector[: self.num_rows], self._rows)
@@ -191,20 +225,21 @@ class _MoeCase(_Case):
     _TOP_K = 2
     _NUM_OUTPUTS = 100
 
-    def __init__(self, inputs: _Inputs, dtype: torch.dtype, bits: int | None) -> None:
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, weight_format: WeightFormat | None) -> None:
         self._x = inputs.randn(self.num_rows, 256)
         self._router_logits = inputs.randn(self.num_rows, self._NUM_EXPERTS)
-        self._weights = inputs.randn(self._NUM_EXPERTS * EXPERT_ALIGN, 256).to(dtype)
-        self._bits = bits
+        self._weights = random_matrix(weight_format, self._NUM_EXPERTS * EXPERT_ALIGN, 256, dtype)
+        self._input_orders = inputs.input_orders(self._NUM_EXPERTS, 256) if weight_format else None
 
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         x = self._x[start:end]
         topk_ids = x.new_zeros(len(x), self._TOP_K, dtype=torch.int32)
         topk_weights = x.new_zeros(len(x), self._TOP_K)
-        expert_outputs = x.new_zeros(len(x) * self._TOP_K, self._NUM_OUTPUTS)
-        out = x.new_full((len(x), self._NUM_OUTPUTS), torch.nan)
+        expert_outputs = x.new_zeros(len(x) * self._TOP_K, EXPERT_ALIGN)
+        out = x.new_full((len(x), EXPERT_ALIGN), torch.nan)
         kernels.topk_softmax(self._router_logits[start:end], True, topk_ids, topk_weights)
-        kernels.moe_matmul(x, kernels.pack(self._weights, bits=self._bits), topk_ids, expert_outputs)
+        matrix = kernels.pack(self._weights, input_orders=self._input_orders)
+        kernels.moe_matmul(x, matrix, topk_ids, expert_outputs[:, : self._NUM_OUTPUTS])
         kernels.moe_sum(expert_outputs, topk_weights, out, accumulate=False)
         kernels.moe_sum(expert_outputs, topk_weights, out)
         return out
@@ -220,8 +255,9 @@ class _AttentionCase(_Case):
     _SPANS = (range(30), range(896, 1135), range(1104, 1107))  # each sequence's positions; each starts a page
     _NUM_PREFIX_PAGES = 3  # does not divide a split, so no two splits are alike
 
-    def __init__(self, inputs: _Inputs, dtype: torch.dtype, shape: AttentionShape) -> None:
+    def __init__(self, inputs: _Inputs, dtype: torch.dtype, kv_dtype: torch.dtype, shape: AttentionShape) -> None:
         self._dtype = dtype
+        self._kv_dtype = kv_dtype
         self._shape = shape
         self._window = 700 if shape.windowed else NO_WINDOW
         self._sinks = inputs.randn(shape.heads) + 6 if shape.has_sinks else None  # as high as a thousand keys together
@@ -252,7 +288,7 @@ class _AttentionCase(_Case):
     def run(self, kernels: Kernels, start: int, end: int) -> Tensor:
         shape = self._shape
         if start == 0:
-            self._cache = kernels.new_kv_layer(self._num_pages, shape.kv_heads, shape.head_dim, self._dtype)
+            self._cache = kernels.new_kv_layer(self._num_pages, shape.kv_heads, shape.head_dim, self._kv_dtype)
             kernels.rope_and_cache(self._prefix_qkv.clone(), self._cos_sin, self._prefix_batch, self._cache)
 
         num_rows = end - start
@@ -309,18 +345,18 @@ class _DeltaNetCase(_Case):
 
 
 def _check_refine_top_logits(
-    kernels: Kernels, reference: Kernels, inputs: _Inputs, dtype: torch.dtype, bits: int | None
+    kernels: Kernels, reference: Kernels, inputs: _Inputs, dtype: torch.dtype, weight_format: WeightFormat | None
 ) -> None:
     count = 6
     x = inputs.randn(2, 256)
-    weights = inputs.randn(1000, 256).to(dtype)
+    weights = random_matrix(weight_format, 1000, 256, dtype)
     approximate = inputs.randn(len(x), len(weights))
 
     def run(backend: Kernels) -> Tensor:
         logits = approximate.clone()
-        backend.refine_top_logits(x, backend.pack(weights, bits=bits), count, logits)
+        backend.refine_top_logits(x, backend.pack(weights), count, logits)
         return logits.gather(1, approximate.topk(count).indices)
 
     expected = run(reference)
     if not (run(kernels) - expected).norm() < _TOLERANCE * expected.norm():
-        raise KernelCheckError("the refined logits differ from the reference")
+        raise KernelCheckError(f"the refined logits of {weight_format or dtype} differ from the reference")

@@ -79,7 +79,7 @@ def _checked_cuda_kernels(device: torch.device, shape: ModelShape) -> AsyncKerne
         _raise_if_cuda_is_broken(device)
         log.warning(
             "The GPU kernels failed their check with inline assembly (%s). "
-            "Checking them without it, which makes 4-bit weights slower.",
+            "Checking them without it, which makes quantized weights slower.",
             error,
         )
         kernels = CudaKernels(device, use_assembly=False)

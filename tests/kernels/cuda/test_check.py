@@ -18,9 +18,12 @@ from freetoken.kernels.cuda import backend
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.tiles import tile_configs
 from freetoken.kernels.interface import DeltaNetShape, ForwardBatch
+from freetoken.kernels.quantized import Quantized
 from freetoken.kernels.reference import ReferenceKernels
+from freetoken.kernels.samples import random_matrix
 from freetoken.kernels.step import COUNT_UNIT, SlotParams
 from freetoken.kernels.step_reference import ReferenceStepKernels
+from freetoken.kernels.weight_formats import INT4, INT8, Q6_K
 from freetoken.kv_cache.sequence import StateSpan
 from freetoken.settings import EngineSettings
 from tests.support.compile import kernels_in_source
@@ -43,9 +46,9 @@ class RowByRowKernels(ReferenceKernels, ReferenceStepKernels):
         ReferenceStepKernels.__init__(self, ReferenceKernels(CPU))
 
     def matmul(self, x, matrix, out, accumulate=False):
-        weights = matrix if isinstance(matrix, torch.Tensor) else matrix.weights()
+        weights = matrix.weights.dequantize() if isinstance(matrix.weights, Quantized) else matrix.weights.float()
         for row in range(len(x)):
-            super().matmul(x[row : row + 1], weights.float(), out[row : row + 1], accumulate)
+            super().matmul(x[row : row + 1], matrix._replace(weights=weights), out[row : row + 1], accumulate)
 
     def attention(self, qkv, batch, cache, scale, out, window, sinks):
         for index in range(len(qkv)):
@@ -154,10 +157,34 @@ class NoRefinement(RowByRowKernels):
 
 class WrongInt4(RowByRowKernels):
     name = "wrong-int4"
+    wrong_format = INT4
 
-    def pack(self, *parts, bits=None):
-        matrix = super().pack(*parts, bits=bits)
-        return matrix._replace(codes=matrix.codes + 1) if bits == 4 else matrix
+    def pack(self, *parts, input_orders=None):
+        matrix = super().pack(*parts, input_orders=input_orders)
+        if parts[0].format != self.wrong_format:
+            return matrix
+        return matrix._replace(weights=matrix.weights._replace(codes=matrix.weights.codes ^ 8))
+
+
+class WrongQ6K(WrongInt4):
+    wrong_format = Q6_K
+
+
+class NoInputOrders(RowByRowKernels):
+    def pack(self, *parts, input_orders=None):
+        return super().pack(*parts)
+
+
+class NoRowStride(RowByRowKernels):
+    def matmul(self, x, matrix, out, accumulate=False):
+        super().matmul(x, matrix, out.as_strided(out.shape, (out.shape[1], 1)), accumulate)
+
+
+class WrongInt8Cache(RowByRowKernels):
+    def attention(self, qkv, batch, cache, scale, out, window, sinks):
+        super().attention(qkv, batch, cache, scale, out, window, sinks)
+        if cache.scales is not None:
+            out *= 2
 
 
 def with_params(table, **values):
@@ -208,6 +235,25 @@ def test_the_check_catches_broken_sinks_and_states(broken, reason):
         check_kernels(broken(), shape)
 
 
+@pytest.mark.parametrize(
+    ("broken", "needs", "reason"),
+    [
+        (WrongQ6K, {"weight_formats": (Q6_K,)}, "matmul of Q6_K differs"),
+        (WrongInt8Cache, {"kv_dtype": torch.int8}, "attention .* differs"),
+    ],
+)
+def test_the_check_tries_the_formats_that_the_model_has(broken, needs, reason):
+    check_kernels(broken(), SHAPE)
+    with pytest.raises(check.KernelCheckError, match=reason):
+        check_kernels(broken(), SHAPE._replace(**needs))
+
+
+@pytest.mark.parametrize("broken", [NoInputOrders, NoRowStride])
+def test_the_check_catches_a_matmul_that_ignores_input_orders_or_slices(broken):
+    with pytest.raises(check.KernelCheckError, match=r"matmul .* differs"):
+        check_kernels(broken(), SHAPE)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("vocab_size", [SHAPE.vocab_size, 32001])
 def test_the_triton_step_kernels_pass_the_check(triton, vocab_size):
@@ -242,7 +288,7 @@ def test_the_check_launches_every_kernel_and_every_tile_that_the_gpu_can_use(mon
 
     def record(kernel, grid):
         return lambda *args, **options: launched.add(
-            (kernel.__name__, options.get("BITS", 0), options.get("BLOCK_M"), options.get("BLOCK_N"))
+            (kernel.__name__, options.get("LAYOUT"), options.get("BLOCK_M"), options.get("BLOCK_N"))
         )
 
     def run_only(name, case, kernels, reference):
@@ -255,16 +301,19 @@ def test_the_check_launches_every_kernel_and_every_tile_that_the_gpu_can_use(mon
     kernels = backend.CudaKernels(CPU)
     kernels.gpu = gpu
     with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
-        check_kernels(kernels, SHAPE._replace(experts=True, delta_net=DeltaNetShape(1, 2, 4, 4)))
+        check_kernels(
+            kernels, SHAPE._replace(experts=True, delta_net=DeltaNetShape(1, 2, 4, 4), weight_formats=(Q6_K,))
+        )
     with pytest.raises(check.KernelCheckError, match="a drafted step differs"):
         check_drafted_step(kernels, SHAPE.vocab_size)
 
     assert {each[0] for each in launched} == kernels_in_source("*.py")
-    for bits in (0, 8, 4):
-        for config in tile_configs(kernels.pack(torch.zeros(1, 1, dtype=SHAPE.dtype), bits=bits), gpu):
-            tile = (bits, config.block_m, config.block_n)
-            assert ("_quantized_matmul_kernel" if bits else "_matmul_kernel", *tile) in launched
-            assert any(each[:3] == ("_moe_matmul_kernel", bits, config.block_m) for each in launched)
+    for weight_format in (None, INT8, INT4, Q6_K):
+        matrix = kernels.pack(random_matrix(weight_format, 1, 256, SHAPE.dtype))
+        for config in tile_configs(matrix, gpu):
+            tile = (matrix.layout, config.block_m, config.block_n)
+            assert ("_quantized_matmul_kernel" if weight_format else "_matmul_kernel", *tile) in launched
+            assert any(each[:3] == ("_moe_matmul_kernel", matrix.layout, config.block_m) for each in launched)
     assert {each[2] for each in launched if each[0] == "_attention_kernel"} == {16, 128}
 
 
@@ -299,7 +348,7 @@ def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, cap
         (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
         (WrongNoise, (9, 0), "a drafted step differs from the reference"),
         (BatchDependentLogprobs, (9, 0), "gives a request other logprobs in another batch"),
-        (NoRefinement, (9, 0), "the refined logits differ"),
+        (NoRefinement, (9, 0), "the refined logits of .* differ"),
         (missing_compiler, (9, 0), "no C compiler"),
         (RowByRowKernels, (7, 5), "Test GPU is older than Ampere"),
     ],

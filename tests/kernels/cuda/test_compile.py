@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.compile import kernels_in_source
+from tests.support.weights import FORMATS
 
 # Tiles are chosen by the GPU's shared memory. These are the least and the most: a consumer GPU's, and an H100's.
 SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -30,6 +31,10 @@ def compiled(tmp_path_factory, pytestconfig):
 
     with ThreadPoolExecutor() as pool:
         return dict(zip(ARCHITECTURES, pool.map(compile_for, ARCHITECTURES), strict=True))
+
+
+def quantized_tiles(variants):
+    return [variant for variant in variants if variant["tensor_cores"] and variant["constants"].get("LAYOUT")]
 
 
 def test_every_kernel_compiles(compiled, architecture):
@@ -56,21 +61,31 @@ def test_tensor_core_kernels_pipeline_all_their_loads(compiled, architecture):
 
 
 def test_every_tile_feeds_the_tensor_cores_in_the_same_order(compiled, architecture):
-    """At 8 bits on Ampere the order is another, but all of those tiles share it."""
-    k_widths = {True: set(), False: set()}
-    for variant in compiled[architecture]:
-        if variant["bfloat16_tensor_cores"]:
-            k_widths[variant["constants"].get("BITS") == 8].add(tuple(variant["k_widths"]))
-    assert k_widths[False] - {()} == {("2",)}  # `wgmma` has none for operands in shared memory, and reads as with 2
-    assert len(k_widths[True]) == 1
+    variants = [variant for variant in compiled[architecture] if variant["bfloat16_tensor_cores"]]
+    k_widths = {
+        width for variant in variants + quantized_tiles(compiled[architecture]) for width in variant["k_widths"]
+    }
+    assert k_widths == {"2"}  # `wgmma` has none for operands in shared memory, and reads as with 2
+
+
+def test_every_format_is_dequantized_in_registers_from_pipelined_loads(compiled, architecture):
+    variants = quantized_tiles(compiled[architecture])
+    assert [variant for variant in variants if variant["blocking_loads"] or variant["staged_operands"]] == []
+
+
+def test_no_format_spills_registers(compiled, architecture):
+    variants = quantized_tiles(compiled[architecture])
+    decode_layouts = {str(each["constants"]["LAYOUT"]) for each in variants if each["constants"]["BLOCK_M"] == 8}
+    assert len(decode_layouts) >= len(FORMATS)
+    assert [variant for variant in variants if variant["spilled_bytes"]] == []
 
 
 def test_the_assembly_is_compiled_for_both_dtypes_and_the_plain_form_has_none(compiled, architecture):
     fmas = {True: set(), False: set()}
     for variant in compiled[architecture]:
-        if variant["name"] == "_quantized_matmul_kernel" and variant["constants"]["BITS"] == 4:
+        if variant["name"] == "_quantized_matmul_kernel":
             fmas[variant["constants"]["USE_ASSEMBLY"]].add(tuple(variant["unpacking_fmas"]))
-    assert fmas == {True: {("bf16x2",), ("f16x2",), ()}, False: {()}}  # float32 always takes the plain form
+    assert fmas == {True: {("bf16x2",), ("f16x2",)}, False: {()}}
 
 
 def test_each_step_kernel_has_one_variant_whatever_its_arguments(compiled, architecture):

@@ -10,9 +10,11 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
+from freetoken.kernels import quantize_reference
 from freetoken.kernels.cuda import (
     attention,
     delta_net,
+    gather,
     matmul,
     matrix,
     moe,
@@ -26,6 +28,7 @@ from freetoken.kernels.cuda.gpu import describe_gpu
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.cuda.stream import CudaStream
 from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
+from freetoken.kernels.lazy_matrix import Weights
 from freetoken.kernels.step import Event
 from freetoken.kernels.step_reference import HostStream
 from freetoken.kv_cache import PAGE_SIZE
@@ -69,8 +72,10 @@ class CudaKernels:
 
             patch_interpreter()
 
-    def pack(self, *parts: Tensor, bits: int | None = None) -> Matrix:
-        return matrix.pack(parts, bits or 0, self.device)
+    quantize = staticmethod(quantize_reference.quantize)
+
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> Matrix:
+        return matrix.pack(parts, input_orders, self.device)
 
     def new_kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvLayer:
         shape = (num_pages, num_kv_heads, PAGE_SIZE, head_dim)
@@ -109,7 +114,7 @@ class CudaKernels:
             self._first_graph = graph
         return graph.replay
 
-    embed = staticmethod(matrix.embed)
+    embed = staticmethod(gather.embed)
     refine_top_logits = staticmethod(refine.refine_top_logits)
     affine = staticmethod(pointwise.affine)
     indexed_affine = staticmethod(pointwise.indexed_affine)

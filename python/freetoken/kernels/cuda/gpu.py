@@ -8,7 +8,7 @@ import torch
 class Gpu(NamedTuple):
     num_sms: int
     shared_memory_bytes: int  # the most that one program can have
-    use_assembly: bool  # whether to unpack 4-bit weights with inline PTX, or with the plain form of the same values
+    use_assembly: bool  # whether to unpack quantized weights with inline PTX, or with the plain form of the same values
 
 
 def describe_gpu(device: torch.device, use_assembly: bool = False) -> Gpu:

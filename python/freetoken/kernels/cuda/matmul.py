@@ -15,21 +15,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freetoken.kernels.cuda.gather import matmul_inputs
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.mainloop import quantized_mainloop, unquantized_mainloop
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.cuda.tiles import select_tile_config
 
 # These set the number of splits, and so the bits. At 4 bits they reproduce the best splits that were measured on an
-# H100 with a prototype of this kernel: 8, 8, 1 and 4 for the four matrices of an 8B Llama. At 8 bits they are untuned.
+# H100 with a prototype of this kernel: 8, 8, 1 and 4 for the four matrices of an 8B Llama. At others they are untuned.
 _OUTPUTS_PER_PROGRAM = 64  # in a batch of one row
 _TARGET_NUM_PROGRAMS = 256  # about two for each of an H100's 132 SMs
 _MIN_K_BLOCKS_PER_SPLIT = 4
 _MAX_SPLITS = 8
-_SHORT_INT4_SPLIT_K_BLOCKS = 16  # programs shorter than this are bound by latency, so the target doubles for them
+_SHORT_SPLIT_K_BLOCKS = 16  # below 8 bits, shorter programs are bound by latency, so the target doubles for them
 
-# Not tuned by measurement. By `Matrix.bits`: above this many rows, partial sums would cost more than they gain.
-MAX_ROWS_FOR_PARALLEL_SPLITS = {8: 256, 4: 64}
+# Not tuned by measurement. Above this many rows, partial sums would cost more than they gain.
+MAX_ROWS_FOR_PARALLEL_SPLITS = 64
 _REDUCE_BLOCK_SIZE = 512
 
 
@@ -48,6 +49,7 @@ def _matmul_kernel(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    out_stride: tl.tensor,
     accumulate: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -62,7 +64,7 @@ def _matmul_kernel(
     halves = acc.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
     for half in tl.static_range(2):
         columns = tl.program_id(1) * BLOCK_N + half * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        out_ptrs = out_ptr + offs_m[:, None] * N + columns
+        out_ptrs = out_ptr + offs_m[:, None] * out_stride + columns
         _store_tile(out_ptrs, halves[half], (offs_m[:, None] < M) & (columns < N), accumulate)
 
 
@@ -75,15 +77,15 @@ def _quantized_matmul_kernel(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    out_stride: tl.tensor,
     padded_n: tl.tensor,
     num_k_blocks: tl.tensor,
     k_blocks_per_split: tl.tensor,
     k_blocks_per_program: tl.tensor,  # one split's, or all of them
     accumulate: tl.tensor,
-    BITS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     USE_ASSEMBLY: tl.constexpr,
 ) -> None:
     """Grid: (M tiles, N tiles, num_partials)."""
@@ -106,38 +108,41 @@ def _quantized_matmul_kernel(
             K,
             split_start,
             split_end,
-            BITS,
-            BLOCK_K,
+            LAYOUT,
             USE_ASSEMBLY,
         )
-    out_ptrs = out_ptr + (partial * M + offs_m[None, :]).to(tl.int64) * N + offs_n[:, None]
+    out_ptrs = out_ptr + (partial * M + offs_m[None, :]).to(tl.int64) * out_stride + offs_n[:, None]
     _store_tile(out_ptrs, acc, (offs_m[None, :] < M) & (offs_n[:, None] < N), accumulate)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def _reduce_splits_kernel(
-    partials_ptr: tl.tensor,  # [NUM_SPLITS, num_elements]
-    out_ptr: tl.tensor,  # [num_elements]
-    num_elements: tl.tensor,
+    partials_ptr: tl.tensor,  # [NUM_SPLITS, M, N]
+    out_ptr: tl.tensor,  # [M, N]
+    M: tl.tensor,
+    N: tl.tensor,
+    out_stride: tl.tensor,
     NUM_SPLITS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Add the splits and then `out`, in the order that `_quantized_matmul_kernel` uses when it runs them all."""
-    offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    """Add the splits and then `out`, in the order that `_quantized_matmul_kernel` uses when it runs them all.
+
+    Grid: (M, blocks of columns).
+    """
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     acc = tl.zeros([BLOCK_SIZE], tl.float32)
     for split in tl.static_range(NUM_SPLITS):
-        split_ptrs = partials_ptr + split * num_elements + offsets
-        acc += tl.load(split_ptrs, mask=offsets < num_elements)
-    if ACCUMULATE:
-        acc += tl.load(out_ptr + offsets, mask=offsets < num_elements)
-    tl.store(out_ptr + offsets, acc, mask=offsets < num_elements)
+        acc += tl.load(partials_ptr + (split * M + row) * N + columns, mask=columns < N)
+    _store_tile(out_ptr + row * out_stride + columns, acc, columns < N, ACCUMULATE)
 
 
 def k_blocks_per_split(matrix: Matrix) -> int:
     """Split K until a batch of one row has enough programs. The batch size must play no part in this."""
-    wanted_splits = math.ceil(_TARGET_NUM_PROGRAMS / (matrix.padded_n // _OUTPUTS_PER_PROGRAM))
-    if matrix.bits == 4 and wanted_splits > 1 and matrix.num_k_blocks < wanted_splits * _SHORT_INT4_SPLIT_K_BLOCKS:
+    assert matrix.layout is not None
+    wanted_splits = math.ceil(_TARGET_NUM_PROGRAMS / math.ceil(matrix.num_outputs / _OUTPUTS_PER_PROGRAM))
+    if matrix.layout.bits < 8 and wanted_splits > 1 and matrix.num_k_blocks < wanted_splits * _SHORT_SPLIT_K_BLOCKS:
         wanted_splits = 2 * triton.next_power_of_2(wanted_splits)
     allowed_splits = min(_MAX_SPLITS, matrix.num_k_blocks // _MIN_K_BLOCKS_PER_SPLIT)
     num_splits = max(1, min(wanted_splits, allowed_splits))
@@ -147,8 +152,8 @@ def k_blocks_per_split(matrix: Matrix) -> int:
 def matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool, gpu: Gpu) -> None:
     if len(x) == 0:
         return
-    launch = _quantized_matmul if matrix.bits else _unquantized_matmul
-    launch(x.to(matrix.dtype), matrix, out, accumulate, gpu)
+    launch = _quantized_matmul if matrix.layout else _unquantized_matmul
+    launch(matmul_inputs(x, matrix), matrix, out, accumulate, gpu)
 
 
 def _unquantized_matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool, gpu: Gpu) -> None:
@@ -161,6 +166,7 @@ def _unquantized_matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool
         num_rows,
         matrix.num_outputs,
         matrix.num_inputs,
+        out.stride(0),
         int(accumulate),
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
@@ -175,7 +181,7 @@ def _quantized_matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool, 
     split_size = k_blocks_per_split(matrix)
     num_splits = triton.cdiv(matrix.num_k_blocks, split_size)
 
-    parallel_splits = num_splits > 1 and num_rows <= MAX_ROWS_FOR_PARALLEL_SPLITS[matrix.bits]
+    parallel_splits = num_splits > 1 and num_rows <= MAX_ROWS_FOR_PARALLEL_SPLITS
     if parallel_splits:
         num_partials = num_splits
         k_blocks_per_program = split_size
@@ -186,7 +192,8 @@ def _quantized_matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool, 
         partials = out
 
     config = select_tile_config(num_rows, num_partials, matrix, gpu)
-    _quantized_matmul_kernel[triton.cdiv(num_rows, config.block_m), matrix.padded_n // config.block_n, num_partials](
+    grid = (triton.cdiv(num_rows, config.block_m), triton.cdiv(matrix.num_outputs, config.block_n), num_partials)
+    _quantized_matmul_kernel[grid](
         x,
         matrix.weights,
         matrix.scales,
@@ -194,20 +201,27 @@ def _quantized_matmul(x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool, 
         num_rows,
         matrix.num_outputs,
         matrix.num_inputs,
+        partials.stride(-2),
         matrix.padded_n,
         matrix.num_k_blocks,
         split_size,
         k_blocks_per_program,
         int(accumulate and not parallel_splits),
-        BITS=matrix.bits,
+        LAYOUT=matrix.layout,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
         USE_ASSEMBLY=gpu.use_assembly,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
     if parallel_splits:
-        _reduce_splits_kernel[(triton.cdiv(out.numel(), _REDUCE_BLOCK_SIZE),)](
-            partials, out, out.numel(), NUM_SPLITS=num_splits, ACCUMULATE=accumulate, BLOCK_SIZE=_REDUCE_BLOCK_SIZE
+        _reduce_splits_kernel[num_rows, triton.cdiv(matrix.num_outputs, _REDUCE_BLOCK_SIZE)](
+            partials,
+            out,
+            num_rows,
+            matrix.num_outputs,
+            out.stride(0),
+            NUM_SPLITS=num_splits,
+            ACCUMULATE=accumulate,
+            BLOCK_SIZE=_REDUCE_BLOCK_SIZE,
         )

@@ -1,169 +1,106 @@
-"""The layouts of a weight matrix on the GPU: packing it, reading one output's weights, and the embedding lookup.
+"""A weight matrix on the GPU, and packing it. Plain floats are `[N, K]`, and `layout.py` describes the others."""
 
-As in a GEMM, N counts a matrix's outputs and K its inputs. A quantized matrix is stored one K block after another, so
-that each `[BLOCK_N, block_k]` tile is contiguous.
-
-    bits   weights                                     scales, in bfloat16
-    0      [N, K], in the model's dtype                none
-    8      int8 [num_k_blocks, padded_n, block_k]      [num_k_blocks, padded_n, block_k / GROUP_SIZE]
-    4      int16 [num_k_blocks, padded_n, GROUP_SIZE]  the same
-
-At 4 bits a K block is four groups, and nibble g of word i holds `code + 8` for input i of group g. So one shift and one
-mask yield a whole group, already in the order in which the tensor cores take it.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.interface import GROUP_SIZE
-from freetoken.kernels.reference import Quantized
+from freetoken.kernels.cuda.layout import Layout, Part, choose_layout
+from freetoken.kernels.lazy_matrix import LazyMatrix, Weights, split_into_chunks
+from freetoken.kernels.quantized import Quantized
 
-_N_ALIGNMENT = 128  # a multiple of every quantized tile's BLOCK_N, so that no load of quantized weights needs a mask
+_N_ALIGNMENT = 16  # so that Triton knows every tile to be aligned
 _MAX_WEIGHTS_PER_UPLOAD = 1 << 24  # bounds scratch memory, since quantizing makes several float32 copies
-_NIBBLES_PER_WORD = 4
-
-# Not tuned by measurement.
-_INT8_K_BLOCK_BYTES = 256  # counted in the matmul's dtype, so block_k is 128 at 16 bits
-_EMBED_BLOCK_SIZE = 1024
-
-_GROUP_SIZE = tl.constexpr(GROUP_SIZE)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """`[N, K]` weights, in one of the layouts above."""
-
-    weights: Tensor
-    scales: Tensor | None
-    bits: int  # 4, 8, or 0 if not quantized
-    block_k: int  # 0 if not quantized
+    weights: Tensor  # the floats, or the codes
+    scales: Tensor | None  # and offsets
+    layout: Layout | None  # None for plain floats
+    input_orders: Tensor | None  # see `Kernels.pack`
     num_outputs: int  # N
     num_inputs: int  # K
+    padded_n: int
     dtype: torch.dtype  # of the matmul's operands; quantized weights are dequantized to it
 
     @property
     def num_k_blocks(self) -> int:
-        return self.weights.shape[0] if self.bits else 1
-
-    @property
-    def padded_n(self) -> int:
-        return self.weights.shape[-2]
+        return triton.cdiv(self.num_inputs, self.layout.block_k) if self.layout else 1
 
 
-def pack(parts: tuple[Tensor, ...], bits: int, device: torch.device) -> Matrix:
-    """Concatenate `[outputs, inputs]` weights along their outputs, and quantize them unless `bits` is 0."""
-    num_outputs = sum(len(part) for part in parts)
-    num_inputs = parts[0].shape[1]
-    matrix = _allocate(num_outputs, num_inputs, bits, parts[0].dtype, device)
-    start = 0
-    for part in parts:
-        for chunk in part.split(triton.cdiv(_MAX_WEIGHTS_PER_UPLOAD, num_inputs)):
-            _write_outputs(matrix, slice(start, start + len(chunk)), chunk.to(device))
-            start += len(chunk)
+def pack(parts: Sequence[Weights], input_orders: Tensor | None, device: torch.device) -> Matrix:
+    if input_orders is not None:
+        input_orders = input_orders.to(device).contiguous()
+    matrix = _allocate(LazyMatrix.of(parts[0]), sum(map(len, parts)), input_orders, device)
+    for first_output, chunk in split_into_chunks(parts, _MAX_WEIGHTS_PER_UPLOAD):
+        outputs = slice(first_output, first_output + len(chunk))
+        weights = chunk.read(device)
+        if isinstance(weights, Quantized):
+            _write_codes(matrix, outputs, weights.codes)
+            _write_scales(matrix, outputs, weights.tensors[1:])
+        else:
+            matrix.weights[outputs] = weights
     return matrix
 
 
-def _allocate(num_outputs: int, num_inputs: int, bits: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-    if not bits:
-        weights = torch.empty(num_outputs, num_inputs, dtype=dtype, device=device)
-        return Matrix(weights, None, bits, 0, num_outputs, num_inputs, dtype)
+def _allocate(like: LazyMatrix, num_outputs: int, input_orders: Tensor | None, device: torch.device) -> Matrix:
+    num_inputs = like.num_inputs
+    if like.format is None:
+        weights = torch.empty(num_outputs, num_inputs, dtype=like.dtype, device=device)
+        return Matrix(weights, None, None, input_orders, num_outputs, num_inputs, num_outputs, like.dtype)
 
-    block_k = _NIBBLES_PER_WORD * GROUP_SIZE if bits == 4 else _INT8_K_BLOCK_BYTES // dtype.itemsize
-    num_k_blocks = triton.cdiv(num_inputs, block_k)
-    padded_n = triton.cdiv(num_outputs, _N_ALIGNMENT) * _N_ALIGNMENT
-    if bits == 4:
-        weights = torch.zeros(num_k_blocks, padded_n, GROUP_SIZE, dtype=torch.int16, device=device)
-    else:
-        weights = torch.zeros(num_k_blocks, padded_n, block_k, dtype=torch.int8, device=device)
-    scales = torch.zeros(num_k_blocks, padded_n, block_k // GROUP_SIZE, dtype=torch.bfloat16, device=device)
-    return Matrix(weights, scales, bits, block_k, num_outputs, num_inputs, dtype)
-
-
-def _write_outputs(matrix: Matrix, outputs: slice, weights: Tensor) -> None:
-    if matrix.scales is None:
-        matrix.weights[outputs] = weights
-        return
-    padding = matrix.num_k_blocks * matrix.block_k - matrix.num_inputs
-    codes, scales, _ = Quantized.of(F.pad(weights, (0, padding)), matrix.bits)
-    stored = _pack_nibbles(codes) if matrix.bits == 4 else codes
-    matrix.weights[:, outputs] = _split_into_k_blocks(stored, matrix.num_k_blocks)
-    matrix.scales[:, outputs] = _split_into_k_blocks(scales, matrix.num_k_blocks)
+    layout = choose_layout(like.format, num_inputs, like.dtype)
+    padded_n = num_outputs + -num_outputs % _N_ALIGNMENT
+    padded_k = num_inputs + -num_inputs % layout.block_k
+    num_scale_words = sum(triton.cdiv(padded_k, part.inputs_per_word) for part in layout.parts if part)
+    num_code_words = padded_n * padded_k * layout.bits // 16
+    table_size = layout.step_size if layout.repeats_high_words else 0
+    codes = torch.zeros(num_code_words + table_size, dtype=torch.int16, device=device)
+    if table_size:
+        repeats = torch.arange(table_size, dtype=torch.int16, device=device) // layout.high_width
+        codes[num_code_words:] = repeats * layout.high_bits
+    scales = torch.zeros(num_scale_words, padded_n, dtype=torch.int32, device=device)
+    return Matrix(codes, scales, layout, input_orders, num_outputs, num_inputs, padded_n, like.dtype)
 
 
-def _pack_nibbles(codes: Tensor) -> Tensor:
-    """Codes in -8..7, `[outputs, num_groups, GROUP_SIZE]`, to int16 words, `[outputs, num_groups / 4, GROUP_SIZE]`."""
-    first, second, third, fourth = (codes.int() + 8).unflatten(1, (-1, _NIBBLES_PER_WORD)).unbind(2)
-    words: Tensor = first + second * 0x10 + third * 0x100 + fourth * 0x1000
-    return words.to(torch.int16)
+def _write_codes(matrix: Matrix, outputs: slice, codes: Tensor) -> None:
+    layout = matrix.layout
+    assert layout is not None
+    plane_sizes = [matrix.padded_n * layout.low_width, matrix.padded_n * layout.high_width]
+    k_blocks = matrix.weights[: matrix.num_k_blocks * sum(plane_sizes)].view(matrix.num_k_blocks, -1)
+    low_plane, high_plane = k_blocks.split(plane_sizes, dim=1)
+    codes = F.pad(codes, (0, -matrix.num_inputs % layout.block_k)).unflatten(1, (-1, layout.block_k)).transpose(0, 1)
+    low_codes = codes.bitwise_and((1 << layout.low_bits) - 1)
+    low_plane.unflatten(1, (matrix.padded_n, -1))[:, outputs] = _pack_plane(low_codes, layout.low_bits)
+    if layout.high_bits:
+        high_codes = codes.bitwise_right_shift(layout.low_bits)
+        high_plane.unflatten(1, (matrix.padded_n, -1))[:, outputs] = _pack_plane(high_codes, layout.high_bits)
 
 
-def _split_into_k_blocks(rows: Tensor, num_k_blocks: int) -> Tensor:
-    """`[outputs, ...]` to `[num_k_blocks, outputs, elements in a K block]`."""
-    return rows.reshape(len(rows), num_k_blocks, -1).transpose(0, 1)
+def _pack_plane(codes: Tensor, bits: int) -> Tensor:
+    """`[..., block_k]` codes of `bits` each, to int16 `[..., width]`."""
+    first, *others = codes.unflatten(-1, (16 // bits, -1)).unbind(-2)
+    words = first.short()
+    for index, field in enumerate(others, 1):
+        words.bitwise_or_(field.short().bitwise_left_shift_(index * bits))
+    return words
 
 
-@triton.jit
-def load_output_weights(
-    weights_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    output: tl.tensor,  # a scalar
-    offs_k: tl.tensor,
-    padded_n: tl.tensor,
-    K: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,  # Matrix.block_k
-) -> tl.tensor:
-    """One output's weights for the inputs `offs_k`, in float32. They are zero from K on."""
-    mask = offs_k < K
-    if BITS == 0:
-        weights = tl.load(weights_ptr + output.to(tl.int64) * K + offs_k, mask=mask, other=0.0).to(tl.float32)
-    else:
-        block_index = (offs_k // BLOCK_K).to(tl.int64) * padded_n + output
-        group = offs_k % BLOCK_K // _GROUP_SIZE
-        if BITS == 8:
-            codes = tl.load(weights_ptr + block_index * BLOCK_K + offs_k % BLOCK_K, mask=mask, other=0)
-        else:
-            words = tl.load(weights_ptr + block_index * _GROUP_SIZE + offs_k % _GROUP_SIZE, mask=mask, other=0)
-            codes = ((words >> 4 * group) & 15) - 8
-        scales = tl.load(scales_ptr + block_index * (BLOCK_K // _GROUP_SIZE) + group, mask=mask, other=0.0)
-        weights = codes.to(tl.float32) * scales.to(tl.float32)
-    return weights
+def _write_scales(matrix: Matrix, outputs: slice, tensors: Sequence[Tensor | None]) -> None:
+    layout = matrix.layout
+    assert layout is not None and matrix.scales is not None
+    padded_k = matrix.num_k_blocks * layout.block_k
+    parts = zip(layout.parts, tensors, strict=True)
+    words = torch.cat([_pack_part(part, tensor, padded_k) for part, tensor in parts if part and tensor is not None], 1)
+    matrix.scales[:, outputs] = words.T
 
 
-@triton.jit
-def _embed_kernel(
-    token_ids_ptr: tl.tensor,  # [num_rows]
-    weights_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # [num_rows, K]
-    padded_n: tl.tensor,
-    K: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """Grid: (num_rows, blocks of columns)."""
-    row = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    token_id = tl.load(token_ids_ptr + row)
-    embedding = load_output_weights(weights_ptr, scales_ptr, token_id, columns, padded_n, K, BITS, BLOCK_K)
-    tl.store(out_ptr + row * K + columns, embedding, mask=columns < K)
-
-
-def embed(tokens: Tensor, table: Matrix, out: Tensor) -> None:
-    _embed_kernel[len(tokens), triton.cdiv(table.num_inputs, _EMBED_BLOCK_SIZE)](
-        tokens,
-        table.weights,
-        table.scales,
-        out,
-        table.padded_n,
-        table.num_inputs,
-        BITS=table.bits,
-        BLOCK_K=table.block_k,
-        BLOCK_SIZE=_EMBED_BLOCK_SIZE,
-    )
+def _pack_part(part: Part, values: Tensor, padded_k: int) -> Tensor:
+    """`[outputs, runs]` to int32 `[outputs, words]`."""
+    value_bytes = values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).view(len(values), -1)
+    num_bytes = 4 * triton.cdiv(padded_k, part.inputs_per_word)
+    return F.pad(value_bytes, (0, num_bytes - value_bytes.shape[1])).view(torch.int32)

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freetoken.kernels.cuda.gather import matmul_inputs
 from freetoken.kernels.cuda.gpu import Gpu
 from freetoken.kernels.cuda.mainloop import quantized_mainloop, unquantized_mainloop
 from freetoken.kernels.cuda.matrix import Matrix
@@ -113,10 +114,11 @@ def _moe_matmul_kernel(
     assignments_per_x_row: tl.tensor,  # top_k for the gate and up projection, 1 for the down projection
     N: tl.tensor,  # of one expert
     K: tl.tensor,
+    out_stride: tl.tensor,
     expert_stride: tl.tensor,  # N, padded to EXPERT_ALIGN
     padded_n: tl.tensor,  # of the whole matrix
     num_k_blocks: tl.tensor,
-    BITS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -142,7 +144,7 @@ def _moe_matmul_kernel(
     x_row_ptrs = x_ptr + assignments // assignments_per_x_row * K
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     stacked_offs_n = expert * expert_stride + offs_n
-    if BITS == 0:
+    if LAYOUT is None:
         acc = unquantized_mainloop(x_row_ptrs, row_mask, weights_ptr, stacked_offs_n, padded_n, K, BLOCK_K)
     else:
         acc = quantized_mainloop(
@@ -155,11 +157,10 @@ def _moe_matmul_kernel(
             K,
             0,
             num_k_blocks,
-            BITS,
-            BLOCK_K,
+            LAYOUT,
             USE_ASSEMBLY,
         ).trans()
-    out_ptrs = out_ptr + assignments[:, None] * N + offs_n[None, :]
+    out_ptrs = out_ptr + assignments[:, None] * out_stride + offs_n[None, :]
     tl.store(out_ptrs, acc, mask=row_mask[:, None] & (offs_n[None, :] < N))
 
 
@@ -192,8 +193,9 @@ def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor, gpu: Gp
     else:
         assignments, counts = _group_by_expert(topk_ids, num_experts)
         grid = (triton.cdiv(num_rows, config.block_m), num_n_tiles, num_experts)
+    x = matmul_inputs(x, matrix, topk_ids)
     _moe_matmul_kernel[grid](
-        x.to(matrix.dtype),
+        x,
         matrix.weights,
         matrix.scales,
         topk_ids,
@@ -204,10 +206,11 @@ def moe_matmul(x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor, gpu: Gp
         num_assignments // len(x),
         num_outputs,
         matrix.num_inputs,
+        out.stride(0),
         expert_stride,
         matrix.padded_n,
         matrix.num_k_blocks,
-        BITS=matrix.bits,
+        LAYOUT=matrix.layout,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freetoken.kernels.cuda.matrix import Matrix, load_output_weights
+from freetoken.kernels.cuda.dequantize import load_output_weights
+from freetoken.kernels.cuda.matrix import Matrix
 
 # Not tuned by measurement.
 _NUM_BUCKETS = tl.constexpr(128)
@@ -53,14 +54,14 @@ def _refine_bucket_kernel(
     x_ptr: tl.tensor,  # [num_rows, K]
     weights_ptr: tl.tensor,  # Matrix.weights
     scales_ptr: tl.tensor,  # Matrix.scales
+    input_order_ptr: tl.tensor,  # [K], or None
     maxima_ptr: tl.tensor,  # [num_rows, _NUM_BUCKETS]
     logits_ptr: tl.tensor,  # [num_rows, vocab_size], updated in place
     count: tl.tensor,
     vocab_size: tl.tensor,
     padded_n: tl.tensor,
     K: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,  # Matrix.block_k
+    LAYOUT: tl.constexpr,
     BUCKET_SIZE: tl.constexpr,  # padded
 ) -> None:
     """Grid: (num_rows, the best buckets). No two programs touch the same logit."""
@@ -85,8 +86,11 @@ def _refine_bucket_kernel(
         products = tl.zeros([_INPUT_BLOCK_SIZE], tl.float32)
         for block_start in range(0, K, _INPUT_BLOCK_SIZE):
             offs_k = block_start + tl.arange(0, _INPUT_BLOCK_SIZE)
-            weights = load_output_weights(weights_ptr, scales_ptr, token_id, offs_k, padded_n, K, BITS, BLOCK_K)
-            products += weights * tl.load(x_ptr + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+            columns = offs_k % K
+            weights = load_output_weights(weights_ptr, scales_ptr, token_id, columns, padded_n, K, LAYOUT)
+            if input_order_ptr is not None:
+                columns = tl.load(input_order_ptr + columns)
+            products += weights * tl.load(x_ptr + columns, mask=offs_k < K, other=0.0).to(tl.float32)
         tl.store(logits_ptr + token_id, tl.sum(products))
 
 
@@ -104,14 +108,14 @@ def refine_top_logits(x: Tensor, matrix: Matrix, count: int, out: Tensor) -> Non
         x,
         matrix.weights,
         matrix.scales,
+        matrix.input_orders,
         maxima,
         out,
         count,
         vocab_size,
         matrix.padded_n,
         matrix.num_inputs,
-        BITS=matrix.bits,
-        BLOCK_K=matrix.block_k,
+        LAYOUT=matrix.layout,
         BUCKET_SIZE=bucket_size,
         num_warps=_NUM_WARPS,
     )
