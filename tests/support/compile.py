@@ -160,8 +160,9 @@ def launch_attention_kernels(kernels, dtype):
             (16, 512, parallel, NO_WINDOW),
         ],
     }
-    for num_heads, head_dim, num_rows, window in cases[dtype]:
-        cache = kernels.new_kv_layer(1, num_kv_heads, head_dim, dtype)
+    int8_cases = [(torch.int8, 8, 128, parallel, NO_WINDOW)] if dtype == torch.bfloat16 else []
+    for kv_dtype, num_heads, head_dim, num_rows, window in [(dtype, *case) for case in cases[dtype]] + int8_cases:
+        cache = kernels.new_kv_layer(1, num_kv_heads, head_dim, kv_dtype)
         zeros = torch.zeros(num_rows, dtype=torch.int32)
         batch = ForwardBatch(zeros, zeros, zeros, page_table)
         qkv = torch.zeros(num_rows, (num_heads + 2 * num_kv_heads) * head_dim)

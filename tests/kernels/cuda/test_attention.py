@@ -52,7 +52,11 @@ class AttentionInputs:
         reference = ReferenceKernels(DEVICE)
         reference_cache = self.empty_cache(reference)
         heads, scales = reference_cache  # [2, num_pages, PAGE_SIZE, num_kv_heads, head_dim or 1]
-        (heads if scales is None else scales).fill_(torch.nan)
+        if scales is None:
+            heads.fill_(torch.nan)
+        else:
+            heads.fill_(127)
+            scales.fill_(torch.nan)
         for seq in range(len(self.qkv)):
             self.rope_and_cache(reference, reference_cache, rows_of(seq, 0, self.seq_len))
         if isinstance(kernels, ReferenceKernels):
