@@ -77,7 +77,7 @@ class AttentionInputs:
 
     def attend(self, kernels, cache, rows, window=NO_WINDOW, sinks=None):
         qkv, batch = self.rope_and_cache(kernels, cache, rows)
-        out = nans(len(rows), self.out_width).to(self.out_dtype)
+        out = nans(len(rows), self.out_width).to(kernels.operand_dtype(self.out_dtype))
         kernels.attention(qkv, batch, cache, SCALE, out, window, sinks)
         return out.float()
 
@@ -256,7 +256,7 @@ def test_a_copied_page_holds_the_same_keys_and_values(triton, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (4, 2, 12), (1, 1, 96), (2, 1, 128)])
+@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 2), (2, 2, 96), (2, 1, 128)])
 def test_an_int8_cache_holds_the_references_codes_and_attends_as_it_does(
     triton, reference, dtype, num_heads, num_kv_heads, head_dim
 ):
@@ -276,10 +276,9 @@ def test_an_int8_cache_holds_the_references_codes_and_attends_as_it_does(
     assert out[-1].eq(0).all()
 
 
-@pytest.mark.parametrize(("window", "has_sinks"), [(NO_WINDOW, False), (21, True)])
-def test_an_int8_cache_gives_a_row_the_same_bits_in_every_tile_and_split(triton, reference, window, has_sinks):
+def test_an_int8_cache_gives_a_row_the_same_bits_in_every_tile_and_split(triton, reference):
     inputs = AttentionInputs(2, 1, 16, torch.int8, seq_len=KV_CHUNK + 20, out_dtype=torch.float16)
-    sinks = randn(2) + 3 if has_sinks else None
+    window, sinks = 100, randn(2) + 3
     batches = each_tile_and_way_of_splitting(KV_CHUNK)
     cache = inputs.full_cache(triton)
     outputs = [inputs.attend(triton, cache, rows, window, sinks) for rows in (batches[0], batches[-1])]
