@@ -44,7 +44,7 @@ bool has_shape(const auto& array, size_t num_rows, size_t width) {
 Tensor2D view(const Floats2D& array) { return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))}; }
 
 Tensor2D view(const Columns& array) {
-  require(array.shape(1) == 1 || array.stride(1) == 1, "a row must be contiguous");
+  require(array.size() == 0 || array.shape(1) == 1 || array.stride(1) == 1, "a row must be contiguous");
   return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)), array.stride(0)};
 }
 
@@ -458,8 +458,7 @@ void bind_kv_layer(nb::module_& m) {
   };
   const auto copy_page = [](const PyKvLayer& self, uint32_t source, uint32_t target) {
     require(source < self.num_pages && target < self.num_pages, "a page lies outside the KV cache");
-    const int64_t page_bytes = self.num_bytes() / self.num_pages;
-    std::memmove(self.data + target * page_bytes, self.data + source * page_bytes, page_bytes);
+    self.copy_page(source, target);
   };
   nb::class_<PyKvLayer> kv_layer(m, "KvLayer");
   kv_layer.def("__init__", init);
