@@ -35,7 +35,7 @@ _HUGE_PAGE_BYTES = 2 << 20
 _MIN_MAPPING_BYTES = 256 << 20
 _STRIPE_SIZE = 32  # kBlockK in csrc/weight_format.h
 # A chunk is small enough to stay in the processor's caches from its reader to its place in the matrix.
-_WEIGHTS_PER_CHUNK = 1 << 20
+_WEIGHTS_PER_CHUNK = 1 << 21
 _MAX_PACKING_THREADS = 16  # they share the GIL between torch's calls
 
 
