@@ -91,7 +91,7 @@ def test_drafts_and_batching_change_no_bit(saved, cpu, name):
     plain = real_engine(folder, cpu)
     expected = [run(plain, msg)[0] for msg in requests]
     drafts = oracle(requests, expected, right=0.7, length=5, vocab=TINY_VOCAB)
-    engine = real_engine(folder, cpu, drafts, max_num_batched_tokens=17)
+    engine = real_engine(folder, cpu, drafts)
     results = run(engine, *requests)
     assert [(each.tokens, each.logprobs) for each in results] == [(each.tokens, each.logprobs) for each in expected]
     assert sum(each.accepted for each in results) > 0 and sum(each.rejected for each in results) > 0

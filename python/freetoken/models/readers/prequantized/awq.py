@@ -5,7 +5,6 @@ qzeros   int32 [groups, outputs / 8]
 scales         [groups, outputs]
 """
 
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -19,6 +18,7 @@ from freetoken.models.readers.prequantized.method import unsupported
 from freetoken.models.readers.prequantized.parts import Module, Part, PartReader, row_indices
 from freetoken.models.readers.stored import StoredTensor
 
+_CPU = torch.device("cpu")
 # Where each of a word's outputs lies. The even ones fill its low half.
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 
@@ -47,29 +47,31 @@ class Awq(GroupedIntegers):
 
 def awq_weight(module: Module, tiles: Collection[Tile]) -> StoredTensor:
     words = module.take("qweight", torch.int32).expect_dims(2)
-    num_inputs, num_words = words.shape
-    shape = (8 * num_words, num_inputs)
     scales = module.take("scales", *SCALE_DTYPES).expect_dims(2)
-    num_groups = scales.shape[0]
-    grid = Grid.fit(scales, shape, tiles, is_transposed=True)
-    zero_words = module.take("qzeros", torch.int32).expect(num_groups, num_words)
-    zero_points = zero_words.map(_unpack_all, (shape[0], num_groups), torch.uint8)
-    return integer_weight("AWQ", Codes(shape, 4, functools.partial(_open_codes, words)), grid, zero_points)
+    codes = _unpacked(words)
+    grid = Grid.fit(scales, codes.shape, tiles, is_transposed=True)
+    zero_words = module.take("qzeros", torch.int32).expect(scales.shape[0], words.shape[1])
+    zeros = _unpacked(zero_words)
+    zero_points = Part(zero_words.name, zeros.shape, torch.uint8, lambda: zeros.open()(slice(None), _CPU))
+    return integer_weight("AWQ", codes, grid, zero_points)
 
 
-def _open_codes(words: Part) -> PartReader:
-    load_once = functools.cache(words.load)
-    return lambda rows, device: _unpack_outputs(load_once(), rows, device)
+def _unpacked(words: Part) -> Codes:
+    """Words `[n, outputs / 8]` as codes `[outputs, n]`."""
+    width, num_words = words.shape
 
+    def open_codes() -> PartReader:
+        read_words = words.transpose().open()
 
-def _unpack_all(words: Tensor) -> Tensor:
-    return _unpack_outputs(words, slice(None), words.device)
+        def read_rows(rows: Rows, device: torch.device) -> Tensor:
+            outputs = row_indices(rows, 8 * num_words)
+            first, last = (int(each) // 8 for each in outputs.aminmax())
+            run = read_words(slice(first, last + 1), device)
+            codes = torch.empty((len(run), 8, width), dtype=torch.uint8, device=device)
+            for index, shift in enumerate(_SHIFTS):
+                codes[:, index] = run >> shift
+            return codes.flatten(0, 1).index_select(0, (outputs - 8 * first).to(device)).bitwise_and_(15)
 
+        return read_rows
 
-def _unpack_outputs(words: Tensor, rows: Rows, device: torch.device) -> Tensor:
-    """Words `[n, outputs / 8]` -> uint8 `[len(rows), n]`. It transposes whole words, which are few."""
-    outputs = row_indices(rows, 8 * words.shape[1])
-    columns, column_of_output = (outputs // 8).unique(return_inverse=True)
-    selected = words.index_select(1, columns).to(device).T.contiguous().index_select(0, column_of_output.to(device))
-    shifts = torch.tensor(_SHIFTS, dtype=torch.int32)[outputs % 8, None].to(device)
-    return selected.bitwise_right_shift_(shifts).to(torch.uint8).bitwise_and_(15)
+    return Codes((8 * num_words, width), 4, open_codes)
