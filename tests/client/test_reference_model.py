@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,7 +9,7 @@ from freetoken.client import reference_model
 from freetoken.client.reference_model import ReferenceModel
 from freetoken.errors import StartupError
 from tests.support.models import edit_json, save_tiny_model
-from tests.support.prequantized import SCHEMES, save_base_model, save_both_ways
+from tests.support.prequantized import SCHEMES, save_base_model, save_both_ways, save_checkpoint
 
 CPU = torch.device("cpu")
 TOKEN_IDS = [3 + 7 * i % 50 for i in range(70)]
@@ -57,6 +59,11 @@ def assert_matches_a_float32_copy(folder, auto_class, **kwargs):
     assert {weight.dtype for weight in reference._model.parameters() if weight.numel() >= 2048} == {torch.bfloat16}
 
 
+def assert_computes_alike(*folders):
+    ours, expected = (ReferenceModel(folder, CPU, 256).logprobs(TOKEN_IDS, 60) for folder in folders)
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("model_type", WRAPPERS)
 def test_a_wrapped_model_computes_in_float32_from_16_bit_weights(tmp_path, model_type):
     torch.manual_seed(0)
@@ -87,8 +94,26 @@ def test_mxfp4_experts_are_dequantized(tmp_path):
 @pytest.mark.parametrize("name", ["GPTQ, reordered", "FP8 by block", "compressed-tensors FP8 and NVFP4"])
 def test_a_quantized_checkpoint_computes_as_its_float32_equal(tmp_path, name):
     quantized, dequantized, _ = save_both_ways(save_base_model(tmp_path / "base"), tmp_path, SCHEMES[name])
-    ours, expected = (ReferenceModel(folder, CPU, 256).logprobs(TOKEN_IDS, 60) for folder in (quantized, dequantized))
-    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+    assert_computes_alike(quantized, dequantized)
+
+
+def test_a_quantized_model_in_a_wrapper_computes_as_its_float32_equal(tmp_path):
+    config = AutoConfig.for_model("mistral3", **WRAPPERS["mistral3"], tie_word_embeddings=False)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    assert_computes_alike(*save_both_ways(tmp_path / "base", tmp_path, SCHEMES["FP8 by tensor"])[:2])
+
+
+def test_gpt_oss_gets_its_quantized_experts_transposed(tmp_path):
+    base = save_tiny_model(tmp_path / "base", family="gpt_oss", **TEXT | WINDOW | {"num_local_experts": 4})
+    config, tensors = json.loads((base / "config.json").read_text()), load_file(base / "model.safetensors")
+    stacks = [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
+    codes = {name: (64 * tensors[name]).to(torch.float8_e4m3fn) for name in stacks}
+    scales = {f"{name}_weight_scale": torch.tensor(1 / 64) for name in stacks}
+    quantized_config = config | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
+    assert_computes_alike(
+        save_checkpoint(tmp_path / "quantized", quantized_config, tensors | codes | scales),
+        save_checkpoint(tmp_path / "plain", config, tensors | {name: codes[name].float() / 64 for name in stacks}),
+    )
 
 
 def test_dequantized_weights_that_do_not_fit_in_memory_are_rounded(tmp_path, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from freetoken.models.loading import ModelSource
 from tests.support import prequantized
 from tests.support.dequantized import assert_weights_equal, quantized_format_names
 from tests.support.engine import oracle, real_engine
-from tests.support.models import TINY_VOCAB, edit_json, save_tiny_model
+from tests.support.models import FAMILIES, TINY_VOCAB, edit_json, save_tiny_model
 from tests.support.prequantized import SCHEMES, compressed_tensors, save_base_model, save_both_ways, save_checkpoint
 from tests.support.requests import request, run
 
@@ -96,6 +96,14 @@ def test_drafts_and_batching_change_no_bit(saved, cpu, name):
     assert [(each.tokens, each.logprobs) for each in results] == [(each.tokens, each.logprobs) for each in expected]
     assert sum(each.accepted for each in results) > 0 and sum(each.rejected for each in results) > 0
     assert quantized_format_names(engine.executor.runner.decoder.packer.footprint) == SCHEMES[name].format_names
+
+
+@pytest.mark.parametrize("family", ["phi3", "mixtral", "qwen3_5_moe_text", "gemma4_text", "gpt_oss"])
+def test_families_with_layers_of_other_kinds(tmp_path, reference, family):
+    scheme = SCHEMES["FBGEMM"]
+    base = save_tiny_model(tmp_path / "base", family=family, **FAMILIES[family])
+    quantized, dequantized, _ = save_both_ways(base, tmp_path, scheme)
+    assert_same_replies(quantized, dequantized, reference, scheme.format_names)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

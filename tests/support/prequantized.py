@@ -4,6 +4,7 @@ A packer takes a weight's shape, and returns its stored tensors by key and the f
 """
 
 import json
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -238,7 +239,8 @@ def save_both_ways(base, folder, scheme):
     pack_attention, pack_others = scheme.pack if isinstance(scheme.pack, tuple) else (scheme.pack, scheme.pack)
     parts, weights = {}, {}
     for name in sorted(tensors):
-        if name.endswith(("_proj.weight", "lm_head.weight")) and "1.self_attn.k_proj" not in name:
+        is_linear = re.search(r"(proj\w*|w[123]|lm_head)\.weight$", name) and tensors[name].dim() == 2
+        if is_linear and "1.self_attn.k_proj" not in name:
             shape = tuple(tensors[name].shape)
             if name == "lm_head.weight" and "qweight" in pack_others((32, 32))[0]:
                 continue  # GPTQ and AWQ pack whole words of outputs, and the vocabulary is odd

@@ -1,14 +1,16 @@
-"""transformers' own FP8 and MXFP4 code."""
+"""transformers' own FP8 and MXFP4 code, and its quantization configs."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import FineGrainedFP8Config
+from transformers import AutoRoundConfig, AwqConfig, FbgemmFp8Config, FineGrainedFP8Config, GPTQConfig, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from freetoken.models.readers.prequantized import METHODS, read_quantization
 from tests.support.dequantized import assert_weights_equal
 from tests.support.models import edit_json, save_tiny_model
 
@@ -47,3 +49,9 @@ def test_mxfp4(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
     assert_weights_equal(tmp_path, weights, {"MXFP4"})
+
+
+@pytest.mark.parametrize("config_class", [AutoRoundConfig, AwqConfig, FbgemmFp8Config, GPTQConfig, Mxfp4Config])
+def test_a_config_as_transformers_saves_it(tmp_path, config_class):
+    config = json.loads(json.dumps((GPTQConfig(bits=4) if config_class is GPTQConfig else config_class()).to_dict()))
+    assert type(read_quantization(tmp_path, {"quantization_config": config})) is METHODS[config["quant_method"]]
