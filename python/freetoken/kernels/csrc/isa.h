@@ -114,6 +114,9 @@ struct Isa {
   void (*quantize)(const WeightFormat& format, Dtype dtype, const void* weights, int64_t count,
                    const QuantizedRows& out);
 
+  void (*write_kv)(const KvWrite& write);
+  // Converts a run to float32, and copies any scales to before `out`.
+  void (*widen_kv_run)(Dtype dtype, const char* run, int64_t num_elements, float* out);
   void (*attention_tile)(const AttentionTile& tile);
   void (*delta_rule_tile)(const DeltaRuleTile& tile);
 

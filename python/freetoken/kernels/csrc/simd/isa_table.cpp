@@ -1,6 +1,7 @@
 // The table of one instruction set's inner loops. This file is compiled once per set, with ISA defined as its name.
 #include "attention_tile.h"
 #include "delta_rule_tile.h"
+#include "kv_write.h"
 #include "matmul_tile.h"
 #include "quantize.h"
 #include "quantized_tile.h"
@@ -22,6 +23,8 @@ extern const Isa ISA = {
     .pack_stripes = pack_stripes,
     .quantized_matmul_tile = quantized_matmul_tile,
     .quantize = quantize,
+    .write_kv = write_kv,
+    .widen_kv_run = widen_kv_run,
     .attention_tile = attention_tile,
     .delta_rule_tile = delta_rule_tile,
     .rms_norm = rms_norm,
