@@ -52,7 +52,7 @@ def edit_tensors(folder, edit):
 @pytest.fixture
 def unrounded(reference, monkeypatch):
     """The reference kernels without their rounding of activations, which could hide a small error in the weights."""
-    monkeypatch.setattr("freetoken.kernels.reference.fake_quantize_activations", lambda x: x)
+    monkeypatch.setattr("freetoken.kernels.reference.fake_quantize_activations", lambda x, weight_format: x)
     return reference
 
 
@@ -91,7 +91,7 @@ def test_drafts_and_batching_change_no_bit(saved, cpu, name):
     plain = real_engine(folder, cpu)
     expected = [run(plain, msg)[0] for msg in requests]
     drafts = oracle(requests, expected, right=0.7, length=5, vocab=TINY_VOCAB)
-    engine = real_engine(folder, cpu, drafts)
+    engine = real_engine(folder, cpu, drafts, max_num_batched_tokens=17)
     results = run(engine, *requests)
     assert [(each.tokens, each.logprobs) for each in results] == [(each.tokens, each.logprobs) for each in expected]
     assert sum(each.accepted for each in results) > 0 and sum(each.rejected for each in results) > 0
@@ -99,11 +99,11 @@ def test_drafts_and_batching_change_no_bit(saved, cpu, name):
 
 
 @pytest.mark.parametrize("family", ["phi3", "mixtral", "qwen3_5_moe_text", "gemma4_text", "gpt_oss"])
-def test_families_with_layers_of_other_kinds(tmp_path, reference, family):
+def test_families_with_layers_of_other_kinds(tmp_path, unrounded, family):
     scheme = SCHEMES["FBGEMM"]
     base = save_tiny_model(tmp_path / "base", family=family, **FAMILIES[family])
     quantized, dequantized, _ = save_both_ways(base, tmp_path, scheme)
-    assert_same_replies(quantized, dequantized, reference, scheme.format_names)
+    assert_same_replies(quantized, dequantized, unrounded, scheme.format_names)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

@@ -20,7 +20,8 @@ from freetoken.settings import EngineSettings
 log = logging.getLogger("freetoken.runtime.hub")  # __name__ is "__main__" in the child process
 
 _CONFIG_AND_TOKENIZER_PATTERNS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-_WEIGHT_PATTERNS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference; only one kind is fetched
+# In order of preference; only one kind is fetched.
+_WEIGHT_PATTERNS = ["model*.safetensors", "gptq_model-*.safetensors", "pytorch_model*.bin"]
 # A "*" also matches a slash, so subfolders must be ruled out: each one whose name differs somewhere from this one's.
 _TEMPLATES_FOLDER = "additional_chat_templates"
 _OTHER_SUBFOLDERS = [f"{_TEMPLATES_FOLDER[:index]}[!{char}]*/*" for index, char in enumerate(_TEMPLATES_FOLDER)]
