@@ -27,6 +27,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_dense_model(dense, tmp_path, calibration_ids, monkeypatch, name):
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # it needs two, and takes half the cores by default
+    monkeypatch.chdir(tmp_path)  # where it writes logs
     config = QuantizeConfig(
         device="cpu", offload_to_disk=False, pack_impl="original", act_group_aware=False, **CASES[name]
     )
