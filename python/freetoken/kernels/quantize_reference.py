@@ -12,8 +12,9 @@ from freetoken.kernels.quantized import Quantized
 from freetoken.kernels.weight_formats import WeightFormat
 
 _MAX_GROUP_SCALE = 63
-# The search spreads a group's range over this many more codes than there are. kExtraCodes in quantize.h.
-_EXTRA_CODES = (-1, -0.6, -0.3, 0, 0.3, 0.6, 1)
+# The search moves each end of a group's range in and out by this share of a step. On SmolLM2-1.7B, those four ranges
+# leave 0.5% more squared error than nine do, and 5% less than one. kRangeShift in quantize.h.
+_RANGE_SHIFT = 0.3
 
 
 def quantize(weights: Tensor, weight_format: WeightFormat) -> Quantized:
@@ -46,7 +47,7 @@ def _round_to_nearest(groups: Tensor, weight_format: WeightFormat) -> Quantized:
 def _search(groups: Tensor, weight_format: WeightFormat) -> Quantized:
     """For a format with a 6-bit scale and offset for each group.
 
-    Each group tries several ranges, and for the codes that each gives, the scale and offset with the least squared
+    Each group tries four ranges, and for the codes that each gives, the scale and offset with the least squared
     error. Those of the best then fall between two steps each, and the best of the four combinations is kept.
     """
     search = _GroupSearch(groups, 2**weight_format.bits - 1)
@@ -98,12 +99,11 @@ class _GroupSearch:
         low, high = self._groups.aminmax(dim=-1, keepdim=True)
         low = low.clamp(max=0)
 
-        def fit(extra_codes: float) -> _Fit:
-            scale = (high - low) / (self._max_code + extra_codes)
-            return self._least_squares(self.codes(scale, low + scale * (extra_codes / 2)))
+        def fit(low_shift: float, high_shift: float) -> _Fit:
+            scale = (high - low) / (self._max_code + low_shift + high_shift)
+            return self._least_squares(self.codes(scale, low + scale * low_shift))
 
-        best = reduce(_better, map(fit, _EXTRA_CODES))
-        return _better(best, self._least_squares(self.codes(best.scale, best.offset)))
+        return reduce(_better, starmap(fit, product((-_RANGE_SHIFT, _RANGE_SHIFT), repeat=2)))
 
     def _least_squares(self, codes: Tensor) -> _Fit:
         total, weight_sum = self._importance.sum(-1, keepdim=True), self._sum(self._groups)

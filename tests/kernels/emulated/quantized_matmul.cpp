@@ -35,7 +35,8 @@ std::mt19937 generator;
 // Enough for any part of a matrix.
 std::vector<uint8_t> random_bytes(int low, int high) {
   std::vector<uint8_t> bytes(kNumOutputs * kNumInputs);
-  for (uint8_t& byte : bytes) byte = low + generator() % (high - low);
+  for (uint8_t& byte : bytes)
+    byte = low + generator() % (high - low);
   return bytes;
 }
 
@@ -48,11 +49,13 @@ bool is_right(Context& context, const WeightFormat& format) {
   Matrix matrix(Dtype::float32, format, kNumOutputs, kNumInputs, context.isa.panel_width);
   std::vector<char> data(matrix.num_bytes());
   matrix.data = data.data();
-  pack_quantized({codes.data(), scales.data(), offsets.data(), group_scales.data(), group_offsets.data()}, kNumOutputs, matrix, 0);
+  pack_quantized({codes.data(), scales.data(), offsets.data(), group_scales.data(), group_offsets.data()}, kNumOutputs,
+                 matrix, 0);
 
   // Integers with 127 in every stripe are not changed by rounding to int8.
   std::vector<float> x(kNumRows * kNumInputs), in_one_batch(kNumRows * kNumOutputs), out(in_one_batch.size());
-  for (size_t i = 0; i < x.size(); ++i) x[i] = i % kBlockK == 5 ? 127 : int(generator() % 255) - 127;
+  for (size_t i = 0; i < x.size(); ++i)
+    x[i] = i % kBlockK == 5 ? 127 : int(generator() % 255) - 127;
   matmul(context, {x.data(), kNumRows, kNumInputs}, matrix, {in_one_batch.data(), kNumRows, kNumOutputs}, false);
 
   for (int32_t output = 0; output < kNumOutputs; ++output) {

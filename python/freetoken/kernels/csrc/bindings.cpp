@@ -142,8 +142,8 @@ struct PyDeltaNetLayer {
         .ring = ring.data(),
     };
     const bool has_heads = layer.num_key_heads > 0 && num_value_heads % layer.num_key_heads == 0;
-    const bool has_weights = has_shape(conv, kConvSize, layer.conv_width()) &&
-                             decay_rates.size() == states.shape(1) && dt_bias.size() == states.shape(1);
+    const bool has_weights = has_shape(conv, kConvSize, layer.conv_width()) && decay_rates.size() == states.shape(1) &&
+                             dt_bias.size() == states.shape(1);
     const bool has_slots = positions.size() == states.shape(0) && has_shape(ring, layer.num_slots, kRingSize) &&
                            std::cmp_equal(ring.shape(2), layer.input_width());
     require(has_heads && has_weights && has_slots, "gated_delta_rule: shapes differ");

@@ -59,7 +59,8 @@ class PackedRows {
       const int64_t tile = task / num_slices;
       const int64_t k_begin = task % num_slices * slice_size;
       const int64_t k_end = std::min(k_begin + slice_size, x.width);
-      pack_slice(context.isa, matrix, expert, {x[first_row(tile)], rows_in_tile(tile), x.width, k_begin, k_end, data(tile)});
+      pack_slice(context.isa, matrix, expert,
+                 {x[first_row(tile)], rows_in_tile(tile), x.width, k_begin, k_end, data(tile)});
     });
   }
 
@@ -124,7 +125,8 @@ void multiply(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D out, 
   const int64_t first_panel = expert * round_up(out.width, kExpertAlign) / matrix.panel_width;
   const int64_t num_panels = ceil_div(out.width, matrix.panel_width);
   const int64_t num_row_blocks = ceil_div(rows.num_tiles(), kTilesPerRowBlock);
-  const bool uses_dual_tiles = x.num_rows <= isa.max_dual_tile_rows && !matrix.is_quantized() && cpu_prefers_dual_tiles();
+  const bool uses_dual_tiles =
+      x.num_rows <= isa.max_dual_tile_rows && !matrix.is_quantized() && cpu_prefers_dual_tiles();
   // A pair's panels are far apart, so that both of their streams continue into the next task.
   const int64_t tasks_per_row_block = pairs_panels || uses_dual_tiles ? ceil_div(num_panels, 2) : num_panels;
 

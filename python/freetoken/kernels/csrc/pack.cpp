@@ -125,7 +125,7 @@ void dequantize_group(const WeightFormat& format, const SuperblockColumn& column
   if (format.offsets == OffsetKind::zero_point) zero_point = read_as<uint8_t>(stored_offset);
 
   if (format.group_scales == GroupScaleKind::uint6) {
-    const auto byte_of = [&](const int (&quads)[2]) {
+    const auto byte_of = [&](const int(&quads)[2]) {
       return uint8_t(column.read_quad<6>(layout.group_scales, 0, quads[group / 4]) >> (group % 4 * 8));
     };
     scale *= byte_of(kGroupScaleQuads);

@@ -15,6 +15,12 @@ namespace {
 //   add_quad(codes, x)    Each lane of `codes` holds one column's quad, and `x` points to the activations' quad.
 //   result_times(m)       The sums times small integers, where `m` is their `multiplier`.
 
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasByteProducts = true;
+#else
+constexpr bool kHasByteProducts = false;
+#endif
+
 inline VecU32 broadcast_quad(const int8_t* x) { return load_as<uint32_t>(x) + VecU32{}; }
 
 inline VecU32 in_every_16_bytes(const uint8_t (&bytes)[16]) {

@@ -41,7 +41,10 @@ struct StoredScales {
   int column;
 
   StoredScales(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock, int v)
-      : format(format), layout(layout), half_panel(superblock.vector_address(v, 0)), column(v * kLanes % kHalfPanelWidth) {}
+      : format(format),
+        layout(layout),
+        half_panel(superblock.vector_address(v, 0)),
+        column(v * kLanes % kHalfPanelWidth) {}
 
   const uint8_t* address(int start, int index, int item_size = 1) const {
     return half_panel + start + (index * kHalfPanelWidth + column) * item_size;
@@ -73,7 +76,8 @@ constexpr int kStripesPerSuperblock = kSuperblockSize / kBlockK;
 
 // acc += offsets . (each stripe's sum of activations), where `x` is the superblock's Stripe[stripe][row].
 template <int Rows, class Stripe>
-void add_offsets(const Vec (*offsets)[kPanelVectors], const Stripe* x, int num_stripes, Vec (&acc)[Rows][kPanelVectors]) {
+void add_offsets(const Vec (*offsets)[kPanelVectors], const Stripe* x, int num_stripes,
+                 Vec (&acc)[Rows][kPanelVectors]) {
   Vec sums[Rows][kPanelVectors] = {};
   NO_UNROLL
   for (int stripe = 0; stripe < num_stripes; ++stripe, x += Rows) {
@@ -98,7 +102,8 @@ class FloatScales {
   struct Sums {};
 
   // The tile multiplies by `(value of the code - kCentre) / kValueFactor`, and these scales make up for that.
-  [[gnu::noinline]] void decode(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
+  [[gnu::noinline]] void decode(const WeightFormat& format, const SuperblockLayout& layout,
+                                PanelCursor<uint8_t> superblock) {
     has_offsets_ = format.offsets != OffsetKind::none;
     const int groups_per_block_log2 = std::countr_zero(unsigned(format.block_size / Codes::kGroupSize));
     UNROLL
@@ -109,7 +114,8 @@ class FloatScales {
         for (int group = 0; group < layout.num_groups; ++group) {
           const uint8_t* bytes = stored.group_scale_bytes(group);
           const bool is_integer = format.group_scales == GroupScaleKind::int8;
-          scales_[group][v] = scale * (is_integer ? to_floats(load_signed_bytes(bytes)) : load_e4m3(bytes) * kE4m3Factor);
+          scales_[group][v] =
+              scale * (is_integer ? to_floats(load_signed_bytes(bytes)) : load_e4m3(bytes) * kE4m3Factor);
         }
         continue;
       }
@@ -127,13 +133,14 @@ class FloatScales {
   }
 
   template <int Rows>
-  void add_group(int group, int row, int v, const typename Codes::Dot& dot, const typename Codes::Stripe& x, Sums<Rows>&,
-                 Vec (&acc)[Rows][kPanelVectors]) const {
+  void add_group(int group, int row, int v, const typename Codes::Dot& dot, const typename Codes::Stripe& x,
+                 Sums<Rows>&, Vec (&acc)[Rows][kPanelVectors]) const {
     acc[row][v] = fmadd(__builtin_convertvector(dot.result(), Vec), scales_[group][v] * x.scale, acc[row][v]);
   }
 
   template <int Rows>
-  void finish(const typename Codes::Stripe* x, int num_stripes, const Sums<Rows>&, Vec (&acc)[Rows][kPanelVectors]) const {
+  void finish(const typename Codes::Stripe* x, int num_stripes, const Sums<Rows>&,
+              Vec (&acc)[Rows][kPanelVectors]) const {
     if constexpr (Codes::kMayHaveOffsets) {
       if (has_offsets_) add_offsets(offsets_, x, num_stripes, acc);
     }

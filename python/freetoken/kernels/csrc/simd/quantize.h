@@ -58,7 +58,8 @@ void round_block(const WeightFormat& format, const float* weights, int64_t block
   } else {
     const float scale = store_scale(format.scale_type, largest_of<kNumGroups>(scales) / -128, out.scales, block);
     for (int group = 0; group < kNumGroups; ++group) {
-      const float group_scale = round_to_integer(clamp(broadcast(scales[group] * inverse_or_zero(scale)), -128, 127))[0];
+      const float group_scale =
+          round_to_integer(clamp(broadcast(scales[group] * inverse_or_zero(scale)), -128, 127))[0];
       out.group_scales[block * kNumGroups + group] = static_cast<int8_t>(group_scale);
       scales[group] = group_scale * scale;
     }
@@ -121,12 +122,13 @@ class GroupSearch {
 
   Fit best_fit() const {
     Fit best = {(high_ - low_) / max_code_, low_, broadcast(__builtin_huge_valf())};
-    constexpr float kExtraCodes[] = {-1, -0.6, -0.3, 0, 0.3, 0.6, 1};
-    for (float extra_codes : kExtraCodes) {
-      const Vec scale = (high_ - low_) / (max_code_ + extra_codes);
-      best.keep_better(least_squares(sums_for(scale, low_ + scale * (extra_codes / 2))));
+    constexpr float kRangeShift = 0.3;
+    for (int corner = 0; corner < 4; ++corner) {
+      const float low_shift = corner / 2 ? kRangeShift : -kRangeShift;
+      const float high_shift = corner % 2 ? kRangeShift : -kRangeShift;
+      const Vec scale = (high_ - low_) / (max_code_ + low_shift + high_shift);
+      best.keep_better(least_squares(sums_for(scale, low_ + scale * low_shift)));
     }
-    best.keep_better(least_squares(sums_for(best.scale, best.offset)));
     return best;
   }
 
@@ -181,7 +183,8 @@ class GroupSearch {
 
   Fit least_squares(const Sums& sums) const {
     const Vec determinant = total_importance_ * sums.code_squared - sums.code * sums.code;
-    Vec offset = (sums.code_squared * total_weight_ - sums.code * sums.code_times_weight) * inverse_or_zero(determinant);
+    Vec offset =
+        (sums.code_squared * total_weight_ - sums.code * sums.code_times_weight) * inverse_or_zero(determinant);
     offset = sums.code_squared > 0 ? offset : total_weight_ * inverse_or_zero(total_importance_);
     offset = offset < 0 ? offset : Vec{};
     const Vec scale = (sums.code_times_weight - offset * sums.code) * inverse_or_zero(sums.code_squared);
@@ -208,7 +211,7 @@ void search_blocks(const WeightFormat& format, const float* weights, int64_t fir
   constexpr int kGroupsPerBlock = kSuperblockSize / kBlockK;
   constexpr float kMaxGroupScale = 63;
   GroupSearch searches[kNumGroups / kLanes];
-  float ideal[2][kNumGroups];      // each group's scale, and its offset
+  float ideal[2][kNumGroups];       // each group's scale, and its offset
   float steps[2][kNumGroups] = {};  // its block's
   for (int group = 0; group < kNumGroups; group += kLanes) {
     searches[group / kLanes].set_weights(weights + group * kBlockK, (1 << format.bits) - 1);

@@ -1,9 +1,9 @@
 // The matmul microkernel for quantized weights: one template for every format of weight_format.h.
 //
 // It has two parts: the codes, here, and their scales, in group_scales.h.
-// Activations are quantized to int8, with a scale for each row and stripe or superblock. Each group's dot product is summed exactly in
-// integers, and the groups are then scaled and added in order, so the result is batch-invariant. No integer holds an
-// 8-bit float, so those are multiplied by float32 activations, also in a fixed order.
+// Activations are quantized to int8, with a scale for each row and stripe or superblock. Each group's dot product is
+// summed exactly in integers, and the groups are then scaled and added in order, so the result is batch-invariant. No
+// integer holds an 8-bit float, so those are multiplied by float32 activations, also in a fixed order.
 #pragma once
 
 #include "group_scales.h"
@@ -70,19 +70,35 @@ struct IntegerCodes {
   // The dot products of one group of a stripe.
   template <int Rows>
   static void multiply(PanelCursor<uint8_t> weights, const Stripe* x, int group, Dot (&dots)[Rows][kPanelVectors]) {
+    constexpr int kNumQuads = GroupSize / 4;
+    VecU32 codes[kNumQuads][kPanelVectors];
+    const auto unpack = [&](int quad, int v) {
+      VecU32 unpacked = unpack_quad<Bits>(group * kNumQuads + quad, [&](int word) {
+        return load_as<VecU32>(weights.vector_address(v, 4) + word * 4 * kHalfPanelWidth);
+      });
+      if constexpr (Table != nullptr) unpacked = shuffle_bytes(in_every_16_bytes(kUnsignedTable.values), unpacked);
+      codes[quad][v] = Dot::prepare(unpacked);
+    };
+    const auto add_quad = [&](int quad) {
+      const int k = group * GroupSize + 4 * quad;
+      for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].add_quad(codes[quad][v], x[row].values + k); });
+    };
+
     for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].start(x[row].corrections[group]); });
-    UNROLL
-    for (int quad = group * GroupSize / 4; quad < (group + 1) * GroupSize / 4; ++quad) {
-      weights.force_reload();
-      VecU32 codes[kPanelVectors];
+    if constexpr (kHasByteProducts) {
       UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        codes[v] = unpack_quad<Bits>(
-            quad, [&](int word) { return load_as<VecU32>(weights.vector_address(v, 4) + word * 4 * kHalfPanelWidth); });
-        if constexpr (Table != nullptr) codes[v] = shuffle_bytes(in_every_16_bytes(kUnsignedTable.values), codes[v]);
-        codes[v] = Dot::prepare(codes[v]);
+      for (int quad = 0; quad < kNumQuads; ++quad) {
+        weights.force_reload();
+        for_each_accumulator<1>([&](int, int v) { unpack(quad, v); });
+        add_quad(quad);
       }
-      for_each_accumulator<Rows>([&](int row, int v) { dots[row][v].add_quad(codes[v], x[row].values + 4 * quad); });
+    } else {
+      // A quad then takes so many instructions that unrolling would only slow the compiler.
+      for_each_accumulator<kNumQuads>(unpack);
+      NO_UNROLL
+      for (int quad = 0; quad < kNumQuads; ++quad) {
+        add_quad(quad);
+      }
     }
   }
 };

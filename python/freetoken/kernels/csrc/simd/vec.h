@@ -16,8 +16,13 @@
 #endif
 
 // An array of accumulators stays in registers only if every loop over it is unrolled.
-#define UNROLL _Pragma("GCC unroll 16")
+// AddressSanitizer checks the same addresses without that, and compiles several times faster.
 #define NO_UNROLL _Pragma("GCC unroll 1")
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL NO_UNROLL
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace freetoken {
 namespace {
