@@ -2,10 +2,11 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-SOURCES := pyproject.toml constraints.txt $(shell find python/freetoken/kernels/csrc -type f)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/tools
+CSRC := python/freetoken/kernels/csrc
+SOURCES := pyproject.toml constraints.txt $(shell find $(CSRC) -type f)
 
-.PHONY: serve test test-newest test-gpu test-arm lint sanitize installs container install
+.PHONY: serve test test-newest test-gpu test-arm test-tools lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -20,7 +21,10 @@ test-gpu: install  ## the Triton back end's tests, and the engine's with steps o
 	$(PYTEST) --ignore tests/kernels/cuda -m overlapped $(ARGS)
 	$(PYTEST) tests/kernels/cuda $(ARGS)
 
-CSRC := python/freetoken/kernels/csrc
+test-tools: install  ## the readers, on files that llama.cpp and the quantizers write; see docs/contributing.md
+	$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/tools -r tests/tools/requirements.txt
+	PYTHONPATH=$(abspath $(VENV))/tools $(BIN)/pytest tests/tools $(ARGS)
+
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -Wall -Wextra -I$(CSRC)
 test-arm:  ## the quantized matmul on an emulated Arm processor, with the dot-product instructions and without
 	mkdir -p $(VENV)/arm
