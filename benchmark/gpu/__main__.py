@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -22,13 +23,17 @@ from benchmark.gpu.goals import check_goals, print_goals
 ROOT = Path(__file__).parents[2]
 TEST_FOLDER = "tests/kernels/cuda"
 TESTS_TIME_FRACTION = 0.4  # of --seconds, so that a test that hangs leaves time for the measurements
+NUM_TEST_SHARDS = {"test_weight_formats.py": 8}  # processes for a file that compiles hundreds of kernels
 MAX_OUTPUT_CHARS = 20000  # of a failed stage's output, in the report
 
 
-def gpu_test_files() -> list[str]:
-    """The names of the files that have tests marked `gpu`."""
-    paths = sorted((ROOT / TEST_FOLDER).glob("test_*.py"))
-    return [path.name for path in paths if re.search(r"pytest\.mark\.gpu\b", path.read_text())]
+def gpu_test_runs() -> Iterator[list[str]]:
+    """The name of each file that has tests marked `gpu`, with the options for each process that runs a share of it."""
+    for path in sorted((ROOT / TEST_FOLDER).glob("test_*.py")):
+        if re.search(r"pytest\.mark\.gpu\b", path.read_text()):
+            num_shards = NUM_TEST_SHARDS.get(path.name, 1)
+            for shard in range(num_shards):
+                yield [path.name, f"--shard={shard}/{num_shards}"] if num_shards > 1 else [path.name]
 
 
 class StageRunner:
@@ -57,7 +62,7 @@ class StageRunner:
         path = f"{TEST_FOLDER}/{file_name}"
         # --confcutdir leaves out the parent conftest, which needs the C++ extension.
         arguments = ["pytest", path, "-q", "-m", "gpu", "--tb=short", f"--confcutdir={TEST_FOLDER}", *pytest_options]
-        self._run_module(path, arguments, self._tests_deadline)
+        self._run_module(" ".join([path, *pytest_options]), arguments, self._tests_deadline)
 
     def run_stage(self, name: str) -> None:
         size = "tiny" if self._tiny else "full"
@@ -110,7 +115,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmark.gpu", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="the report, rewritten after each stage")
     parser.add_argument("--tiny", action="store_true", help="one test and a toy model; needs no GPU")
-    parser.add_argument("--seconds", type=float, default=460, help="stages that have not ended by then fail")
+    parser.add_argument("--seconds", type=float, default=540, help="stages that have not ended by then fail")
     args = parser.parse_args()
     if not args.tiny and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device; --tiny runs without one")
@@ -119,17 +124,19 @@ def main() -> int:
         runner = StageRunner(Path(model_folder), args.out, args.seconds, args.tiny)
         runner.write_report()
         # The tests spend their time compiling on the CPU, so they overlap each other and the writing of the checkpoint.
-        test_files = gpu_test_files()
-        with ThreadPoolExecutor(len(test_files)) as pool:
+        test_runs = list(gpu_test_runs())
+        with ThreadPoolExecutor(len(test_runs)) as pool:
             if args.tiny:
-                tests = [pool.submit(runner.run_tests, "test_model_kernels.py", "-k", "refine_top_logits")]
+                tests = [
+                    pool.submit(runner.run_tests, "test_model_kernels.py", "-k", "refine_top_logits", "--shard=1/2")
+                ]
             else:
-                tests = [pool.submit(runner.run_tests, file_name) for file_name in test_files]
+                tests = [pool.submit(runner.run_tests, *arguments) for arguments in test_runs]
             runner.run_stage("checkpoint")
             for test in tests:
                 test.result()
-        # transformers is last because no goal needs it, so it is the stage to lose if time runs out.
-        for name in ("exactness", "steps", "serving", "transformers"):
+        # No goal needs the last two, so they are the stages to lose if time runs out.
+        for name in ("exactness", "steps", "serving", "formats", "transformers"):
             runner.run_stage(name)
     report = args.out.read_text()
     print(report)

@@ -36,7 +36,7 @@ GOALS = {
     "logprobs at 32 streams": Goal("serving.no_flags.logprobs.vs_plain", ">=", 0.9),
     "penalties at 32 streams": Goal("serving.no_flags.penalties.vs_plain", ">=", 0.9),
     # The kernels.
-    "one-row step at 4 bits, ms": Goal("steps.quantized_step_ms.int4", "<=", 2.7),
+    "one-row step of the self-draft, ms": Goal("steps.quantized_step_ms.self-draft", "<=", 2.7),
     "decode, share of the copy rate": Goal("steps.decode_share_of_copy_rate", ">=", 0.86),
     "prefill, share of cuBLAS": Goal("steps.prefill_share_of_cublas", ">=", 0.75),
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmark.gpu.checkpoint import write_checkpoint
 from benchmark.gpu.exactness import check_exactness
+from benchmark.gpu.formats import time_formats
 from benchmark.gpu.serving import measure_serving
 from benchmark.gpu.size import SIZES, BenchmarkSize
 from benchmark.gpu.steps import time_steps, time_transformers
@@ -19,6 +20,7 @@ STAGES: dict[str, Callable[[Path, BenchmarkSize], Figures | Iterator[Figures]]] 
     "exactness": check_exactness,
     "steps": time_steps,
     "serving": measure_serving,
+    "formats": time_formats,
     "transformers": time_transformers,
 }
 

@@ -19,6 +19,7 @@ from freetoken.kernels.step import RequestTable
 from freetoken.kv_cache.sequence import TokenSpan, pages_for
 from freetoken.message import GenerateMsg, SamplingParams
 from freetoken.models.loading import ModelSource
+from freetoken.models.recipes import RECIPES, RecipeName
 from freetoken.sampling.device_sampler import DeviceSampler
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.scheduler.scheduler import Scheduler
@@ -50,12 +51,12 @@ def time_steps(folder: Path, size: BenchmarkSize) -> dict[str, Any]:
         span = TokenSpan(list(range(num_rows)), start, pages, num_logits)
         return median_seconds(partial(runner.launch, [], [span]), size.num_repeats)
 
-    def load_runner(bits: int | None, max_rows: int) -> AsyncModelRunner:
-        decoder = ModelSource(folder, bits=bits).load(KERNELS, context)
+    def load_runner(recipe: RecipeName | None, max_rows: int) -> AsyncModelRunner:
+        decoder = ModelSource(folder, recipe=recipe).load(KERNELS, context)
         return AsyncModelRunner(decoder, decoder.new_kv_cache(len(pages)), max_rows, 1, KERNELS, table)
 
     quantized = {
-        f"int{bits}": 1000 * time_step(load_runner(bits, _MIN_RUNNER_ROWS), size.input_len, 1, 1) for bits in (8, 4)
+        recipe: 1000 * time_step(load_runner(recipe, _MIN_RUNNER_ROWS), size.input_len, 1, 1) for recipe in RECIPES
     }
     runner = load_runner(None, size.prefill_len)
     prefill = time_step(runner, 0, size.prefill_len, 1)

@@ -23,6 +23,7 @@ from benchmark.simulated.costs import (
 from benchmark.simulated.timeline import Timeline
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.lazy_matrix import LazyMatrix, Weights
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.step import RequestTable, SlotParams
 from freetoken.kernels.step_reference import ReferenceStepKernels
@@ -68,8 +69,11 @@ class SimulatedKernels:
 
     padded_num_rows = CudaKernels.padded_num_rows
 
-    def pack(self, *parts: Tensor, bits: int | None = None) -> _Matrix:
-        return _Matrix(sum(part.numel() for part in parts), bits or 16)
+    def pack(self, *parts: Weights, input_orders: Tensor | None = None) -> _Matrix:
+        """Reads nothing. Formats of 5 and 6 bits have not been timed, and are given the costs of 8."""
+        first = LazyMatrix.of(parts[0])
+        bits = 16 if first.format is None else 4 if first.format.bits == 4 else 8
+        return _Matrix(sum(map(len, parts)) * first.num_inputs, bits)
 
     def operand_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.uint8  # so that gathering hidden states, which is real, takes little time

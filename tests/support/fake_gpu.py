@@ -5,6 +5,7 @@ A fake tensor has a shape, a dtype and a device but no data, and torch refuses t
 
 import contextlib
 import inspect
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.models.checkpoint import Checkpoint
 
 FAKE_DEVICE = torch.device("cuda:0")
@@ -152,6 +154,10 @@ def _specialization(kernel, args):
             yield type(argument)
 
 
+def _matrix_of_zeros(checkpoint, name, *shape):
+    return replace(LazyMatrix.of(torch.zeros(shape).flatten(0, -2)), name=name)
+
+
 @contextlib.contextmanager
 def fake_gpu(free=80 << 30, total=80 << 30):
     """Fake a GPU with `free` of `total` bytes available. Yields its stream. Checkpoints read as zeros."""
@@ -168,6 +174,7 @@ def fake_gpu(free=80 << 30, total=80 << 30):
         ),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(stream.launch, kernel)),
         mock.patch.object(Checkpoint, "read", lambda checkpoint, name, *shape: torch.zeros(shape)),
+        mock.patch.object(Checkpoint, "matrix", _matrix_of_zeros),
         mock.patch.object(FakeTensor, "tolist", lambda tensor: stream.read(tensor)),
         mock.patch.object(FakeTensor, "item", lambda tensor: stream.read(tensor)),
         mock.patch.object(FakeTensor, "__float__", lambda tensor: float(stream.read(tensor.sum()))),

@@ -11,6 +11,15 @@ from tests.support.models import save_tiny_byte_model
 pytest.importorskip("triton")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="INDEX/COUNT: run only every COUNT-th test")
+
+
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--shard", "0/1").split("/"))
+    items[:] = items[index::count]
+
+
 @pytest.fixture(autouse=True)
 def seed_torch():
     torch.manual_seed(0)

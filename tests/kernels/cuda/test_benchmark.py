@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-NUM_STAGES = 6  # one test file and five measurements
+NUM_STAGES = 7  # one test file and six measurements
 SPEEDS = {"one_stream", "one_stream_sampled", "few_streams", "many_streams", "most_streams", "long_prompt"}
 
 
@@ -20,6 +20,7 @@ def test_every_stage_passes_in_tiny_mode(pytestconfig, tmp_path):
     predicted = stages["exactness"]["predicted"]
     assert 0 < predicted["accepted"] < predicted["drafted"]
     assert stages["steps"]["step_ms_by_rows"].keys() == {"1", "8"}
+    assert all(stages["formats"][name]["us_by_rows"].keys() == {"1", "8"} for name in ("plain", "Q4_K", "FP8"))
 
     serving = stages["serving"]
     for server in ("drafts_off", "no_flags", "wrong_drafts"):

@@ -10,6 +10,7 @@ from freetoken.engine.model_runner import AsyncModelRunner
 from freetoken.grammar.constraint import constraint_to_grammar
 from freetoken.kernels.cuda.backend import CudaKernels
 from freetoken.kernels.step import RequestTable
+from freetoken.kernels.weight_formats import Q4_K, Q5_0, Q5_K, Q6_K
 from freetoken.kv_cache import PAGE_SIZE
 from freetoken.kv_cache.sequence import TokenSpan
 from freetoken.message import Constraint
@@ -150,19 +151,22 @@ def test_a_stop_token_or_the_context_limit_ends_a_reply_while_the_next_step_is_q
     assert second == expected[1]
 
 
-def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton):
-    """It has three layers, because under int4 the first and the last keep 8 bits."""
-    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 3}
-    engine = partial(
-        real_engine, save_tiny_model(tmp_path, dtype=DTYPES[-1], **shape), triton, max_num_batched_tokens=4
-    )
+def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton, reference):
+    """Its values have another format than its queries and keys, and only some matrices have whole blocks."""
+    shape = {"hidden_size": 256, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = save_tiny_model(tmp_path, dtype=DTYPES[-1], num_hidden_layers=1, intermediate_size=32, **shape)
+    engine = partial(real_engine, folder, quantization="int4", max_num_batched_tokens=4)
     msg = ask(0, [4, 5, 6], temperature=0.9, max_tokens=6)
-    expected = alone(engine(quantization="int4"), [msg])
-    (int8,) = run(engine(quantization="int8"), ask(0, msg.prompt_ids, max_tokens=1))
-    assert int8.logprobs[0].top != expected[0].logprobs[0].top
-    (result,) = run(engine(right_then_wrong([msg], expected), quantization="int4"), msg)
+    plain = engine(triton)
+    assert set(plain.executor.runner.decoder.packer.footprint.formats) == {Q4_K, Q5_K, Q6_K, Q5_0}
+    expected = alone(plain, [msg])
+    (result,) = run(engine(triton, right_then_wrong([msg], expected)), msg)
     assert [result] == expected
     assert result.accepted and result.rejected
+
+    (theirs,) = run(engine(reference), ask(0, msg.prompt_ids, max_tokens=1))
+    ours = expected[0].logprobs[0].top
+    assert [logprob for _, logprob in ours] == pytest.approx([each for _, each in theirs.logprobs[0].top], abs=0.1)
 
 
 def save_smallest_model(folder, family, overrides):

@@ -48,7 +48,7 @@ def test_the_fake_gpu_catches_host_tensors():
             kernels.rms_norm(there, here[0], 1e-5, there)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int4"])
 @pytest.mark.parametrize("drafter", ["auto", "model"])
 def test_no_host_tensor_strays_into_a_device_operation(one_layer_llama, tmp_path, drafter, quantization, monkeypatch):
     watermark = Watermark.load(Path(save_watermark(tmp_path)))  # its table must be real
