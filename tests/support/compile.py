@@ -41,7 +41,7 @@ from freetoken.kernels.interface import (
 )
 from freetoken.kernels.samples import random_matrix
 from freetoken.kernels.step import DeviceWatermark, RequestTable, SamplingRow
-from freetoken.kernels.weight_formats import INT4, INT8, Q5_0, Q5_K
+from freetoken.kernels.weight_formats import INT4, Q5_0, Q5_K, Q8_0
 from tests.support.weights import FORMATS
 
 WARP_SIZE = 32
@@ -63,14 +63,14 @@ def launch_tile(kernels, matrix, config):
 def launch_matmul_kernels(kernels, dtype):
     n = 128
     k = 1024
-    for weight_format in (None, INT8, INT4):
+    for weight_format in (None, INT4):
         matrix = kernels.pack(random_matrix(weight_format, n, k, dtype))
         x = torch.zeros(1, k, dtype=dtype)
         kernels.embed(torch.zeros(1, dtype=torch.int32), matrix, torch.zeros(1, k))
         kernels.moe_matmul(x, matrix, torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, n))
         configs = tile_configs(matrix, kernels.gpu)
-        # Compiling is slow. Float16 has the tiles of bfloat16 and INT8 those of INT4, so they try only two.
-        for config in (configs[0], configs[-1]) if dtype == torch.float16 or weight_format == INT8 else configs:
+        # Compiling is slow, and float16 has the tiles of bfloat16, so it tries only the largest and the smallest.
+        for config in (configs[0], configs[-1]) if dtype == torch.float16 else configs:
             launch_tile(kernels, matrix, config)
         if dtype == torch.bfloat16:
             num_rows = configs[0].block_m
@@ -89,8 +89,8 @@ def launch_every_format(kernels):
         matrix = kernels.pack(random_matrix(weight_format, 128, 1024, dtype))
         launch_tile(kernels, matrix, tile_configs(matrix, kernels.gpu)[-1])
 
-    # The most registers and shared memory, and the shorter K block.
-    for weight_format, num_inputs in [(Q5_K, 1024), (Q5_0, 960)]:
+    # The most registers, the most shared memory, and the shorter K block.
+    for weight_format, num_inputs in [(Q5_K, 1024), (Q8_0, 1024), (Q5_0, 960)]:
         matrix = kernels.pack(random_matrix(weight_format, 128, num_inputs, torch.float16))
         configs = tile_configs(matrix, kernels.gpu)
         launch_tile(kernels, matrix, configs[0])
@@ -215,7 +215,7 @@ def describe(kernel, options):
             r"tt\.load .* : tensor<(?!1x\d)([\dx]+x!tt.ptr<(?:b?f16|i16|i8)|\d+x1x!tt.ptr<i32)>", ttgir
         ),
         # Values that are computed in one register layout, and pass through shared memory into the tensor cores'.
-        "staged_operands": re.findall(r"ttg\.local_alloc %\S+ : \(tensor<(\w+)", ttgir),
+        "staged_operands": re.findall(r"ttg\.local_alloc %\S+ : \(tensor<(?!1x)(\w+)", ttgir),
         # How many neighbouring inputs a thread holds. Another number would permute them between MMA instructions.
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", ttgir))),
     }

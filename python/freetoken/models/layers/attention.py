@@ -170,7 +170,7 @@ class Attention:
 
     def _permute(self, projection: Projection) -> Projection:
         order = partial_rope_order(len(projection), self._config.rope, self._config.head_dim)
-        return projection[order]
+        return projection[order.to(projection.device) if isinstance(projection, Tensor) else order]
 
 
 def _query_scales(scaling: QueryScaling, num_positions: int) -> Tensor:
