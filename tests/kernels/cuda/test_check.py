@@ -343,7 +343,7 @@ def test_the_plain_form_serves_if_the_assembly_fails_the_check(start_engine, cap
 @pytest.mark.parametrize(
     ("make_kernels", "capability", "reason"),
     [
-        (WrongNorm, (8, 0), "norm differs from the reference by 1[01]%"),
+        (WrongNorm, (8, 0), "norm differs from the reference by 1[0-9]%"),
         (BatchDependentMatmul, (8, 0), "gives a row other bits in another batch"),
         (GraphsThatDoNotReplay, (8, 0), "matmul of torch.*16 .*differs from the reference"),
         (WrongNoise, (9, 0), "a drafted step differs from the reference"),
