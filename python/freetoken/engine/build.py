@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -25,6 +26,7 @@ from freetoken.message import ReadyMsg
 from freetoken.models.generation import load_generation_config
 from freetoken.models.hf_config import HfConfigs, read_hf_configs
 from freetoken.models.loading import ModelSource
+from freetoken.models.tokenizer_json import has_tokenizer_json, read_tokenizer_json
 from freetoken.runtime.host import default_num_threads
 from freetoken.sampling.device_sampler import DeviceSampler
 from freetoken.sampling.sampler import SamplingContext
@@ -44,7 +46,7 @@ Engine: TypeAlias = EngineCore[Executor | AsyncExecutor]
 class LoadedModel:
     """The slow part of start-up, which needs nothing from the tokenizer: weights, KV cache and drafters."""
 
-    folder: Path
+    path: Path  # a folder or a GGUF file
     runner: TargetRunner | AsyncModelRunner
     kernels: Backend
     vocab_size: int
@@ -84,10 +86,10 @@ def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Backend
 
 
 def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engine, ReadyMsg]:
-    generation = load_generation_config(model.folder, model.vocab_size, tokenizer_eos_id)
+    generation = load_generation_config(model.path, model.vocab_size, tokenizer_eos_id)
     eos_token_ids = sorted(generation.eos_token_ids)
-    tokenizer_file = model.folder / "tokenizer.json"
-    grammars = GrammarCache(GrammarTokenizer(tokenizer_file, model.vocab_size, eos_token_ids))
+    read_tokenizer = partial(read_tokenizer_json, model.path)
+    grammars = GrammarCache(GrammarTokenizer(read_tokenizer, model.vocab_size, eos_token_ids))
     config = model.scheduler_config
     engine = EngineCore(Scheduler(config), _build_executor(model, generation.eos_token_ids, grammars))
 
@@ -97,13 +99,13 @@ def start_engine(model: LoadedModel, tokenizer_eos_id: int | None) -> tuple[Engi
     )
     if model.watermark:
         summary += ", watermarked"
-    supports_grammars = bool(eos_token_ids) and tokenizer_file.exists()
+    supports_grammars = bool(eos_token_ids) and has_tokenizer_json(model.path)
     ready = ReadyMsg(
         config.max_model_len,
         model.vocab_size,
         summary,
         max_cfg_tokens=config.max_cfg_tokens,
-        tokenizer_file=str(tokenizer_file) if supports_grammars else None,
+        model_path=str(model.path) if supports_grammars else None,
         eos_token_ids=eos_token_ids,
         defaults=generation.sampling_defaults,
     )

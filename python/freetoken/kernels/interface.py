@@ -186,6 +186,7 @@ class Kernels(Protocol):
         """Allocate one layer's paged KV cache.
 
         In `torch.int8`, each head of each token's key and value is rounded on its own, with the scale `max(abs) / 127`.
+        Keys first go through `hadamard_transform`. A head with an element that is not finite gets the scale NaN.
         Attention reads only rounded values, a row's own included, so the batch and the chunks still change no bit.
         """
 
@@ -213,6 +214,9 @@ class Kernels(Protocol):
         `x` may be rounded to the dtype of the weights, or to 8 bits if they are quantized. `out` may be a slice of
         columns.
         """
+
+    def matmul_glu(self, x: Tensor, matrix: Matrix, gate_up: Tensor, out: Tensor, activation: Activation) -> None:
+        """`matmul` into `gate_up`, and then `glu` of its two halves into `out`, with the bits that those give."""
 
     def refine_top_logits(self, x: Tensor, matrix: Matrix, count: int, out: Tensor) -> None:
         """Given an approximation of `x @ matrix.T` in `out`, recompute at least each row's `count` highest values.
@@ -247,10 +251,10 @@ class Kernels(Protocol):
         """RoPE as in `rope_and_cache`, for a layer that has queries alone."""
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch, cache: KvLayer) -> None:
-        """Apply NeoX-style RoPE to the queries and keys in place, then write the keys and values to the cache.
+        """Apply NeoX-style RoPE to the queries in place, and write the rotated keys and the values to the cache.
 
         `qkv` is `[num_rows, (num_heads + 2 * num_kv_heads) * head_dim]`. `cos_sin` is `[max_positions, head_dim]`,
-        where a row is the position's cosines followed by its sines.
+        where a row is the position's cosines followed by its sines. The keys in `qkv` may be overwritten.
         """
 
     def attention(
@@ -309,6 +313,14 @@ class Kernels(Protocol):
 
     def moe_sum(self, x: Tensor, topk_weights: Tensor, out: Tensor, accumulate: bool = True) -> None:
         """Add to each row of `out`, or without `accumulate` to zero, the weighted sum of its `top_k` rows of `x`."""
+
+
+def unfused_matmul_glu(
+    kernels: Kernels, x: Tensor, matrix: Matrix, gate_up: Tensor, out: Tensor, activation: Activation
+) -> None:
+    """`Kernels.matmul_glu`, for a back end that has no such kernel."""
+    kernels.matmul(x, matrix, gate_up)
+    kernels.glu(gate_up[:, : out.shape[1]], gate_up[:, out.shape[1] :], out, activation)
 
 
 class SyncKernels(Kernels, Protocol):

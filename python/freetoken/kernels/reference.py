@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetoken.kernels import quantize_reference, recurrent_reference
+from freetoken.kernels.hadamard import hadamard_size, hadamard_transform
 from freetoken.kernels.interface import (
     EXPERT_ALIGN,
     NO_WINDOW,
@@ -19,6 +20,7 @@ from freetoken.kernels.interface import (
     Activation,
     ForwardBatch,
     SampledToken,
+    unfused_matmul_glu,
 )
 from freetoken.kernels.lazy_matrix import LazyMatrix, Weights
 from freetoken.kernels.quantize_reference import fake_quantize_activations, round_to_int8
@@ -126,11 +128,11 @@ class ReferenceKernels(SynchronousKernels):
         x = x if orders is None else x[:, orders[0]]
         if not isinstance(weights, Quantized):
             product = F.linear(x.to(weights.dtype), weights)
-        elif weights.format.codes == "e4m3":
-            product = F.linear(x.float(), weights.dequantize())
         else:
-            product = F.linear(fake_quantize_activations(x), weights.dequantize())
+            product = F.linear(fake_quantize_activations(x, weights.format), weights.dequantize())
         out.copy_(out + product if accumulate else product)
+
+    matmul_glu = unfused_matmul_glu
 
     def refine_top_logits(self, x: Tensor, matrix: _Matrix, count: int, out: Tensor) -> None:
         exact = torch.empty_like(out)
@@ -177,9 +179,11 @@ class ReferenceKernels(SynchronousKernels):
 
         pages = batch.page_table[batch.sequences, batch.positions // PAGE_SIZE]
         slots = batch.positions % PAGE_SIZE
-        stored = torch.stack([keys, values])
-        if cache.scales is not None:
-            stored, cache.scales[:, pages, slots] = round_to_int8(stored)
+        if cache.scales is None:
+            stored = torch.stack([keys, values])
+        else:
+            stored, scales = round_to_int8(torch.stack([hadamard_transform(keys), values]))
+            cache.scales[:, pages, slots] = torch.where(scales.isfinite(), scales, torch.nan)
         cache.heads[:, pages, slots] = stored.to(cache.heads.dtype)
 
     def attention(
@@ -194,6 +198,8 @@ class ReferenceKernels(SynchronousKernels):
     ) -> None:
         head_dim = cache.heads.shape[-1]
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
+        if cache.scales is not None:
+            queries = hadamard_transform(queries) / hadamard_size(head_dim)
         for sequence in batch.sequences.unique().tolist():
             sequence_rows = (batch.sequences == sequence).nonzero().flatten()
             seq_len = int(batch.positions[sequence_rows].max()) + 1
