@@ -22,7 +22,7 @@ from benchmark.simulated.costs import (
 )
 from benchmark.simulated.timeline import Timeline
 from freetoken.kernels.cuda.backend import CudaKernels
-from freetoken.kernels.interface import ForwardBatch
+from freetoken.kernels.interface import ForwardBatch, unfused_matmul_glu
 from freetoken.kernels.lazy_matrix import LazyMatrix, Weights
 from freetoken.kernels.reference import ReferenceKernels
 from freetoken.kernels.step import RequestTable, SlotParams
@@ -110,6 +110,8 @@ class SimulatedKernels:
                 self._are_drafts = False
                 seconds = self._costs.matmul_seconds(*matrix, len(x))
             self._timeline.launch(KERNEL_LAUNCH_SECONDS, seconds)
+
+    matmul_glu = unfused_matmul_glu
 
     def refine_top_logits(self, x: Tensor, matrix: _Matrix, count: int, out: Tensor) -> None:
         self._are_drafts = True

@@ -21,6 +21,7 @@ from tests.support.device import DEVICE, DTYPES
 from tests.support.engine import FunctionDrafter, fix_costs, real_engine
 from tests.support.models import FAMILIES, save_tiny_model, save_watermark
 from tests.support.requests import request, run
+from tests.support.weights import formats_of
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
@@ -158,7 +159,7 @@ def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton, reference):
     engine = partial(real_engine, folder, quantization="int4", max_num_batched_tokens=4)
     msg = ask(0, [4, 5, 6], temperature=0.9, max_tokens=6)
     plain = engine(triton)
-    assert set(plain.executor.runner.decoder.packer.footprint.formats) == {Q4_K, Q5_K, Q6_K, Q5_0}
+    assert formats_of(plain) == {Q4_K, Q5_K, Q6_K, Q5_0}
     expected = alone(plain, [msg])
     (result,) = run(engine(triton, right_then_wrong([msg], expected)), msg)
     assert [result] == expected

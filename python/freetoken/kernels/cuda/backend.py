@@ -28,7 +28,7 @@ from freetoken.kernels.cuda.gpu import describe_gpu
 from freetoken.kernels.cuda.kv_cache import KvLayer
 from freetoken.kernels.cuda.matrix import Matrix
 from freetoken.kernels.cuda.stream import CudaStream
-from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch, unfused_matmul_glu
 from freetoken.kernels.lazy_matrix import Weights
 from freetoken.kernels.step import Event
 from freetoken.kernels.step_reference import HostStream
@@ -120,6 +120,8 @@ class CudaKernels:
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool = False) -> None:
         matmul.matmul(x, matrix, out, accumulate, self.gpu)
+
+    matmul_glu = unfused_matmul_glu
 
     def moe_matmul(self, x: Tensor, matrix: Matrix, topk_ids: Tensor, out: Tensor) -> None:
         moe.moe_matmul(x, matrix, topk_ids, out, self.gpu)

@@ -60,10 +60,11 @@ def _select(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl
 
 @triton.jit
 def _first_word(padded_k: tl.tensor, PART: tl.constexpr) -> tl.tensor:
-    if PART.previous is None:
+    PREVIOUS: tl.constexpr = PART.previous
+    if PREVIOUS is None:
         first_word = 0
     else:
-        first_word = _first_word(padded_k, PART.previous) + tl.cdiv(padded_k, PART.previous.inputs_per_word)
+        first_word = _first_word(padded_k, PREVIOUS) + tl.cdiv(padded_k, PREVIOUS.inputs_per_word)
     return first_word
 
 
@@ -126,11 +127,16 @@ def _load_scale_and_offset(
     EXACT_DIVISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of input `index` of a K block, with both levels multiplied out. Without offsets, the second means nothing."""
+    # Triton 3.6 passes an object to a function only under the name of a constant.
+    SCALES: tl.constexpr = LAYOUT.scales
+    OFFSETS: tl.constexpr = LAYOUT.offsets
+    GROUP_SCALES: tl.constexpr = LAYOUT.group_scales
+    GROUP_OFFSETS: tl.constexpr = LAYOUT.group_offsets
     BLOCK_K: tl.constexpr = LAYOUT.block_k
     padded_k = tl.cdiv(K, BLOCK_K) * BLOCK_K
-    scale = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, LAYOUT.scales, BLOCK_K, DTYPE)
+    scale = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, SCALES, BLOCK_K, DTYPE)
     if LAYOUT.group_scales is not None:
-        group_scale = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, LAYOUT.group_scales, BLOCK_K, DTYPE)
+        group_scale = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, GROUP_SCALES, BLOCK_K, DTYPE)
         if not LAYOUT.scale_divides:
             scale = group_scale * scale
         elif EXACT_DIVISION:
@@ -139,9 +145,9 @@ def _load_scale_and_offset(
             scale = group_scale * (1.0 / scale)
     offset = scale
     if LAYOUT.offsets is not None:
-        offset = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, LAYOUT.offsets, BLOCK_K, DTYPE)
+        offset = _load_part(scale_ptrs, padded_n, padded_k, k_block, index, OFFSETS, BLOCK_K, DTYPE)
     if LAYOUT.group_offsets is not None:
-        offset *= _load_part(scale_ptrs, padded_n, padded_k, k_block, index, LAYOUT.group_offsets, BLOCK_K, DTYPE)
+        offset *= _load_part(scale_ptrs, padded_n, padded_k, k_block, index, GROUP_OFFSETS, BLOCK_K, DTYPE)
     return scale, offset
 
 

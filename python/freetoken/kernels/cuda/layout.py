@@ -10,8 +10,10 @@ The scales and offsets are int32 `[num_words, padded_n]`, one part after another
 as fit. Triton does not pipeline a load of less than 4 bytes a thread, which is why they are not in their own types.
 """
 
+import zlib
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -28,6 +30,9 @@ _SCALE_ENCODINGS = {
     torch.float8_e8m0fnu: "e8m0",
 }
 _GROUP_ENCODINGS = {"uint6": "uint8", "int8": "int8", "e4m3": "e4m3"}
+
+# Triton's cache on disk sees no change to plain Python that a kernel calls as it compiles, which these files are.
+_SOURCE_HASH = zlib.crc32(Path(__file__).read_bytes() + Path(__file__).with_name("assembly.py").read_bytes())
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Layout:
     has_zero_points: bool  # whether that is what the offsets are
     scale_divides: bool
     scales_in_float32: bool  # whether a matmul applies them in float32, and not in its own dtype, two at a time
+    source_hash: int = _SOURCE_HASH
 
     @property
     def parts(self) -> tuple[Part | None, ...]:
