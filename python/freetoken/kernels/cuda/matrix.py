@@ -84,7 +84,7 @@ def _write_codes(matrix: Matrix, outputs: slice, codes: Tensor) -> None:
 def _pack_plane(codes: Tensor, bits: int) -> Tensor:
     """`[..., block_k]` codes of `bits` each, to int16 `[..., width]`."""
     first, *others = codes.unflatten(-1, (16 // bits, -1)).unbind(-2)
-    words = first.short()
+    words: Tensor = first.short()
     for index, field in enumerate(others, 1):
         words.bitwise_or_(field.short().bitwise_left_shift_(index * bits))
     return words

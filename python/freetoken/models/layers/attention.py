@@ -170,7 +170,9 @@ class Attention:
 
     def _permute(self, projection: Projection) -> Projection:
         order = partial_rope_order(len(projection), self._config.rope, self._config.head_dim)
-        return projection[order.to(projection.device) if isinstance(projection, Tensor) else order]
+        if isinstance(projection, Tensor) and isinstance(order, Tensor):
+            order = order.to(projection.device)
+        return projection[order]
 
 
 def _query_scales(scaling: QueryScaling, num_positions: int) -> Tensor:
