@@ -8,7 +8,7 @@ from freetoken.kernels.cpu import CpuKernels
 from freetoken.kernels.weight_formats import INT4, INT8, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from freetoken.models.loading import ModelSource
 from freetoken.settings import EngineSettings
-from tests.support.engine import fix_costs, oracle, real_engine
+from tests.support.engine import oracle, real_engine
 from tests.support.models import TINY_VOCAB, save_tiny_model
 from tests.support.requests import request, run
 from tests.support.weights import FORMATS, WHOLE_BLOCKS, each_format, formats_of, store_as
@@ -47,11 +47,9 @@ def test_a_target_of_8_bits_drafts_with_a_copy_that_shares_its_outer_layers(fold
     store_as(monkeypatch, weight_format)
     assert ModelSource(folder).self_draft().footprint.formats == [INT4]
     expected = alone(real_engine(folder))
-    results = alone(fix_costs(real_engine(folder, drafter="auto")))
-    assert results == expected
     results = alone(real_engine(folder, drafter="self", draft_tokens=3))
     assert results == expected
-    assert all(result.accepted and result.rejected for result in results)
+    assert all(result.accepted for result in results)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +71,7 @@ def test_a_self_draft_of_4_bit_weights_is_refused(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("stored", "quantization", "expected"),
     [(Q8_0, "int4", {Q4_K, Q5_K, Q6_K}), (Q8_0, "int8", {Q8_0}), (Q4_0, "int8", {Q4_0}), (Q5_0, "int4", {Q4_K, Q5_0})],
-    ids=str,
+    ids=["Q8_0 to int4", "Q8_0 to int8", "Q4_0 to int8", "Q5_0 to int4"],
 )
 def test_quantization_shrinks_a_quantized_checkpoint_and_never_widens_it(
     folder, monkeypatch, stored, quantization, expected

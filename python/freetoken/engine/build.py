@@ -12,7 +12,7 @@ import torch
 
 from freetoken.engine.async_executor import AsyncExecutor
 from freetoken.engine.core import EngineCore
-from freetoken.engine.drafters import build_speculator
+from freetoken.engine.drafters import build_speculator, draft_model_source
 from freetoken.engine.executor import Executor, TargetRunner
 from freetoken.engine.memory import plan_memory, plan_memory_for_transformers
 from freetoken.engine.model_runner import AsyncModelRunner, ModelRunner
@@ -80,7 +80,10 @@ def load_model(settings: EngineSettings, hf_configs: HfConfigs, kernels: Backend
             model = _load_with_transformers(settings, num_threads, str(reason))
         else:
             if kernels is None:
-                kernels = select_kernels(settings.device, num_threads, target.shape, settings.kernels == "auto")
+                shape = target.shape
+                if draft_model := draft_model_source(settings, hf_configs):
+                    shape = shape._replace(weight_formats=shape.weight_formats + draft_model.shape.weight_formats)
+                kernels = select_kernels(settings.device, num_threads, shape, settings.kernels == "auto")
             model = _load_native(settings, hf_configs, num_threads, target, kernels)
     return replace(model, watermark=watermark)
 

@@ -51,6 +51,21 @@ class DrafterConfig:
         return f"{description}, {self.fixed_length} tokens a step" if self.fixed_length else description
 
 
+def draft_model_source(settings: EngineSettings, hf_configs: HfConfigs) -> ModelSource | None:
+    if not settings.draft_model:
+        return None
+    try:
+        return ModelSource(
+            settings.draft_model,
+            recipe="int8",
+            hf_config=hf_configs.draft,
+            max_model_len=settings.max_model_len,
+            kv_cache_dtype=settings.kv_cache_dtype,
+        )
+    except NeedsTransformers as reason:
+        raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
+
+
 def choose_drafters(
     settings: EngineSettings, hf_configs: HfConfigs, target: ModelSource, kernels: Kernels, free_bytes: int
 ) -> DrafterConfig | None:
@@ -68,17 +83,7 @@ def choose_drafters(
             return None
     use_lookup = name in ("auto", "lookup")
 
-    if settings.draft_model:
-        try:
-            model = ModelSource(
-                settings.draft_model,
-                recipe="int8",
-                hf_config=hf_configs.draft,
-                max_model_len=settings.max_model_len,
-                kv_cache_dtype=settings.kv_cache_dtype,
-            )
-        except NeedsTransformers as reason:
-            raise StartupError(f"--draft-model cannot draft, as only transformers can run it: {reason}") from None
+    if model := draft_model_source(settings, hf_configs):
         return DrafterConfig(use_lookup, settings.draft_tokens, model)
 
     if name == "self" or (name == "auto" and target.footprint.bytes_per_active_weight >= _MIN_BYTES_TO_SELF_DRAFT):

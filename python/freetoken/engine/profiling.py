@@ -10,10 +10,11 @@ from freetoken.models.loading import ModelSource
 from freetoken.scheduler.config import SchedulerConfig
 from freetoken.speculative.cost_model import CostModel, MachineSpeed
 
-# Largest first, because the first pass is cold and that distorts the longest pass least.
-_PROFILED_ROWS_CPU = (16, 8, 4, 1)
+# A large one first, because the first pass is cold and that distorts a long pass least.
+_PROFILED_ROWS_CPU = (8, 4, 1, 16)
 _PROFILED_ROWS_GPU = (1024, 256, 128, 64, 32, 16, 8, 1)  # a GPU takes far more rows before they cost much
 _REPROFILE_WITHIN_S = 1.0  # passes are timed twice if that fits in this; longer ones are steady enough
+_PROPORTIONAL_COST_RATIO = 1.8  # of twice the rows
 
 
 def profile_costs(
@@ -63,11 +64,21 @@ def _time_passes(runners: list[ModelRunner | AsyncModelRunner], config: Schedule
         if num_rows in timings[0] and time.perf_counter() > deadline:
             continue
         for runner, seconds_by_rows in zip(runners, timings, strict=True):
+            if _is_proportional_by(num_rows, seconds_by_rows):
+                continue
             # Distinct tokens, so that a mixture of experts routes them to different experts, as it will in use.
             token_ids = [row % runner.decoder.config.vocab_size for row in range(num_rows)]
             span = TokenSpan(token_ids, 0, list(range(pages_for(num_rows))), num_rows)
             seconds_by_rows[num_rows] = min(_time_pass(runner, span), seconds_by_rows.get(num_rows, math.inf))
     return timings
+
+
+def _is_proportional_by(num_rows: int, seconds_by_rows: dict[int, float]) -> bool:
+    """Whether smaller passes already cost in proportion to their rows, as a cost model assumes beyond its largest."""
+    if num_rows <= max(seconds_by_rows, default=0):
+        return False
+    half, quarter = seconds_by_rows.get(num_rows // 2), seconds_by_rows.get(num_rows // 4)
+    return half is not None and quarter is not None and half > _PROPORTIONAL_COST_RATIO * quarter
 
 
 def _time_pass(runner: ModelRunner | AsyncModelRunner, span: TokenSpan) -> float:

@@ -1,5 +1,6 @@
 """Quantizing weights, in plain torch. csrc/simd/quantize.h is the same computation for a CPU."""
 
+import math
 from functools import reduce
 from itertools import product, starmap
 from typing import NamedTuple
@@ -148,7 +149,9 @@ def fake_quantize_activations(x: Tensor, weight_format: WeightFormat) -> Tensor:
 
 def _split_into_groups(x: Tensor, group_size: int) -> Tensor:
     """`[num_rows, width]` to float32 `[num_rows, num_groups, group_size]`, padded with zeros."""
-    return F.pad(x.float(), (0, -x.shape[1] % group_size)).unflatten(1, (-1, group_size))
+    return F.pad(x.float(), (0, -x.shape[1] % group_size)).reshape(
+        len(x), math.ceil(x.shape[1] / group_size), group_size
+    )
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Quantized(NamedTuple):
         num_inputs = self.codes.shape[1]
         padding = -num_inputs % weight_format.group_size
         weights = self._code_values(torch.nn.functional.pad(self.codes, (0, padding)) if padding else self.codes)
-        weights = weights.unflatten(1, (-1, weight_format.group_size))  # [num_outputs, num_groups, group_size]
+        weights = weights.reshape(len(weights), -1, weight_format.group_size)  # [num_outputs, num_groups, group_size]
 
         def for_each_group(of_blocks: Tensor) -> Tensor:
             repeated = of_blocks.float().repeat_interleave(weight_format.block_size // weight_format.group_size, 1)
@@ -75,9 +75,9 @@ class Quantized(NamedTuple):
             weights.sub_(for_each_group(self.offsets)).mul_(scales)
         else:
             offsets = for_each_group(self.offsets)
-            weights.mul_(scales).add_(
-                offsets if self.group_offsets is None else offsets * self.group_offsets[..., None]
-            )
+            if self.group_offsets is not None:
+                offsets = offsets * self.group_offsets[..., None]
+            weights.mul_(scales).add_(offsets)
         return weights.flatten(1)[:, :num_inputs]
 
     def is_finite(self) -> bool:

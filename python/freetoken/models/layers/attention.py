@@ -149,8 +149,8 @@ class Attention:
 
     def _arrange(self, projections: list[Projection]) -> tuple[list[Projection], list[Projection] | None]:
         """From the stored weights or biases to those of the queries, keys and values, and that of any output gate."""
-        q, *kv = projections
-        gate = None
+        q, kv = projections[0], projections[1:]
+        gate: Projection | None = None
         if self._config.has_output_gate:  # each head's gate follows its query
             halves = torch.arange(len(q)).view(self._config.num_heads, 2, -1)
             q, gate = q[halves[:, 0].flatten()], q[halves[:, 1].flatten()]
