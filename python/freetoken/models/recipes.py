@@ -34,11 +34,12 @@ def _self_draft(place: MatrixPlace) -> WeightFormat:
 def _int4(place: MatrixPlace) -> WeightFormat:
     """A mix of the size of llama.cpp's Q4_K_M. The head, the values and the MLP's output lose the most at 4 bits."""
     has_whole_blocks = place.num_inputs % Q4_K.block_size == 0
+    has_values = place.module in ("v_proj", "qkv_proj", "in_proj_qkv")
     if place.layer is None:
         return Q6_K if has_whole_blocks else INT8
     if not has_whole_blocks:  # without offsets and a search, it takes a fifth bit to be as accurate
-        return INT8 if place.module == "v_proj" and place.layer % 2 else Q5_0
-    return Q5_K if place.module in ("v_proj", "down_proj", "w2") else Q4_K
+        return INT8 if has_values and place.layer % 2 == 0 else Q5_0
+    return Q5_K if has_values or place.module in ("down_proj", "w2") else Q4_K
 
 
 RECIPES: dict[RecipeName, Callable[[MatrixPlace], WeightFormat]] = {
