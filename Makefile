@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder 
 CSRC := python/freetoken/kernels/csrc
 SOURCES := pyproject.toml constraints.txt $(shell find $(CSRC) -type f)
 
-.PHONY: serve test test-newest test-gpu test-arm test-tools lint sanitize installs container install
+.PHONY: serve test test-newest test-gpu test-gpu-formats test-arm test-tools lint sanitize installs container install
 
 serve: install  ## make serve ARGS="MODEL --port 9000"
 	@exec $(BIN)/freetoken serve $(ARGS)
@@ -19,7 +19,10 @@ test-newest:  ## the same tests on the newest supported Python, in an environmen
 
 test-gpu: install  ## the Triton back end's tests, and the engine's with steps overlapped; none needs a GPU
 	$(PYTEST) --ignore tests/kernels/cuda -m overlapped $(ARGS)
-	$(PYTEST) tests/kernels/cuda $(ARGS)
+	$(PYTEST) tests/kernels/cuda -m "not each_format_in_engine" $(ARGS)
+
+test-gpu-formats: install  ## speculation is exact on the Triton back end in every format of weights
+	$(BIN)/pytest --numprocesses 2 tests/kernels/cuda/test_engine.py -m each_format_in_engine $(ARGS)
 
 test-tools: install  ## the readers, on files that llama.cpp and the quantizers write; see docs/contributing.md
 	$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/tools -r tests/tools/requirements.txt

@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -249,7 +249,7 @@ def main(architecture, shared_memory_bytes):
     launch_every_format(kernels)
     launch_delta_net_kernels(kernels)
     launch_step_kernels(kernels)
-    print(json.dumps(list(variants.values()), default=asdict))
+    print(json.dumps(list(variants.values()), default=lambda each: asdict(each) if is_dataclass(each) else str(each)))
 
 
 if __name__ == "__main__":

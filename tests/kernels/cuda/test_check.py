@@ -300,10 +300,11 @@ def test_the_check_launches_every_kernel_and_every_tile_that_the_gpu_can_use(mon
     monkeypatch.setattr(check, "_check_case", run_only)
     kernels = backend.CudaKernels(CPU)
     kernels.gpu = gpu
+    shape = SHAPE._replace(
+        experts=True, delta_net=DeltaNetShape(1, 2, 4, 4), weight_formats=(Q6_K,), kv_dtype=torch.int8
+    )
     with pytest.raises(check.KernelCheckError, match="refined"):  # the first result that is looked at
-        check_kernels(
-            kernels, SHAPE._replace(experts=True, delta_net=DeltaNetShape(1, 2, 4, 4), weight_formats=(Q6_K,))
-        )
+        check_kernels(kernels, shape)
     with pytest.raises(check.KernelCheckError, match="a drafted step differs"):
         check_drafted_step(kernels, SHAPE.vocab_size)
 

@@ -21,7 +21,7 @@ from tests.support.device import DEVICE, DTYPES
 from tests.support.engine import FunctionDrafter, fix_costs, real_engine
 from tests.support.models import FAMILIES, save_tiny_model, save_watermark
 from tests.support.requests import request, run
-from tests.support.weights import formats_of
+from tests.support.weights import WHOLE_BLOCKS, each_format, formats_of, store_as
 
 pytestmark = pytest.mark.gpu
 ask = partial(request, max_tokens=8, logprobs=2, ignore_eos=True, seed=1)
@@ -57,6 +57,12 @@ SMALLEST = {
 @pytest.fixture(scope="module")
 def engine(one_layer_llama, triton):
     return partial(real_engine, one_layer_llama, triton, max_num_batched_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def whole_blocks_llama(tmp_path_factory):
+    shape = WHOLE_BLOCKS | {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256, "num_hidden_layers": 1}
+    return save_tiny_model(tmp_path_factory.mktemp("model"), dtype=DTYPES[-1], **shape)
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +174,21 @@ def test_a_quantized_target_is_exact_with_drafts(tmp_path, triton, reference):
     (theirs,) = run(engine(reference), ask(0, msg.prompt_ids, max_tokens=1))
     ours = expected[0].logprobs[0].top
     assert [logprob for _, logprob in ours] == pytest.approx([each for _, each in theirs.logprobs[0].top], abs=0.1)
+
+
+@pytest.mark.each_format_in_engine
+@each_format
+def test_every_format_is_exact_with_drafts(whole_blocks_llama, triton, monkeypatch, weight_format):
+    """The first draft has a right token and a wrong one, so its step is two of those without drafts."""
+    store_as(monkeypatch, weight_format)
+    engine = partial(real_engine, whole_blocks_llama, triton, max_num_batched_tokens=4)
+    msg = ask(0, [4], max_tokens=4)
+    expected = alone(engine(), [msg])
+    drafting = engine(right_then_wrong([msg], expected, wrong_indices=(1,)))
+    assert formats_of(drafting) == {weight_format}
+    (result,) = run(drafting, msg)
+    assert [result] == expected
+    assert result.accepted and result.rejected
 
 
 def save_smallest_model(folder, family, overrides):
