@@ -70,12 +70,8 @@ class AttentionConfig:
         return (3 if self.has_output_gate else 2) * self.q_size + 2 * self.kv_size
 
     @property
-    def num_params(self) -> int:
-        return self.hidden_size * self.buffer_width
-
-    @property
     def num_active_params(self) -> int:
-        return self.num_params
+        return self.hidden_size * self.buffer_width
 
     def load(self, loader: WeightLoader, index: int) -> "Attention":
         return Attention(self, loader, index)

@@ -67,12 +67,8 @@ class BlockConfig(Protocol):
     """A block before it is loaded. It is hashable, and gives the memory plan and the cost model their sizes."""
 
     @property
-    def num_params(self) -> int:
-        """In its matrices."""
-
-    @property
     def num_active_params(self) -> int:
-        """Those of them that one token is multiplied by."""
+        """The weights in its matrices that one token is multiplied by."""
 
     @property
     def buffer_width(self) -> int:

@@ -33,12 +33,8 @@ class DeltaNetConfig:
         return self.shape.input_width + 3 * self.value_size
 
     @property
-    def num_params(self) -> int:
-        return self.hidden_size * (self.shape.input_width + 2 * self.value_size)
-
-    @property
     def num_active_params(self) -> int:
-        return self.num_params
+        return self.hidden_size * (self.shape.input_width + 2 * self.value_size)
 
     def load(self, loader: WeightLoader, index: int) -> "DeltaNet":
         return DeltaNet(self, loader, index)

@@ -36,10 +36,6 @@ class ExpertsConfig:
         return self.num_experts + self.top_k * (3 * self.intermediate_size + self.hidden_size)
 
     @property
-    def num_params(self) -> int:
-        return self.num_experts * self.hidden_size * (3 * self.intermediate_size + 1)
-
-    @property
     def num_active_params(self) -> int:
         return self.hidden_size * (3 * self.top_k * self.intermediate_size + self.num_experts)
 

@@ -13,7 +13,6 @@ from freetoken.models.weights import WeightLoader
 class LayerScalarConfig:
     hidden_size: int
     buffer_width: ClassVar[int] = 0
-    num_params: ClassVar[int] = 0
     num_active_params: ClassVar[int] = 0
 
     def load(self, loader: WeightLoader, index: int) -> "LayerScalar":

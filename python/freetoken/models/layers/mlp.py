@@ -23,12 +23,8 @@ class MlpConfig:
         return 3 * self.intermediate_size
 
     @property
-    def num_params(self) -> int:
-        return 3 * self.hidden_size * self.intermediate_size
-
-    @property
     def num_active_params(self) -> int:
-        return self.num_params
+        return 3 * self.hidden_size * self.intermediate_size
 
     def load(self, loader: WeightLoader, index: int) -> "Mlp":
         return Mlp(self, loader, index)

@@ -21,10 +21,6 @@ class MoeConfig:
         return sum(part.buffer_width for part in (self.experts, self.shared_expert) if part)
 
     @property
-    def num_params(self) -> int:
-        return sum(part.num_params for part in (self.experts, self.shared_expert) if part)
-
-    @property
     def num_active_params(self) -> int:
         return sum(part.num_active_params for part in (self.experts, self.shared_expert) if part)
 

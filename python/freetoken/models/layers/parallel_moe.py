@@ -19,10 +19,6 @@ class ParallelMoeConfig:
         return self.mlp.buffer_width + self.experts.buffer_width + self.mlp.hidden_size
 
     @property
-    def num_params(self) -> int:
-        return self.mlp.num_params + self.experts.num_params
-
-    @property
     def num_active_params(self) -> int:
         return self.mlp.num_active_params + self.experts.num_active_params
 

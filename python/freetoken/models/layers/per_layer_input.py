@@ -28,13 +28,9 @@ class PerLayerInputConfig:
         return 2 * self.total_size + 2 * self.size
 
     @property
-    def num_params(self) -> int:
+    def num_active_params(self) -> int:
         """Of one layer, with its part of the projection from the token's embedding, and without the table."""
         return 3 * self.hidden_size * self.size
-
-    @property
-    def num_active_params(self) -> int:
-        return self.num_params
 
     def load(self, loader: WeightLoader, index: int) -> "PerLayerInput":
         return PerLayerInput(self, loader, index)
