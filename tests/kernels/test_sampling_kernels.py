@@ -73,6 +73,30 @@ def test_truncation_keeps_ties_and_handles_masked_tokens(kernels):
     assert torch.equal(kernels.truncate(logits, 5, 0.9999, 0), logits)
 
 
+def uneven_rows(vocab_size):
+    """The C++ kernels dismiss blocks of tokens by their maximum, so these put the likely tokens in awkward places."""
+    logits = random_logits(vocab_size=vocab_size)
+    ids = torch.arange(vocab_size)
+    yield logits.round()  # ties, within blocks and between them
+    yield logits.sort().values  # the best are all in the last blocks, of which the very last is short
+    yield logits.masked_fill(ids % 500 != 62, -torch.inf)  # fewer than top_k are left
+    yield logits.masked_fill(ids >= vocab_size // 3, -torch.inf)
+    yield logits + 20 * (ids == vocab_size - 1)
+    yield logits / 100  # nearly flat, so that top-p cuts close to its lower bound
+
+
+@pytest.mark.parametrize("vocab_size", [63, 65, 5003])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (1, 1), (20, 1), (20, 0.9), (78, 1), (79, 1), (0, 0.1), (0, 0.9)])
+def test_uneven_rows_are_truncated_and_sampled_as_by_the_reference(native, reference, vocab_size, top_k, top_p):
+    for logits in uneven_rows(vocab_size):
+        truncated = native.truncate(logits, top_k, top_p, 0)
+        assert torch.equal(truncated, reference.truncate(logits, top_k, top_p, 0))
+        for key in [None, *(noise_key(2, position) for position in range(4))]:
+            sampled, expected = (sample_row(each, truncated, key, max_margin=5.0) for each in (native, reference))
+            assert sampled.token == expected.token
+            assert sampled.margin == pytest.approx(expected.margin, abs=1e-5)
+
+
 @pytest.mark.parametrize("vocab_size", [5, 39, VOCAB_SIZE])
 def test_the_tournament_matches_the_reference(native, reference, vocab_size):
     logits = random_logits(vocab_size=vocab_size, std=1.0)

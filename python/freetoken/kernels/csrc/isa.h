@@ -126,8 +126,13 @@ struct Isa {
   void (*softcap)(float* x, float cap, int64_t n);
   // The maximum, or NaN if any element is NaN.
   float (*row_max_or_nan)(const float* x, int64_t n);
+  // Returns the same, and writes the maximum of each `block_size` elements. The last block may be shorter.
+  float (*block_maxima)(const float* x, int64_t n, int64_t block_size, float* out);
   // Writes exp(x - shift) to `out`, which may be `x`, and returns the sum.
   float (*exp_and_sum)(const float* x, float shift, float* out, int64_t n);
+
+  // The least `random_bits` of noise.h, over consecutive tokens.
+  uint32_t (*min_random_bits)(uint64_t noise_key, uint32_t first_token, uint32_t num_tokens);
 };
 
 // The instruction sets that this processor supports, fastest first.

@@ -2,7 +2,6 @@
 // The microkernels are in simd/matmul_tile.h and simd/quantized_tile.h.
 #include <algorithm>
 #include <cmath>
-#include <functional>
 
 #include "kernels.h"
 
@@ -184,25 +183,18 @@ void matmul_glu(Context& context, Tensor2D x, const Matrix& matrix, Tensor2D gat
 // Reading one column costs as much as reading its panel, so this recomputes whole panels: the `count` panels with the
 // highest maxima, which between them hold the `count` highest logits.
 void refine_top_logits(Context& context, Tensor2D x, const Matrix& matrix, int64_t count, Tensor2D out) {
-  std::vector<std::pair<float, int64_t>> ranked(matrix.num_panels);  // (highest logit in the panel, panel)
+  std::vector<float> panel_maxima(matrix.num_panels);
   const int64_t num_refined = std::min(count, matrix.num_panels);
 
   for (int64_t row = 0; row < x.num_rows; ++row) {
-    bool has_nan = false;
-    for (int64_t panel = 0; panel < matrix.num_panels; ++panel) {
-      const float* logits = out[row] + panel * matrix.panel_width;
-      const float panel_max = context.isa.row_max_or_nan(logits, matrix.columns_in_panel(panel));
-      has_nan |= std::isnan(panel_max);
-      ranked[panel] = {panel_max, panel};
-    }
-    // Recomputing could overwrite a NaN that the sampler must see, and NaN has no place in a sort.
-    if (has_nan) continue;
-    std::partial_sort(ranked.begin(), ranked.begin() + num_refined, ranked.end(), std::greater());
+    // Recomputing could overwrite a NaN that the sampler must see.
+    if (std::isnan(context.isa.block_maxima(out[row], out.width, matrix.panel_width, panel_maxima.data()))) continue;
+    const std::vector<int64_t> panels = top_tokens(panel_maxima, num_refined);
 
     const PackedRows packed(context, {x[row], 1, x.width}, matrix, /*expert=*/0);
     const Tensor2D out_row = {out[row], 1, out.width};
     context.pool.parallel_for(num_refined, /*grain_size=*/1, [&](int64_t rank, int) {
-      const int64_t panel = ranked[rank].second;
+      const int64_t panel = panels[rank];
       run_tile(context.isa, matrix,
                make_tile(matrix, panel, packed.data(0), out_row, panel * matrix.panel_width, /*accumulate=*/false));
     });

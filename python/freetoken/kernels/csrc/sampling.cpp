@@ -2,16 +2,60 @@
 // They detect an invalid row (see interface.py) from the row max, which they need anyway.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <functional>
+#include <limits>
 #include <numbers>
 #include <numeric>
 
 #include "kernels.h"
+#include "noise.h"
 
 namespace freetoken {
 namespace {
 
 constexpr float kMasked = -INFINITY;
+
+// A row in blocks of consecutive tokens. Few tokens can be sampled, so most blocks are dismissed by their maximum.
+struct BlockedRow {
+  static constexpr int64_t kBlockSize = 64;
+
+  BlockedRow(const Isa& isa, Logits logits)
+      : logits(logits),
+        maxima(ceil_div(logits.size(), kBlockSize)),
+        row_max(isa.block_maxima(logits.data(), logits.size(), kBlockSize, maxima.data())) {}
+
+  int64_t begin(int64_t block) const { return block * kBlockSize; }
+  int64_t end(int64_t block) const { return std::min(begin(block + 1), std::ssize(logits)); }
+
+  int64_t argmax() const {
+    const int64_t block = std::ranges::find(maxima, row_max) - maxima.begin();
+    return std::find(logits.begin() + begin(block), logits.end(), row_max) - logits.begin();
+  }
+
+  // Copies to `out` the blocks that may hold one of the `top_k` highest logits, or with 0 any logit that is not masked.
+  // Blocks keep their order, so a sum over the copy rounds as it would over the row with the others masked.
+  Logits gather_candidates(int64_t top_k, float* out) const {
+    float min_block_max = std::numeric_limits<float>::lowest();
+    if (top_k > 0 && top_k < std::ssize(maxima)) {
+      std::vector<float> highest(top_k);
+      std::ranges::partial_sort_copy(maxima, highest, std::greater());
+      min_block_max = std::max(min_block_max, highest.back());
+    }
+    float* out_end = out;
+    for (int64_t block = 0; block < std::ssize(maxima); ++block) {
+      if (maxima[block] >= min_block_max) {
+        out_end = std::copy(logits.begin() + begin(block), logits.begin() + end(block), out_end);
+      }
+    }
+    return {out, out_end};
+  }
+
+  Logits logits;
+  std::vector<float> maxima;
+  float row_max;  // NaN if any logit is
+};
 
 // The highest logit t such that the tokens with logit >= t have a total weight of at least `target_weight`. Tokens
 // below `min_logit` are ignored. With a weight of 1 this is the threshold of top-k, and with probabilities of top-p.
@@ -39,7 +83,7 @@ float find_threshold(Logits logits, float row_max, float min_logit, double targe
 
   std::vector<std::pair<float, double>> candidates;  // (logit, weight)
   for (size_t token = 0; token < logits.size(); ++token) {
-    if (bin_of(logits[token]) == threshold_bin && logits[token] >= min_logit) {
+    if (logits[token] >= min_logit && bin_of(logits[token]) == threshold_bin) {
       candidates.emplace_back(logits[token], weight_of(token));
     }
   }
@@ -50,6 +94,14 @@ float find_threshold(Logits logits, float row_max, float min_logit, double targe
   }
   // Either the whole row weighs less than the target, or the sorted sum rounded to just below the bin's.
   return candidates.empty() ? min_logit : candidates.back().first;
+}
+
+// A logit that top-p's threshold cannot lie below, since all the tokens under it together weigh less than top-p drops.
+float top_p_lower_bound(double top_p, float row_max, double row_sum, int64_t num_tokens) {
+  constexpr double kMaxRowSumError = 0.002;  // relative, from adding a large vocabulary's weights in float32
+  const double dropped_weight = (1 - top_p - kMaxRowSumError) * row_sum;
+  if (dropped_weight <= 0) return kMasked;
+  return std::nextafter(static_cast<float>(row_max + std::log(dropped_weight / num_tokens)), kMasked);
 }
 
 void mask_below(Logits logits, float threshold, float* out) {
@@ -74,28 +126,15 @@ float expected_g_value(const uint8_t* g_values, const float* probs, int64_t n) {
   return std::accumulate(sums, sums + kNumSums, 0.0f);
 }
 
-// The finalizer of MurmurHash3: a bijection in which every input bit affects every output bit.
-uint32_t fmix32(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6b;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35;
-  return x ^ (x >> 16);
-}
-
-// These two must match `gumbel_noise` in reference.py.
-uint32_t random_bits(uint64_t noise_key, uint32_t token) {
-  const uint32_t key_low = noise_key;
-  const uint32_t key_high = noise_key >> 32;
-  return fmix32(fmix32(token ^ key_low) + key_high);
-}
-
+// This must match `gumbel_noise` in reference.py.
 double gumbel_noise(uint32_t bits) {
   const double uniform = (bits + 0.5) * 0x1p-32;
   return -std::log(-std::log1p(-uniform));
 }
 
-// An upper bound on `gumbel_noise(bits)`, for bits with this many leading zeros, z. Then u >= 2^-(z + 1), and
+// An upper bound on the noise of these bits, and of any larger ones. If they have z leading zeros, u >= 2^-(z + 1), and
 // -log1p(-u) >= u, so the noise is at most -log(u) <= (z + 1) ln 2.
-constexpr double max_gumbel_noise(int leading_zeros) { return (leading_zeros + 1) * std::numbers::ln2; }
+constexpr double max_gumbel_noise(uint32_t bits) { return (std::countl_zero(bits) + 1) * std::numbers::ln2; }
 
 }  // namespace
 
@@ -125,22 +164,26 @@ std::vector<int64_t> top_tokens(Logits logits, int64_t count) {
 
 // Each filter can only raise the threshold below which logits are masked.
 void truncate(Context& context, Logits logits, int64_t top_k, double top_p, double min_p, float* out) {
-  const float row_max = context.isa.row_max_or_nan(logits.data(), logits.size());
+  const BlockedRow row(context.isa, logits);
+  const float row_max = row.row_max;
   if (!std::isfinite(row_max)) {
     std::copy(logits.begin(), logits.end(), out);
     return;
   }
 
+  const Logits candidates =
+      top_k > 0 || top_p < 1 ? row.gather_candidates(top_k, context.scratch(logits.size())) : Logits();
   float threshold = kMasked;
   if (top_k > 0) {
-    threshold = find_threshold(logits, row_max, threshold, top_k, [](size_t) { return 1.0; });
+    threshold = find_threshold(candidates, row_max, threshold, top_k, [](size_t) { return 1.0; });
   }
   if (top_p < 1) {
-    // Until the end, `out` holds the unnormalized probabilities of the tokens that top-k has kept.
-    mask_below(logits, threshold, out);
-    const double row_sum = context.isa.exp_and_sum(out, row_max, out, logits.size());
-    const auto weight_of = [&](size_t token) { return double{out[token]}; };
-    threshold = find_threshold(logits, row_max, threshold, top_p * row_sum, weight_of);
+    // Until the end, `out` holds the unnormalized probabilities of the candidates that top-k has kept.
+    mask_below(candidates, threshold, out);
+    const double row_sum = context.isa.exp_and_sum(out, row_max, out, candidates.size());
+    const auto weight_of = [&](size_t index) { return double{out[index]}; };
+    threshold = std::max(threshold, top_p_lower_bound(top_p, row_max, row_sum, candidates.size()));
+    threshold = find_threshold(candidates, row_max, threshold, top_p * row_sum, weight_of);
   }
   if (min_p > 0) {
     threshold = std::max(threshold, row_max + static_cast<float>(std::log(min_p)));
@@ -176,9 +219,9 @@ void synthid_tournament(Context& context, Logits logits, const uint8_t* g_values
 // The Gumbel-max trick: the argmax of logit + noise is a sample from the softmax. Without a key there is no noise.
 std::pair<int64_t, double> sample_row(Context& context, Logits logits, std::optional<uint64_t> noise_key,
                                       double max_margin) {
-  const float row_max = context.isa.row_max_or_nan(logits.data(), logits.size());
-  if (!std::isfinite(row_max)) return {-1, 0};
-  const int64_t argmax = std::find(logits.begin(), logits.end(), row_max) - logits.begin();
+  const BlockedRow row(context.isa, logits);
+  if (!std::isfinite(row.row_max)) return {-1, 0};
+  const int64_t argmax = row.argmax();
   const bool has_noise = noise_key.has_value();
   if (!has_noise && max_margin == 0) return {argmax, 0};
 
@@ -191,21 +234,24 @@ std::pair<int64_t, double> sample_row(Context& context, Logits logits, std::opti
   int64_t best_token = argmax;
   double best_score = score_of(argmax);
   double second_score = best_score - max_margin;
-  const double max_noise = has_noise ? max_gumbel_noise(32) : 0;
-  for (int64_t token = 0; token < std::ssize(logits); ++token) {
-    // Two cheap upper bounds on the score dismiss nearly every token before any logarithm is taken.
-    if (logits[token] + max_noise < second_score || token == argmax) continue;
-    if (has_noise) {
-      const int leading_zeros = std::countl_zero(random_bits(key, token));
-      if (logits[token] + max_gumbel_noise(leading_zeros) < second_score) continue;
-    }
-    const double score = score_of(token);
-    if (score > best_score) {
-      second_score = std::max(best_score, score - max_margin);
-      best_score = score;
-      best_token = token;
-    } else {
-      second_score = std::max(second_score, score);
+  // Upper bounds on the score dismiss nearly every block, and then token, before any logarithm is taken.
+  const auto may_matter = [&](float logit, uint32_t least_bits) {
+    return logit + (has_noise ? max_gumbel_noise(least_bits) : 0) >= second_score;
+  };
+  for (int64_t block = 0; block < std::ssize(row.maxima); ++block) {
+    const float block_max = row.maxima[block];
+    if (!may_matter(block_max, 0)) continue;
+    if (!may_matter(block_max, context.isa.min_random_bits(key, row.begin(block), BlockedRow::kBlockSize))) continue;
+    for (int64_t token = row.begin(block); token < row.end(block); ++token) {
+      if (token == argmax || !may_matter(logits[token], random_bits(key, token))) continue;
+      const double score = score_of(token);
+      if (score > best_score) {
+        second_score = std::max(best_score, score - max_margin);
+        best_score = score;
+        best_token = token;
+      } else {
+        second_score = std::max(second_score, score);
+      }
     }
   }
   return {best_token, best_score - second_score};

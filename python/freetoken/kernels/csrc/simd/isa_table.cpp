@@ -31,7 +31,9 @@ extern const Isa ISA = {
     .glu = glu,
     .softcap = softcap,
     .row_max_or_nan = row_max_or_nan,
+    .block_maxima = block_maxima,
     .exp_and_sum = exp_and_sum,
+    .min_random_bits = min_random_bits,
 };
 
 }  // namespace freetoken

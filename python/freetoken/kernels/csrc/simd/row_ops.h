@@ -1,6 +1,7 @@
 // Reductions, norms and activations over one row.
 #pragma once
 
+#include "../noise.h"
 #include "vec.h"
 
 namespace freetoken {
@@ -85,6 +86,19 @@ float fixed_order_sum(int64_t n, LoadTerms load_terms) {
   return sums[0];
 }
 
+// Each round takes the greater of two lanes that are `Distance` apart.
+template <int Distance = kLanes / 2>
+[[gnu::always_inline]] inline float max_of_lanes(Vec v) {
+  Vec partners;
+  UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    partners[i] = v[i ^ Distance];
+  }
+  v = partners > v ? partners : v;
+  if constexpr (Distance > 1) return max_of_lanes<Distance / 2>(v);
+  return v[0];
+}
+
 // Skips NaN. That suits attention, where a NaN score reaches the output through the row sum.
 float row_max(const float* x, int64_t n) {
   Vec lane_max = broadcast(-kInfinity);
@@ -92,32 +106,44 @@ float row_max(const float* x, int64_t n) {
     const Vec v = load_partial(x + i, n - i, -kInfinity);
     lane_max = v > lane_max ? v : lane_max;
   }
-  float result = lane_max[0];
-  for (int i = 1; i < kLanes; ++i) {
-    result = lane_max[i] > result ? lane_max[i] : result;
-  }
-  return result;
+  return max_of_lanes(lane_max);
 }
 
-// Returns NaN if any element is NaN, which is how the sampler detects one without a pass of its own.
-float row_max_or_nan(const float* x, int64_t n) {
-  Vec lane_max = broadcast(-kInfinity);
+float block_maxima(const float* x, int64_t n, int64_t block_size, float* out) {
+  Vec row_lane_max = broadcast(-kInfinity);
   VecU32 lane_has_nan = {};
-  for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec v = load_partial(x + i, n - i, -kInfinity);
-    lane_max = v > lane_max ? v : lane_max;
-    lane_has_nan |= VecU32(v != v);
-  }
-  float result = -kInfinity;
-  for (int i = 0; i < kLanes; ++i) {
-    result = lane_max[i] > result ? lane_max[i] : result;
+  for (int64_t start = 0; start < n; start += block_size) {
+    const int64_t end = min(start + block_size, n);
+    Vec lane_max = broadcast(-kInfinity);
+    for (int64_t i = start; i < end; i += kLanes) {
+      const Vec v = load_partial(x + i, end - i, -kInfinity);
+      lane_max = v > lane_max ? v : lane_max;
+      lane_has_nan |= VecU32(v != v);
+    }
+    *out++ = max_of_lanes(lane_max);
+    row_lane_max = lane_max > row_lane_max ? lane_max : row_lane_max;
   }
   uint32_t has_nan = 0;
   NO_UNROLL  // which lets the compiler reduce it with vector instructions
   for (int i = 0; i < kLanes; ++i) {
     has_nan |= lane_has_nan[i];
   }
-  return has_nan ? __builtin_nanf("") : result;
+  return has_nan ? __builtin_nanf("") : max_of_lanes(row_lane_max);
+}
+
+// Returns NaN if any element is NaN, which is how the sampler detects one without a pass of its own.
+float row_max_or_nan(const float* x, int64_t n) {
+  float only_block_max;
+  return block_maxima(x, n, n, &only_block_max);
+}
+
+uint32_t min_random_bits(uint64_t noise_key, uint32_t first_token, uint32_t num_tokens) {
+  uint32_t least = UINT32_MAX;
+  for (uint32_t i = 0; i < num_tokens; ++i) {
+    const uint32_t bits = random_bits(noise_key, first_token + i);
+    least = bits < least ? bits : least;
+  }
+  return least;
 }
 
 float exp_and_sum(const float* x, float shift, float* out, int64_t n) {
