@@ -35,23 +35,19 @@ inline Vec load_e4m3(const uint8_t* src) {
 
 // One vector of a superblock's columns.
 struct StoredScales {
-  const WeightFormat& format;
-  const SuperblockLayout& layout;
+  const SuperblockLayout layout;
   const uint8_t* half_panel;  // at the superblock
   int column;
 
-  StoredScales(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock, int v)
-      : format(format),
-        layout(layout),
-        half_panel(superblock.vector_address(v, 0)),
-        column(v * kLanes % kHalfPanelWidth) {}
+  StoredScales(const SuperblockLayout& layout, PanelCursor<uint8_t> superblock, int v)
+      : layout(layout), half_panel(superblock.vector_address(v, 0)), column(v * kLanes % kHalfPanelWidth) {}
 
   const uint8_t* address(int start, int index, int item_size = 1) const {
     return half_panel + start + (index * kHalfPanelWidth + column) * item_size;
   }
 
-  Vec scale(int block) const { return load_floats(0, block); }
-  Vec offset(int block) const { return load_floats(layout.offsets, block); }
+  Vec scale(ScaleType type, int block) const { return load_floats(type, 0, block); }
+  Vec offset(ScaleType type, int block) const { return load_floats(type, layout.offsets, block); }
   VecI32 zero_point(int block) const { return load_signed_bytes(address(layout.offsets, block)) & 0xff; }
   const uint8_t* group_scale_bytes(int group) const { return address(layout.group_scales, group); }
 
@@ -62,8 +58,7 @@ struct StoredScales {
   }
 
  private:
-  Vec load_floats(int start, int block) const {
-    const ScaleType type = format.scale_type;
+  Vec load_floats(ScaleType type, int start, int block) const {
     if (type == ScaleType::float16) return load(reinterpret_cast<const Float16*>(address(start, block, 2)));
     if (type == ScaleType::bfloat16) return load(reinterpret_cast<const BFloat16*>(address(start, block, 2)));
     if (type == ScaleType::float32) return load(reinterpret_cast<const float*>(address(start, block, 4)));
@@ -102,33 +97,20 @@ class FloatScales {
   struct Sums {};
 
   // The tile multiplies by `(value of the code - kCentre) / kValueFactor`, and these scales make up for that.
-  [[gnu::noinline]] void decode(const WeightFormat& format, const SuperblockLayout& layout,
-                                PanelCursor<uint8_t> superblock) {
+  [[gnu::noinline, gnu::flatten]] void decode(const WeightFormat& format, const SuperblockLayout& layout,
+                                              PanelCursor<uint8_t> superblock) {
     has_offsets_ = format.offsets != OffsetKind::none;
-    const int groups_per_block_log2 = std::countr_zero(unsigned(format.block_size / Codes::kGroupSize));
-    UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const StoredScales stored(format, layout, superblock, v);
-      if (format.group_scales != GroupScaleKind::none) {
-        const Vec scale = (format.scale_divides ? 1 / stored.scale(0) : stored.scale(0)) * Codes::kValueFactor;
-        for (int group = 0; group < layout.num_groups; ++group) {
-          const uint8_t* bytes = stored.group_scale_bytes(group);
-          const bool is_integer = format.group_scales == GroupScaleKind::int8;
-          scales_[group][v] =
-              scale * (is_integer ? to_floats(load_signed_bytes(bytes)) : load_e4m3(bytes) * kE4m3Factor);
-        }
-        continue;
-      }
-      for (int group = 0; group < layout.num_groups; ++group) {
-        const int block = group >> groups_per_block_log2;
-        const Vec scale = stored.scale(block) * Codes::kValueFactor;
-        scales_[group][v] = scale;
-        if (format.offsets == OffsetKind::added) {
-          offsets_[group][v] = fmadd(scale, broadcast(Codes::kCentre), stored.offset(block));
-        } else if (format.offsets == OffsetKind::zero_point) {
-          offsets_[group][v] = scale * to_floats(Codes::kCentre - stored.zero_point(block));
-        }
-      }
+    if (format.group_scales != GroupScaleKind::none) return decode_groups(format, layout, superblock);
+    // With one row, a branch for each group would be a quarter of the matmul, so the type is made a constant.
+    switch (format.scale_type) {
+      case ScaleType::float32:
+        return decode_blocks<ScaleType::float32>(format, layout, superblock);
+      case ScaleType::float16:
+        return decode_blocks<ScaleType::float16>(format, layout, superblock);
+      case ScaleType::bfloat16:
+        return decode_blocks<ScaleType::bfloat16>(format, layout, superblock);
+      case ScaleType::float8_e8m0fnu:
+        return decode_blocks<ScaleType::float8_e8m0fnu>(format, layout, superblock);
     }
   }
 
@@ -147,6 +129,47 @@ class FloatScales {
   }
 
  private:
+  void decode_groups(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
+    const bool is_integer = format.group_scales == GroupScaleKind::int8;
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const StoredScales stored(layout, superblock, v);
+      const Vec block_scale = stored.scale(format.scale_type, 0);
+      const Vec scale = (format.scale_divides ? 1 / block_scale : block_scale) * Codes::kValueFactor;
+      for (int group = 0; group < stored.layout.num_groups; ++group) {
+        const uint8_t* bytes = stored.group_scale_bytes(group);
+        scales_[group][v] = scale * (is_integer ? to_floats(load_signed_bytes(bytes)) : load_e4m3(bytes) * kE4m3Factor);
+      }
+    }
+  }
+
+  template <ScaleType Type>
+  void decode_blocks(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
+    const int groups_per_block_log2 = std::countr_zero(unsigned(format.block_size / Codes::kGroupSize));
+    const auto for_each_group = [&](auto body) {
+      for (int group = 0; group < layout.num_groups; ++group) {
+        UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          body(StoredScales(layout, superblock, v), group >> groups_per_block_log2, group, v);
+        }
+      }
+    };
+    for_each_group([&](StoredScales stored, int block, int group, int v) {
+      scales_[group][v] = stored.scale(Type, block) * Codes::kValueFactor;
+    });
+    if constexpr (Codes::kMayHaveOffsets) {
+      if (format.offsets == OffsetKind::added) {
+        for_each_group([&](StoredScales stored, int block, int group, int v) {
+          offsets_[group][v] = fmadd(scales_[group][v], broadcast(Codes::kCentre), stored.offset(Type, block));
+        });
+      } else if (format.offsets == OffsetKind::zero_point) {
+        for_each_group([&](StoredScales stored, int block, int group, int v) {
+          offsets_[group][v] = scales_[group][v] * to_floats(Codes::kCentre - stored.zero_point(block));
+        });
+      }
+    }
+  }
+
   Vec scales_[kSuperblockSize / Codes::kGroupSize][kPanelVectors];
   Vec offsets_[kStripesPerSuperblock][kPanelVectors];
   bool has_offsets_;
@@ -166,9 +189,9 @@ class IntegerScales {
   void decode(const WeightFormat& format, const SuperblockLayout& layout, PanelCursor<uint8_t> superblock) {
     UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      const StoredScales stored(format, layout, superblock, v);
-      scale_[v] = stored.scale(0);
-      const Vec offset = kHasOffsets ? stored.offset(0) : Vec{};
+      const StoredScales stored(layout, superblock, v);
+      scale_[v] = stored.scale(format.scale_type, 0);
+      const Vec offset = kHasOffsets ? stored.offset(format.scale_type, 0) : Vec{};
       UNROLL
       for (int group = 0; group < kNumGroups; ++group) {
         if constexpr (kHasOffsets) {
