@@ -15,45 +15,48 @@ constexpr int kDeltaRuleVectors = 4;
 constexpr int kDeltaRuleColumns = kDeltaRuleVectors * kLanes;
 static_assert(kDeltaRuleColumns <= kMaxDeltaRuleColumns);
 
-// One token. `state` is [key_dim][kDeltaRuleColumns].
-inline void delta_rule_token(const DeltaRuleTile& tile, int64_t token, int64_t first_column, float* state) {
+using ColumnBlock = Vec[kDeltaRuleVectors];
+
+// Takes one token into `state`, which is [key_dim][kDeltaRuleColumns]. `recalled` is `key^T S` for this token, and
+// becomes that for the next one, so that a token takes one sweep of the state. After the last token it means nothing.
+template <bool HasOutput>
+[[gnu::always_inline]] inline void delta_rule_token(const DeltaRuleTile& tile, int64_t token, int64_t first_column,
+                                                    float* state, ColumnBlock& recalled) {
   const int64_t offset = token * tile.token_stride;
   const int64_t num_columns = tile.value_dim - first_column;
   const float* key = tile.key + offset;
+  const float* next_key = token + 1 < tile.num_tokens ? key + tile.token_stride : key;
   const float* query = tile.query + offset;
   const Vec decay = broadcast(tile.decay[offset]);
 
-  Vec recalled[kDeltaRuleVectors] = {};
-  for (int64_t k = 0; k < tile.key_dim; ++k) {
-    UNROLL
-    for (int v = 0; v < kDeltaRuleVectors; ++v) {
-      recalled[v] = fmadd(broadcast(key[k]), load(state + k * kDeltaRuleColumns + v * kLanes), recalled[v]);
-    }
-  }
-  Vec delta[kDeltaRuleVectors];
+  ColumnBlock delta;
   UNROLL
   for (int v = 0; v < kDeltaRuleVectors; ++v) {
     const Vec value = load_partial(tile.value + offset + first_column + v * kLanes, num_columns - v * kLanes);
     delta[v] = (value - recalled[v] * decay) * tile.beta[offset];
+    recalled[v] = Vec{};
   }
 
-  Vec out[kDeltaRuleVectors] = {};
+  ColumnBlock out = {};
   for (int64_t k = 0; k < tile.key_dim; ++k) {
     const Vec key_element = broadcast(key[k]);
+    const Vec next_key_element = broadcast(next_key[k]);
     const Vec query_element = broadcast(query[k]);
     UNROLL
     for (int v = 0; v < kDeltaRuleVectors; ++v) {
       float* address = state + k * kDeltaRuleColumns + v * kLanes;
       const Vec updated = fmadd(key_element, delta[v], load(address) * decay);
       store(address, updated);
-      out[v] = fmadd(query_element, updated, out[v]);
+      recalled[v] = fmadd(next_key_element, updated, recalled[v]);
+      if constexpr (HasOutput) out[v] = fmadd(query_element, updated, out[v]);
     }
   }
-  if (token < tile.first_output_token) return;
-  float* out_row = tile.out + (token - tile.first_output_token) * tile.out_stride + first_column;
-  UNROLL
-  for (int v = 0; v < kDeltaRuleVectors; ++v) {
-    store_partial(out_row + v * kLanes, out[v], num_columns - v * kLanes);
+  if constexpr (HasOutput) {
+    float* out_row = tile.out + (token - tile.first_output_token) * tile.out_stride + first_column;
+    UNROLL
+    for (int v = 0; v < kDeltaRuleVectors; ++v) {
+      store_partial(out_row + v * kLanes, out[v], num_columns - v * kLanes);
+    }
   }
 }
 
@@ -64,20 +67,28 @@ void delta_rule_tile(const DeltaRuleTile& arguments) {
     const auto for_each_vector = [&](auto body) {
       for (int64_t k = 0; k < tile.key_dim; ++k) {
         UNROLL
-        for (int i = 0; i < kDeltaRuleColumns; i += kLanes) {
-          body(tile.scratch + k * kDeltaRuleColumns + i, k * tile.value_dim + first_column + i, num_columns - i);
+        for (int v = 0; v < kDeltaRuleVectors; ++v) {
+          const int i = v * kLanes;
+          body(k, v, tile.scratch + k * kDeltaRuleColumns + i, k * tile.value_dim + first_column + i, num_columns - i);
         }
       }
     };
 
-    for_each_vector([&](float* block, int64_t index, int64_t count) {
-      store(block, tile.initial_state ? load_partial(tile.initial_state + index, count) : Vec{});
+    ColumnBlock recalled = {};
+    for_each_vector([&](int64_t k, int v, float* block, int64_t index, int64_t count) {
+      const Vec initial = tile.initial_state ? load_partial(tile.initial_state + index, count) : Vec{};
+      store(block, initial);
+      recalled[v] = fmadd(broadcast(tile.key[k]), initial, recalled[v]);
     });
     for (int64_t token = 0; token < tile.num_tokens; ++token) {
-      delta_rule_token(tile, token, first_column, tile.scratch);
+      if (token < tile.first_output_token) {
+        delta_rule_token<false>(tile, token, first_column, tile.scratch, recalled);
+      } else {
+        delta_rule_token<true>(tile, token, first_column, tile.scratch, recalled);
+      }
       for (const DeltaRuleTile::Store& target : tile.stores) {
         if (target.after_num_tokens != token + 1) continue;
-        for_each_vector([&](const float* block, int64_t index, int64_t count) {
+        for_each_vector([&](int64_t, int, const float* block, int64_t index, int64_t count) {
           store_partial(target.state + index, load(block), count);
         });
       }
