@@ -164,6 +164,8 @@ class ModelRunner(_BaseRunner):
     def __init__(self, decoder: Model, kv_cache: list[Any], max_rows: int, max_spans: int = 1) -> None:
         self._shares_memory = decoder.kernels.device.type == "cpu"
         super().__init__(decoder, kv_cache, max_rows, max_spans, copy=not self._shares_memory)
+        self._lengths = _Table(max_spans, 1, decoder.kernels.device, copy=not self._shares_memory)
+        self._captured_marks: dict[int, Callable[[], None]] = {}  # by the number of rows
 
     def forward(self, spans: list[TokenSpan], before_pass: BeforePass | None = None) -> list[Tensor]:
         """One forward pass. Returns `[span.num_logits, vocab_size]` for each span."""
@@ -180,9 +182,17 @@ class ModelRunner(_BaseRunner):
 
     def mark_computed(self, lengths: list[int]) -> None:
         """After verification: how many tokens of each span's sequence are computed, for the model's draft head."""
-        if self.decoder.draft_head and self._last_context:
-            device_lengths = torch.from_numpy(np.array(lengths, np.int32)).to(self.decoder.kernels.device)
-            self.decoder.draft_head.mark_computed(self._last_context, device_lengths)
+        head, context = self.decoder.draft_head, self._last_context
+        if not (head and context):
+            return
+        self._lengths.array[: len(lengths), 0] = lengths
+        if not self._shares_memory:
+            self._lengths.tensor.copy_(torch.from_numpy(self._lengths.array))
+        num_rows = context.batch.tokens.numel()
+        if num_rows not in self._captured_marks:
+            mark = partial(head.mark_computed, context, self._lengths.tensor.view(-1))
+            self._captured_marks[num_rows] = self.decoder.kernels.capture(mark)
+        self._captured_marks[num_rows]()
 
     def free(self, uid: int) -> None:
         """A request has nothing here but its pages, which the scheduler frees."""
