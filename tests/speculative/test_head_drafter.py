@@ -55,13 +55,17 @@ def test_a_wrong_head_is_seldom_run_and_the_log_says_so_once(saved_head, each_ex
     assert caplog.text.count("head is not paying") == 1
 
 
-def test_a_pass_computes_the_first_range_of_ids_and_those_that_its_text_uses(saved_head, cpu, monkeypatch):
+@pytest.mark.parametrize(("quantization", "ranges"), [(None, (0, 1, 2)), ("int8", (0, 2))])
+def test_a_pass_computes_the_first_range_of_ids_and_those_that_its_text_uses_enough(
+    saved_head, cpu, monkeypatch, quantization, ranges
+):
+    """One token in 170 pays for its range only if the target's passes read many bytes."""
     monkeypatch.setattr(lm_head, "_IDS_PER_RANGE", 32)
     monkeypatch.setattr(lm_head, "NUM_REFINED_LOGITS", 1)  # each brings its neighbours along
-    engine = head_engine(saved_head("mtp"), cpu, draft_tokens=1)
+    engine = head_engine(saved_head("mtp"), cpu, draft_tokens=1, quantization=quantization)
     passes = record_passes(engine)
     only_token = {"logit_bias": {70: 100}}
-    run(engine, request(0, [40] + [70] * 99, max_tokens=4, **only_token))
+    run(engine, request(0, [40] + [70] * 169, max_tokens=4, **only_token))
     assert passes
     for logits in passes:
-        assert logits[0].isfinite().tolist() == [token_id // 32 in (0, 2) for token_id in range(VOCAB)]
+        assert logits[0].isfinite().tolist() == [token_id // 32 in ranges for token_id in range(VOCAB)]

@@ -12,7 +12,7 @@ from freetoken.models.checkpoint import Checkpoint
 from freetoken.models.config import ModelConfig
 from freetoken.models.layers.base import Block, ForwardContext
 from freetoken.models.layers.per_layer_input import PerLayerEmbedding, inputs_of_all_layers
-from freetoken.models.model import Model
+from freetoken.models.model import Model, new_logits
 from freetoken.models.packer import Packer
 from freetoken.models.weights import CosSinCaches, WeightLoader
 
@@ -101,8 +101,7 @@ class Decoder(Model):
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """[rows, hidden_size] -> float32 [rows, vocab_size]."""
-        shape = (len(hidden_states), self.config.vocab_size)
-        logits = torch.empty(shape, dtype=torch.float32, device=self.kernels.device)
+        logits = new_logits(len(hidden_states), self.config.vocab_size, self.kernels.device)
         self.kernels.matmul(hidden_states, self.lm_head, logits)
         if self._target is not None:
             # Only the highest logits decide a draft token, so only they need the target's precision.

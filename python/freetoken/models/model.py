@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,17 @@ from freetoken.models.config import ModelConfig
 from freetoken.models.layers.base import ForwardContext
 from freetoken.models.layers.delta_net import DeltaNetConfig
 from freetoken.models.packer import Packer
+
+
+def new_logits(num_rows: int, width: int, device: torch.device) -> Tensor:
+    """Float32, and not initialized.
+
+    On a CPU the memory is NumPy's. torch asks for aligned blocks, which glibc often fails to reuse, and every step
+    would then pay for megabytes of fresh pages.
+    """
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty((num_rows, width), np.float32))
+    return torch.empty(num_rows, width, dtype=torch.float32, device=device)
 
 
 class HiddenStateReader(Protocol):

@@ -107,7 +107,7 @@ class Assistant(AutoregressiveHead):
         if config.num_clusters:
             lm_head = ClusteredLmHead(config, weights, name)
         else:
-            lm_head = CoarseLmHead.load(weights, name, (model.vocab_size, model.hidden_size), loader.cuts_vocabulary)
+            lm_head = CoarseLmHead.load(weights, name, (model.vocab_size, model.hidden_size), loader.target_bytes)
         super().__init__(config, loader, lm_head)
         self._embedding = loader.target.embedding
         self._embedding_scale = loader.target.config.embedding_scale or 1.0

@@ -26,7 +26,7 @@ from freetoken.models.weights import WeightLoader
 class HeadLoader(NamedTuple):
     weights: WeightLoader  # of the head's checkpoint
     target: Decoder
-    cuts_vocabulary: bool  # as `CoarseLmHead` may: a few more kernel calls cost a CPU nothing
+    target_bytes: float | None  # as `CoarseLmHead` takes it
 
     def embedding(self, config: HeadConfig) -> Matrix:
         """The head's own, if it has one."""
@@ -40,8 +40,8 @@ class HeadLoader(NamedTuple):
         if draft_vocab_size != vocab_size:
             return ReducedLmHead(self.weights, hidden_size, draft_vocab_size, vocab_size)
         if "lm_head.weight" in self.weights.checkpoint:
-            return CoarseLmHead.load(self.weights, "lm_head.weight", (vocab_size, hidden_size), self.cuts_vocabulary)
-        return CoarseLmHead.of_target(self.weights, self.target, self.cuts_vocabulary)
+            return CoarseLmHead.load(self.weights, "lm_head.weight", (vocab_size, hidden_size), self.target_bytes)
+        return CoarseLmHead.of_target(self.weights, self.target, self.target_bytes)
 
 
 class DraftHead(Model):

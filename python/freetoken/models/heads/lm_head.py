@@ -11,13 +11,14 @@ from freetoken.kernels.interface import Kernels, Matrix
 from freetoken.kernels.lazy_matrix import LazyMatrix
 from freetoken.kernels.weight_formats import INT4
 from freetoken.models.decoder import NUM_REFINED_LOGITS, Decoder
+from freetoken.models.model import new_logits
 from freetoken.models.weights import Segment, WeightLoader
 
 _IDS_PER_RANGE = 16384
 _NUM_RECENT_TOKENS = 256
-# Leaving out a range loses a draft at each of its tokens. At this share that costs about what its matmul does, which is
-# a hundredth of a small model's step. This is an estimate, and was not tuned.
-_MIN_RANGE_SHARE = 1 / 64
+# Leaving out a range loses a draft token at each of its tokens, and one is worth about this much of the target's pass.
+# It is an estimate, and was not tuned.
+_PASSES_SAVED_PER_TOKEN = 2 / 3
 _NUM_TYPICAL_RANGES = 3  # for passes that belong to no request, as in profiling
 
 
@@ -34,7 +35,7 @@ class LmHead:
         raise NotImplementedError
 
     def _new_logits(self, num_rows: int, width: int) -> Tensor:
-        return torch.empty(num_rows, width, dtype=torch.float32, device=self._kernels.device)
+        return new_logits(num_rows, width, self._kernels.device)
 
 
 class CoarseLmHead(LmHead):
@@ -44,12 +45,16 @@ class CoarseLmHead(LmHead):
     first ones. So the copy may be cut into ranges, of which a pass computes those that its texts have lately used.
     """
 
-    def __init__(self, loader: WeightLoader, weights: LazyMatrix, exact: Matrix, is_cut_into_ranges: bool) -> None:
+    def __init__(self, loader: WeightLoader, weights: LazyMatrix, exact: Matrix, target_bytes: float | None) -> None:
+        """`target_bytes` is what a pass of the target reads, to weigh a range's cost against. None cuts no ranges."""
         super().__init__(loader.packer.kernels, len(weights))
         self._exact = exact
         if loader.packer.recipe:
             weights = loader.packer.quantize(weights, INT4)
-        step = _IDS_PER_RANGE if is_cut_into_ranges else len(weights)
+        step = _IDS_PER_RANGE if target_bytes else len(weights)
+        range_bytes = step * weights.num_inputs * INT4.bits_per_weight / 8
+        # Of a text's tokens, for a range to pay: about 1% with 0.8B weights in 16 bits, and 3% with them in 4.
+        self._min_range_share = range_bytes / target_bytes / _PASSES_SAVED_PER_TOKEN if target_bytes else 0.0
         self._ranges: list[Segment] = []
         for start in range(0, len(weights), step):
             ids = slice(start, start + step)
@@ -58,13 +63,15 @@ class CoarseLmHead(LmHead):
         self._active_ranges = self._ranges[:_NUM_TYPICAL_RANGES]
 
     @classmethod
-    def of_target(cls, loader: WeightLoader, target: Decoder, is_cut_into_ranges: bool) -> "CoarseLmHead":
+    def of_target(cls, loader: WeightLoader, target: Decoder, target_bytes: float | None) -> "CoarseLmHead":
         weights = target.checkpoint.matrix(target.lm_head_name, target.config.vocab_size, target.config.hidden_size)
-        return cls(loader, weights, target.lm_head, is_cut_into_ranges)
+        return cls(loader, weights, target.lm_head, target_bytes)
 
     @classmethod
-    def load(cls, loader: WeightLoader, name: str, shape: tuple[int, int], is_cut_into_ranges: bool) -> "CoarseLmHead":
-        return cls(loader, loader.checkpoint.matrix(name, *shape), loader.load_matrix(name, *shape), is_cut_into_ranges)
+    def load(
+        cls, loader: WeightLoader, name: str, shape: tuple[int, int], target_bytes: float | None
+    ) -> "CoarseLmHead":
+        return cls(loader, loader.checkpoint.matrix(name, *shape), loader.load_matrix(name, *shape), target_bytes)
 
     def expect(self, texts: Iterable[Sequence[int]]) -> None:
         if len(self._ranges) == 1:
@@ -73,7 +80,7 @@ class CoarseLmHead(LmHead):
         for token_ids in texts:
             range_indices = np.array(token_ids[-_NUM_RECENT_TOKENS:]) // _IDS_PER_RANGE
             counts = np.bincount(range_indices, minlength=len(self._ranges))
-            is_active |= counts >= _MIN_RANGE_SHARE * len(range_indices)
+            is_active |= counts >= self._min_range_share * len(range_indices)
         self._active_ranges = [self._ranges[index] for index in is_active.nonzero()[0]]
 
     def compute(self, hidden_states: Tensor) -> Tensor:

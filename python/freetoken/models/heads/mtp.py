@@ -32,7 +32,7 @@ class MtpConfig(HeadConfig):
 class Mtp(AutoregressiveHead):
     def __init__(self, config: MtpConfig, loader: HeadLoader) -> None:
         weights = loader.weights
-        super().__init__(config, loader, CoarseLmHead.of_target(weights, loader.target, loader.cuts_vocabulary))
+        super().__init__(config, loader, CoarseLmHead.of_target(weights, loader.target, loader.target_bytes))
         hidden_size = config.model.hidden_size
         self._embedding = loader.target.embedding
         self._embedding_norm = weights.load_norm("mtp.pre_fc_norm_embedding", hidden_size)

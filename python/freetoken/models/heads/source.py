@@ -58,7 +58,7 @@ class HeadSource:
         self.kv_dtype = target.kv_dtype
         self._checkpoint = checkpoint
         self._target = target
-        dry_run = self._load(DryRun(torch.device("cpu")), target.dry_run, False, lambda num_weights: None)
+        dry_run = self._load(DryRun(torch.device("cpu")), target.dry_run, None, lambda num_weights: None)
         self.footprint: Footprint = dry_run.packer.footprint
 
     @classmethod
@@ -92,14 +92,18 @@ class HeadSource:
 
     def load(self, kernels: Backend, target: Decoder, target_caches: list[Any], num_pages: int) -> DraftHead:
         """From now on the head takes part in the target's passes."""
+        # The vocabulary is cut into ranges only where a few more kernel calls cost nothing.
+        target_bytes = None
+        if not kernels.asynchronous:
+            target_bytes = target.config.num_active_params * self._target.footprint.bytes_per_active_weight
         with loading_progress(f"Loading the {self.name} head", self.footprint.num_weights) as advance:
-            head = self._load(kernels, target, not kernels.asynchronous, advance)
+            head = self._load(kernels, target, target_bytes, advance)
         head.allocate_caches(target_caches, num_pages, self.kv_dtype)
         target.draft_head = head
         return head
 
     def _load(
-        self, kernels: Kernels, target: Decoder, cuts_vocabulary: bool, on_packed: Callable[[int], None]
+        self, kernels: Kernels, target: Decoder, target_bytes: float | None, on_packed: Callable[[int], None]
     ) -> DraftHead:
         config = self.config
         packer = Packer(kernels, target.dtype, False, head_recipe(self._target), len(config.layers), on_packed)
@@ -113,7 +117,7 @@ class HeadSource:
             self.head_config.weights_prefix,
         )
         _, head_class = HEADS[self.name]
-        return head_class(self.head_config, HeadLoader(weights, target, cuts_vocabulary))
+        return head_class(self.head_config, HeadLoader(weights, target, target_bytes))
 
 
 def _read_config(
