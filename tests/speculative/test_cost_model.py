@@ -53,6 +53,28 @@ def test_a_slow_spell_or_a_stall_does_not_make_one_model_look_dear():
         assert used.seconds(Workload(1)) / idle.seconds(Workload(1)) == pytest.approx(10 / 3, rel=0.2)
 
 
+@pytest.mark.parametrize("draft_seconds", [1, 4])
+def test_a_draft_models_errors_do_not_bend_the_targets_costs(draft_seconds):
+    """If two rows came to look cheap beside three, three would never again be run, and so never be corrected."""
+    machine = Machine()
+    target = CostModel({1: 16, 4: 28}, machine=machine.speed, is_anchor=True)
+    draft = CostModel({1: 2}, machine=machine.speed)
+    for _ in range(100):
+        machine.run(draft, Workload(1), draft_seconds)
+        machine.run(target, Workload(2), 20)
+    slowdown = machine.speed.slowdown
+    assert [target.seconds(Workload(rows)) * slowdown for rows in (1, 2, 3)] == pytest.approx([16, 20, 24], rel=0.01)
+    assert draft.seconds(Workload(1)) * slowdown == pytest.approx(draft_seconds, rel=0.05)
+
+
+def test_a_row_count_that_is_never_run_is_corrected_with_its_neighbours():
+    machine, truth = Machine(), CostModel({1: 16, 4: 28, 16: 110})
+    cost = CostModel({1: 16, 4: 28, 16: 60}, machine=machine.speed, is_anchor=True)
+    for rows in [2, 4, 16] * 200:
+        machine.run(cost, Workload(rows), truth.seconds(Workload(rows)))
+    assert cost.seconds(Workload(3)) * machine.speed.slowdown == pytest.approx(24, rel=0.05)
+
+
 @pytest.mark.parametrize("traffic", [(2, 3, 4, 5), (1, 1, 1, 2, 4), (16, 32)], ids=str)
 def test_noise_does_not_make_the_costs_drift(traffic):
     machine, rng, truth = Machine(), random.Random(0), CostModel({1: 10, 4: 10, 8: 20})

@@ -19,9 +19,13 @@ from freetoken.kv_cache.sequence import TokenSpan
 
 _KNOT_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)  # the cost is linear between these row counts
 _KNOT_ROWS_ARRAY = np.array(_KNOT_ROWS, np.float64)
-# How much of a measured error is put down to the machine's speed, and how much to this model's cost curve.
+# How much of the target's error is put down to the machine's speed, and how much of any model's to its cost curve.
 _SLOWDOWN_UPDATE_RATE = 0.2
 _CURVE_UPDATE_RATE = 0.06
+# Of a knot's correction, for the knots on either side. The planner goes by the differences between them, and does not
+# run a row count that looks dear, so one that was left behind would stay there. It must be below a half,
+# or a knot could not move against both of its neighbours.
+_NEIGHBOUR_SHARE = 0.4
 _HOST_TIME_UPDATE_RATE = 0.25
 _NUM_WARM_UP_SAMPLES = 3  # a `HostTime` starts from the least of these, as first calls are often slow
 _STALE_AFTER_PASSES = 200  # a cost model is stale once the other one has measured so many passes and it has not
@@ -79,7 +83,9 @@ class CostModel:
         """A pass is expected to take `seconds(workload) * machine.slowdown`, and both factors are learnt.
 
         Only their product is observed, so they could drift apart. To prevent that, the target's cost model is the
-        anchor: its cost for one row stays fixed, and the slowdown takes up any change.
+        anchor: its cost for one row stays fixed, and the slowdown takes up any change. Only its passes move the
+        slowdown. A draft model's would skew the target's costs for the row counts that are not in use, which the
+        planner might then never try again.
 
         `padded_rows[n]` is the number of rows that a pass of `n` is padded to.
         """
@@ -139,10 +145,11 @@ class CostModel:
             self._update(self._machine, workload, min(max(error_ratio, 1 / _MAX_ERROR_RATIO), _MAX_ERROR_RATIO))
 
     def _update(self, machine: MachineSpeed, workload: Workload, error_ratio: float) -> None:
-        if self.is_stale:  # the other model has kept the slowdown current, so the error is this model's own
+        if self.is_stale:  # it is seldom measured, so each pass must count for more
             self._scale(error_ratio**0.5)
         else:
-            machine.slowdown *= error_ratio**_SLOWDOWN_UPDATE_RATE
+            if self._anchor_seconds:
+                machine.slowdown *= error_ratio**_SLOWDOWN_UPDATE_RATE
             self._update_curve(workload, error_ratio**_CURVE_UPDATE_RATE)
         if self._anchor_seconds:
             machine.slowdown *= self._knot_seconds[0] / self._anchor_seconds
@@ -162,7 +169,9 @@ class CostModel:
         self.per_pair *= factor ** (workload.num_pairs * self.per_pair / estimate)
         weights = self._knot_weights(workload.num_rows)
         for knot, weight in weights:
-            self._knot_seconds[knot] *= factor ** (weight * self._knot_seconds[knot] / estimate)
+            knot_factor = factor ** (weight * self._knot_seconds[knot] / estimate)
+            for nearby in range(max(knot - 1, 0), min(knot + 2, len(_KNOT_ROWS))):
+                self._knot_seconds[nearby] *= knot_factor if nearby == knot else knot_factor**_NEIGHBOUR_SHARE
 
         # More rows cost no less, and no more than in proportion. This also corrects row counts that are never run.
         measured_knot, _ = weights[0]
