@@ -101,6 +101,33 @@ def test_a_second_turn_hits_the_cache_and_has_the_bits_of_a_cold_run(each_execut
     assert first.accepted and first.rejected
 
 
+@pytest.mark.parametrize("ending", ["length", "stop"])
+@pytest.mark.parametrize("drafter", ["self", "script"])
+def test_a_last_step_that_crosses_a_page_boundary_shortens_no_hit(stepping, hybrid, drafter, ending):
+    """With steps overlapped, the next step is queued before the reply is seen to end, unless the host drafts."""
+    prompt = text(26, 0)
+    first = ask(0, prompt, 30)
+    (whole,) = each_alone(hybrid, None, [first])
+    if drafter == "self":
+        engine = real_engine(hybrid, stepping, drafter="self", draft_tokens=12)
+    else:
+        truth = prompt + whole.tokens
+        engine = real_engine(hybrid, stepping, drafting(lambda each: truth[len(each.token_ids) :], 12))
+
+    num_crossings = 0
+    for length in (7, 8, 9):
+        salt = {"cache_salt": str(length)}
+        stop_token_ids = [whole.tokens[length - 1]] if ending == "stop" else []
+        msg = ask(0, prompt, 30 if stop_token_ids else length, stop_token_ids=stop_token_ids, **salt)
+        (reply,) = run(engine, msg)
+        num_crossings += len(prompt) + len(reply.tokens) - len(reply.steps[-1].token_ids) < 32
+        second = ask(0, prompt + reply.tokens + text(40, 1), 5, **salt)
+        (result,) = run(engine, second)
+        assert [result] == each_alone(hybrid, None, [second])
+        assert result.steps[0].cached_tokens == 32
+    assert num_crossings
+
+
 def test_choices_share_their_prefill(stepping, folder):
     requests = [ask(uid, text(100, 0), 20) for uid in range(4)]
     expected = each_alone(folder, None, requests)

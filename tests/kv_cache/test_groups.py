@@ -40,6 +40,21 @@ def test_a_second_turn_goes_on_from_the_end_of_the_reply(groups, overlaps_steps,
     assert ask(engine, text(300, 0) + reply + text(20, 1))[1] == 336
 
 
+@each_stepping
+@pytest.mark.parametrize("propose", [no_drafts, right_drafts(5), right_drafts(15)], ids=["0", "5", "15"])
+@pytest.mark.parametrize("ending", ["length", "stop"])
+def test_a_state_serves_a_replys_last_page_wherever_its_last_step_began(overlaps_steps, propose, ending):
+    prompt = text(300, 0)
+    whole_reply, _ = ask(engine_with(STATES), prompt, 40)
+    for length in range(6, 40):
+        engine = engine_with(STATES, overlaps_steps, propose)
+        limit = {"max_tokens": length} if ending == "length" else {"stop_token_ids": [whole_reply[length - 1]]}
+        (result,) = run(engine, request(0, prompt, **{"max_tokens": 99} | limit))
+        num_computed_tokens = len(prompt) + len(result.tokens) - 1
+        assert ask(engine, prompt + result.tokens + text(20, 1))[1] == num_computed_tokens // PAGE_SIZE * PAGE_SIZE
+        engine.scheduler.pool.assert_no_leaks()
+
+
 @each_group
 @each_stepping
 def test_a_turn_that_spells_the_generation_prompt_in_another_way_goes_on_from_before_it(groups, overlaps_steps):

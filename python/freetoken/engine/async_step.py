@@ -143,7 +143,9 @@ class AsyncStep:
 
     def _prepare_forward(self, runner: AsyncModelRunner) -> Callable[[], Tensor] | None:
         """A decoding request's tokens and positions come from its slot, whether or not the host knows them yet."""
-        entries = [entry for entry in self._entries if not entry.state.has_ended]
+        for entry in self._entries:
+            entry.scheduled.was_left_out = entry.state.has_ended
+        entries = [entry for entry in self._entries if not entry.scheduled.was_left_out]
         relative_spans = []
         num_logits = 0
         for entry in entries:

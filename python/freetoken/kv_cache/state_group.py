@@ -92,13 +92,30 @@ class StateGroup:
         slot = span.snapshot_slot
         state.pending_snapshot_slots.remove(slot)
         was_taken = earlier_position < span.snapshot_position <= state.position
-        if was_taken and self.allocator.remember(_hash(sequence, span.snapshot_position), slot):
-            is_from_reply = span.num_committed_rows == 0
-            self._is_anchor[slot] = state.leaves_anchors and not is_from_reply
+        if was_taken:
+            self._remember(sequence, span.snapshot_position, slot, is_from_reply=span.num_committed_rows == 0)
+        self.allocator.release(slot)
+
+    def end_reply(self, sequence: Sequence, next_span: StateSpan | None) -> None:
+        """A last step that accepted drafts may have crossed a page boundary, which its stored state has yet to pass.
+
+        `next_span` is that of a step in flight, which takes the snapshot. Without one, the sequence's own slot becomes
+        the snapshot: its ring holds the inputs up to the boundary, and whoever goes on from there catches up on them.
+        """
+        state = sequence.state
+        assert state.slot is not None
+        boundary = sequence.num_computed_tokens // PAGE_SIZE * PAGE_SIZE
+        if next_span is not None:
+            self.end_span(sequence, next_span, start=sequence.num_computed_tokens)
+        elif boundary > state.position:
+            self._remember(sequence, boundary, state.slot, is_from_reply=True)
+
+    def _remember(self, sequence: Sequence, position: int, slot: int, is_from_reply: bool) -> None:
+        if self.allocator.remember(_hash(sequence, position), slot):
+            self._is_anchor[slot] = sequence.state.leaves_anchors and not is_from_reply
             if is_from_reply:
                 self._forget_reply_snapshot(sequence)
-                state.reply_snapshot_position = span.snapshot_position
-        self.allocator.release(slot)
+                sequence.state.reply_snapshot_position = position
 
     def _span(self, sequence: Sequence, num_committed_rows: int, snapshot_position: int) -> StateSpan:
         state = sequence.state

@@ -28,6 +28,7 @@ class ScheduledRequest:
     num_remaining_tokens: int  # before the output reaches its limit, if the step in flight yields all that it can
     max_draft_tokens: int = 0  # the executor may append so many drafts to each span: the pages have room for them
     num_draft_tokens: int = 0  # how many it did append; an executor that overlaps steps sets this as it queues the step
+    was_left_out: bool = False  # such an executor sets this too, if it had seen the request end by then
 
 
 class PageCopy(NamedTuple):

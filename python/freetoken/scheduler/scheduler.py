@@ -141,6 +141,7 @@ class Scheduler:
                 msg = _output_message(request, request_output, now)
                 messages.append(msg)
                 if msg.finished:
+                    self._end_reply(request)
                     self.remove_request(request.uid)
         count_tokens(self.totals, outcomes)
         return messages
@@ -184,6 +185,18 @@ class Scheduler:
             # A decode step computes one token for each that it yields: its input, and the drafts that it accepts.
             num_computed = len(output.token_ids) if scheduled.is_decode else len(span.token_ids)
             self.pool.mark_computed(sequence, num_computed, next_step.num_draft_tokens if next_step else 0)
+
+    def _end_reply(self, request: Request) -> None:
+        if self.pool.states is None or request.uid in self.waiting:
+            return
+        next_spans = {
+            span.owner[1]: span.state
+            for scheduled in request.in_flight
+            if not scheduled.was_left_out
+            for span in scheduled.spans
+        }
+        for index, sequence in enumerate(request.sequences):
+            self.pool.states.end_reply(sequence, next_spans.get(index))
 
 
 def _output_message(request: Request, output: RequestStepOutput, now: float) -> DetokenizeMsg:
