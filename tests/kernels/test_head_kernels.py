@@ -7,6 +7,7 @@ from freetoken.kernels.interface import NO_WINDOW
 from freetoken.kv_cache import PAGE_SIZE
 from tests.support.head_kernels import (
     HeadAttentionCase,
+    assert_a_window_may_end_before_its_row,
     assert_caches_hidden_states,
     assert_caches_without_queries,
     assert_copies_between_slices,
@@ -105,3 +106,15 @@ def test_attention_can_skip_the_first_key(native, reference, dtype, window):
 @pytest.mark.parametrize("block_size", [2, 16, 70])
 def test_the_rows_of_a_block_may_share_a_position(native, reference, dtype, window, block_size):
     assert_rows_may_share_a_position(native, reference, attention_case(dtype), block_size, window, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("window", [1, 30, 160])
+def test_a_window_may_end_before_its_row(cpu, reference, window):
+    assert_a_window_may_end_before_its_row(cpu, reference, attention_case(torch.float32), 18, window, 1e-5)
+
+
+@pytest.mark.parametrize("window_ends", [[5, 7], [5, 4], [-2, 0]], ids=str)
+def test_a_window_that_would_leave_its_pages_raises(cpu, window_ends):
+    case = attention_case(torch.float32)
+    with pytest.raises(IndexError, match="a window ends"):
+        case.attend(cpu, case.cache(cpu), {0: [5, 6]}, window=3, window_ends=int32(window_ends))

@@ -72,7 +72,7 @@ class Checker:
         return len(indices)
 
 
-@pytest.fixture(scope="module", params=[name for name in HEADS if name != "dflash_bidirectional_window"])
+@pytest.fixture(scope="module", params=HEADS)
 def name(request):
     return request.param
 
@@ -156,10 +156,3 @@ def test_drafts_that_the_planner_mixes_with_lookup_and_a_prediction(name, settin
     long, short = references
     copied = Case(long, params=salted(speculation=None, prediction=long.text[45:56]))
     checker.check(copied, Case(short, params=salted(speculation=None)))
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="such a window is measured from the block's last row")
-def test_a_window_that_is_not_causal_and_hides_keys(saved_head, cpu):
-    name = "dflash_bidirectional_window"
-    reference, _ = load_references(name, saved_head(name))
-    Checker(name, saved_head(name), cpu).check(Case(reference))

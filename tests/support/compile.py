@@ -187,6 +187,7 @@ def launch_draft_head_kernels(kernels):
     for cache in caches:
         kernels.rope_and_cache(torch.zeros(16, 2 * 4 * 128), torch.zeros(1, 128), batch, cache)
     kernels.attention(hidden, batch, caches[0], 1.0, hidden.bfloat16(), skips_first_key=True)
+    kernels.attention(hidden, batch, caches[0], 1.0, hidden.bfloat16(), window=2048, window_ends=zeros)
     # The routing of a clustered LM head.
     kernels.topk_softmax(hidden, False, torch.zeros(16, 32, dtype=torch.int32), torch.zeros(16, 32))
 

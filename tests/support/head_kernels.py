@@ -127,6 +127,29 @@ def assert_skips_the_first_key(kernels, reference, case, window, tolerance):
         assert torch.equal(case.attend(kernels, cache, {0: range(start, end)}, **options), in_one_batch[start:end])
 
 
+def assert_a_window_may_end_before_its_row(kernels, reference, case, block_size, window, tolerance):
+    """Rows that share a position, with windows that slide in one sequence and stay in the other."""
+    last_position = len(case.cos_sin) - 1
+    first_position = last_position + 1 - block_size
+    spans = dict.fromkeys((1, 0), (last_position,) * block_size)
+    rows = dict.fromkeys(spans, range(block_size))
+    ends = [*range(first_position, last_position + 1), *[first_position - 1] * block_size]
+
+    def attend(each):
+        padding = [-2] * (each.padded_num_rows(len(ends)) - len(ends))
+        window_ends = torch.tensor(ends + padding, dtype=torch.int32, device=each.device)
+        return case.attend(each, case.cache(each), spans, rows, window=window, window_ends=window_ends)
+
+    out = attend(kernels)
+    assert_close(out, attend(reference), atol=tolerance, rtol=0)
+    # That is a wider window from the row's own position.
+    cache = case.cache(kernels)
+    assert torch.equal(out[0], case.attend(kernels, cache, spans, rows, window=window + block_size - 1)[0])
+    assert torch.equal(
+        out[block_size:], case.attend(kernels, cache, spans, rows, window=window + block_size)[block_size:]
+    )
+
+
 def assert_rows_may_share_a_position(kernels, reference, case, block_size, window, tolerance):
     """A block's rows get the bits that each would get alone."""
     last_position = len(case.cos_sin) - 1

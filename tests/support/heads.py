@@ -280,12 +280,12 @@ def save_dflash_hybrid(folder, sliding_window=256):
     return _save_dflash(folder, target, _dflash_layers([SLIDING, FULL], sliding_window), dflash_config, is_causal=False)
 
 
-def save_speculators_dflash(folder):
-    """Its layer ids name the layers whose inputs are tapped. The window makes a layer causal, and hides no key."""
+def save_speculators_dflash(folder, is_causal=True):
+    """Its layer ids name the layers whose inputs are tapped. By default the window makes a layer causal."""
     target = save_target(folder / "target", "qwen3", head_dim=20)
-    layers = _dflash_layers([FULL, SLIDING], 256)
+    layers = _dflash_layers([FULL, SLIDING], 13)
     fields = {"aux_hidden_state_layer_ids": [1, 4, 6], "block_size": 8, "mask_token_id": MASK_TOKEN_ID}
-    fields |= {"draft_vocab_size": DRAFT_VOCAB, "sliding_window_non_causal": False, "sample_from_anchor": False}
+    fields |= {"draft_vocab_size": DRAFT_VOCAB, "sliding_window_non_causal": not is_causal, "sample_from_anchor": False}
     config = _speculators_config("dflash", "DFlashDraftModel", target, layers, **fields)
     return _settings(target, _save_head(folder / "head", config, _dflash_tensors(layers, 3) | _reduced_vocabulary()))
 
@@ -375,6 +375,7 @@ HEADS = {
     "dflash_hybrid": save_dflash_hybrid,
     "dflash_bidirectional_window": partial(save_dflash_hybrid, sliding_window=13),
     "dflash_speculators": save_speculators_dflash,
+    "dflash_speculators_bidirectional": partial(save_speculators_dflash, is_causal=False),
     "assistant": save_assistant,
     "assistant_centroids": partial(save_assistant, is_small=True),
 }

@@ -132,6 +132,7 @@ class Backend:
         window: int,
         sinks: _Floats | None,
         skips_first_key: bool,
+        window_ends: _Ints | None,
     ) -> None: ...
     def gated_delta_rule(
         self, inputs: _Floats, layer: DeltaNetLayer, metadata: AttentionMetadata, state_table: _Ints, out: _Floats

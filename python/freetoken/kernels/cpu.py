@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -108,7 +109,7 @@ def _attention_metadata(batch: ForwardBatch) -> _native.AttentionMetadata:
     return _native.AttentionMetadata(batch.positions.numpy(), batch.sequences.numpy(), batch.page_table.numpy())
 
 
-def _optional_array(tensor: Tensor | None) -> NDArray[np.float32] | None:
+def _optional_array(tensor: Tensor | None) -> NDArray[Any] | None:
     return None if tensor is None else tensor.numpy()
 
 
@@ -226,11 +227,11 @@ class CpuKernels(SynchronousKernels):
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
         skips_first_key: bool = False,
+        window_ends: Tensor | None = None,
     ) -> None:
         metadata = _attention_metadata(batch)
-        self._backend.attention(
-            qkv.numpy(), metadata, cache, scale, out.numpy(), window, _optional_array(sinks), skips_first_key
-        )
+        options = (window, _optional_array(sinks), skips_first_key, _optional_array(window_ends))
+        self._backend.attention(qkv.numpy(), metadata, cache, scale, out.numpy(), *options)
 
     def gated_delta_rule(
         self,

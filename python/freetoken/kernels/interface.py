@@ -285,6 +285,7 @@ class Kernels(Protocol):
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
         skips_first_key: bool = False,
+        window_ends: Tensor | None = None,
     ) -> None:
         """Causal paged attention: each row attends to the last `window` positions up to and including its own.
 
@@ -293,6 +294,9 @@ class Kernels(Protocol):
 
         The page table's entries before a window may name any page. With `skips_first_key`, only the row at position 0
         attends to that position: a draft head whose entries are stored one position late has none there.
+
+        `window_ends`, int32 `[num_rows]`, has the positions to count each window back from, in place of the rows' own.
+        A row then attends to more than `window` keys. They are at most its position, and never fall within a sequence.
         """
 
     def gated_delta_rule(

@@ -210,15 +210,17 @@ class ReferenceKernels(SynchronousKernels):
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
         skips_first_key: bool = False,
+        window_ends: Tensor | None = None,
     ) -> None:
         head_dim = cache.heads.shape[-1]
         queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))  # [num_rows, num_heads, head_dim]
         if cache.scales is not None:
             queries = hadamard_transform(queries) / hadamard_size(head_dim)
+        window_starts = (batch.positions if window_ends is None else window_ends) + 1 - window
         for sequence in batch.sequences.unique().tolist():
             sequence_rows = (batch.sequences == sequence).nonzero().flatten()
             seq_len = int(batch.positions[sequence_rows].max()) + 1
-            first_key = max(int(batch.positions[sequence_rows].min()) + 1 - window, 0)
+            first_key = max(int(window_starts[sequence_rows].min()), 0)
             key_positions = torch.arange(first_key, seq_len, device=self.device)
             pages = batch.page_table[sequence, key_positions // PAGE_SIZE]
             cached = cache.heads[:, pages, key_positions % PAGE_SIZE]  # [2, num_keys, num_kv_heads, head_dim]
@@ -227,7 +229,7 @@ class ReferenceKernels(SynchronousKernels):
             keys, values = cached.transpose(1, 2).float()
             for rows in sequence_rows.split(_QUERY_CHUNK_SIZE):
                 distance = batch.positions[rows, None] - key_positions
-                mask = (distance >= 0) & (distance < window)
+                mask = (distance >= 0) & (key_positions >= window_starts[rows, None])
                 if skips_first_key:
                     mask &= (key_positions > 0) | (distance == 0)
                 attended = _attend(queries[rows].transpose(0, 1), keys, values, mask, scale, sinks)

@@ -8,6 +8,7 @@ from freetoken.kernels.interface import NO_WINDOW
 from tests.support.device import DEVICE, DTYPES
 from tests.support.head_kernels import (
     HeadAttentionCase,
+    assert_a_window_may_end_before_its_row,
     assert_caches_hidden_states,
     assert_caches_without_queries,
     assert_copies_between_slices,
@@ -63,3 +64,9 @@ def test_attention_can_skip_the_first_key(triton, reference, dtype, window):
 @pytest.mark.parametrize("block_size", [3, 18], ids=["decode tile", "prefill tile"])
 def test_the_rows_of_a_block_may_share_a_position(triton, reference, dtype, window, block_size):
     assert_rows_may_share_a_position(triton, reference, attention_case(dtype), block_size, window, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("block_size", [3, 18], ids=["decode tile", "prefill tile"])
+def test_a_window_may_end_before_its_row(triton, reference, block_size):
+    case = HeadAttentionCase(2, 1, 16, torch.float32, seq_len=80, device=DEVICE)
+    assert_a_window_may_end_before_its_row(triton, reference, case, block_size, 14, TOLERANCES[torch.float32])

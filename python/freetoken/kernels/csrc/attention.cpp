@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <stdexcept>
 
 #include "hadamard.h"
 #include "kernels.h"
@@ -32,7 +33,7 @@ constexpr int kPrefetchRuns = 2 * kChunkPages;
 class Attention {
  public:
   Attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
-            Tensor2D out, int window, const float* sinks, bool skips_first_key)
+            Tensor2D out, int window, const float* sinks, bool skips_first_key, const int32_t* window_ends)
       : context_(context),
         queries_(qkv),
         metadata_(metadata),
@@ -42,6 +43,7 @@ class Attention {
         window_(window),
         sinks_(sinks),
         skips_first_key_(skips_first_key),
+        window_ends_(window_ends ? window_ends : metadata.positions),
         queries_per_kv_(out.width / cache.head_dim / cache.num_kv_heads) {}
 
   void run() {
@@ -127,8 +129,17 @@ class Attention {
   int kv_end_of(int query) const { return metadata_.positions[row_of(query)] + 1; }
 
   int kv_start_of(int query) const {
-    const int kv_end = kv_end_of(query);
-    return std::max(kv_end - window_, skips_first_key_ && kv_end > 1 ? 1 : 0);
+    return std::max(window_ends_[row_of(query)] + 1 - window_, skips_first_key_ && kv_end_of(query) > 1 ? 1 : 0);
+  }
+
+  // A group reads the pages from its first row's window on, so no later row's may start earlier.
+  void check_window_ends(const Span& span) const {
+    for (int64_t row = span.begin; row < span.end; ++row) {
+      const int32_t least = row == span.begin ? -1 : window_ends_[row - 1];
+      if (window_ends_[row] < least || window_ends_[row] > metadata_.positions[row]) {
+        throw std::out_of_range("a window ends after its row, or before that of an earlier row");
+      }
+    }
   }
 
   float* head_in(Tensor2D tensor, const Group& group, int query) const {
@@ -137,6 +148,7 @@ class Attention {
 
   void make_groups() {
     for (const Span& span : find_spans(metadata_, out_.num_rows, cache_)) {
+      check_window_ends(span);
       const int32_t* pages = metadata_.pages_of_row(span.begin);
       const int end = span.end * queries_per_kv_;
       for (int kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head) {
@@ -325,6 +337,7 @@ class Attention {
   const int window_;
   const float* const sinks_;
   const bool skips_first_key_;
+  const int32_t* const window_ends_;  // [num_rows]
   const int queries_per_kv_;
   std::vector<Group> groups_;
   std::vector<Task> tasks_;
@@ -335,8 +348,8 @@ class Attention {
 }  // namespace
 
 void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
-               Tensor2D out, int window, const float* sinks, bool skips_first_key) {
-  Attention(context, qkv, metadata, cache, scale, out, window, sinks, skips_first_key).run();
+               Tensor2D out, int window, const float* sinks, bool skips_first_key, const int32_t* window_ends) {
+  Attention(context, qkv, metadata, cache, scale, out, window, sinks, skips_first_key, window_ends).run();
 }
 
 }  // namespace freetoken

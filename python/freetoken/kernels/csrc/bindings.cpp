@@ -319,7 +319,7 @@ class Backend {
   }
 
   void attention(Floats2D qkv, const PyAttentionMetadata& metadata, const PyKvLayer& cache, float scale, Floats2D out,
-                 int window, std::optional<Floats1D> sinks, bool skips_first_key) {
+                 int window, std::optional<Floats1D> sinks, bool skips_first_key, std::optional<Ints1D> window_ends) {
     const size_t num_rows = out.shape(0);
     const size_t query_width = out.shape(1);
     const size_t kv_width = cache.num_kv_heads * cache.head_dim;
@@ -328,9 +328,10 @@ class Backend {
     require(has_queries_alone || has_shape(qkv, num_rows, query_width + 2 * kv_width), "attention: shapes differ");
     require(!sinks || sinks->size() * cache.head_dim == query_width, "attention: shapes differ");
     require(query_width % kv_width == 0 && metadata.has_rows(num_rows), "attention: shapes differ");
+    require(!window_ends || window_ends->size() == num_rows, "attention: shapes differ");
     submit([=](Context& context) {
       freetoken::attention(context, view(qkv), metadata.view(), cache, scale, view(out), window, data_or_null(sinks),
-                           skips_first_key);
+                           skips_first_key, window_ends ? window_ends->data() : nullptr);
     });
   }
 
@@ -519,7 +520,7 @@ void bind_backend(nb::module_& m) {
       .def("rope", &Backend::rope, no_copy("queries"), no_copy("cos_sin"), no_copy("positions"))
       .def("rope_and_cache", &Backend::rope_and_cache, no_copy("qkv"), no_copy("cos_sin"), "metadata"_a, "cache"_a)
       .def("attention", &Backend::attention, no_copy("qkv"), "metadata"_a, "cache"_a, "scale"_a, no_copy("out"),
-           "window"_a, no_copy("sinks").none(), "skips_first_key"_a)
+           "window"_a, no_copy("sinks").none(), "skips_first_key"_a, no_copy("window_ends").none())
       .def("gated_delta_rule", &Backend::gated_delta_rule, no_copy("inputs"), "layer"_a, "metadata"_a,
            no_copy("state_table"), no_copy("out"))
       .def("topk_softmax", &Backend::topk_softmax, no_copy("router_logits"), "renormalize"_a, no_copy("topk_ids"),

@@ -172,7 +172,7 @@ void rope_and_cache(Context& context, Tensor2D qkv, Tensor2D cos_sin, const Atte
 
 // attention.cpp
 void attention(Context& context, Tensor2D qkv, const AttentionMetadata& metadata, const KvLayer& cache, float scale,
-               Tensor2D out, int window, const float* sinks, bool skips_first_key);
+               Tensor2D out, int window, const float* sinks, bool skips_first_key, const int32_t* window_ends);
 
 // hidden_states.cpp
 void cache_hidden_states(Tensor2D hidden, const AttentionMetadata& metadata, std::span<const int32_t> lengths,

@@ -78,6 +78,7 @@ def _attention_kernel(
     qkv_ptr: tl.tensor,  # [num_rows, heads_per_row, HEAD_DIM], with the queries first
     sinks_ptr: tl.tensor,  # [num_heads], or None
     positions_ptr: tl.tensor,  # [num_rows]
+    window_ends_ptr: tl.tensor,  # [num_rows], or None for the positions
     seq_indices_ptr: tl.tensor,  # [num_rows]
     page_table_ptr: tl.tensor,  # [num_seqs, page_table_stride]
     k_cache_ptr: tl.tensor,  # [num_pages, NUM_KV_HEADS, PAGE_SIZE, HEAD_DIM]
@@ -136,7 +137,12 @@ def _attention_kernel(
     rows = first_row + rows_in_tile
     row_mask = rows < end_row
     q_positions = tl.load(positions_ptr + rows, mask=row_mask, other=-1)
-    first_key = 0 if window is None else tl.maximum(tl.load(positions_ptr + first_row) + 1 - window, 0)
+    q_window_ends = q_positions
+    first_window_end = tl.load(positions_ptr + first_row)
+    if window_ends_ptr is not None:
+        q_window_ends = tl.load(window_ends_ptr + rows, mask=row_mask, other=-1)
+        first_window_end = tl.load(window_ends_ptr + first_row)
+    first_key = 0 if window is None else tl.maximum(first_window_end + 1 - window, 0)
     last_key = tl.load(positions_ptr + end_row - 1)
 
     q_mask = row_mask[:, None] & (dims < HEAD_DIM)
@@ -157,6 +163,7 @@ def _attention_kernel(
         split_max, split_sum, split_acc = attend_to_split(
             q,
             q_positions,
+            q_window_ends,
             k_cache_ptr,
             v_cache_ptr,
             k_scales_ptr,
@@ -248,6 +255,7 @@ def attention(
     window: int,
     sinks: Tensor | None,
     skips_first_key: bool,
+    window_ends: Tensor | None,
     gpu: Gpu,
 ) -> None:
     num_rows = len(qkv)
@@ -283,6 +291,7 @@ def attention(
             qkv,
             sinks,
             batch.positions,
+            window_ends,
             batch.sequences,
             batch.page_table,
             *cache,

@@ -50,6 +50,7 @@ def _load_block(
 def attend_to_split(
     q: tl.tensor,  # [BLOCK_M, BLOCK_D]
     q_positions: tl.tensor,  # [BLOCK_M]
+    q_window_ends: tl.tensor,  # [BLOCK_M]
     k_cache_ptr: tl.tensor,  # at this KV head in page 0
     v_cache_ptr: tl.tensor,
     k_scales_ptr: tl.tensor,  # likewise, or None
@@ -97,7 +98,7 @@ def attend_to_split(
             scores *= tl.load(k_scales_ptr + slots, mask=k_mask, other=0.0)[None, :]
         visible = k_positions[None, :] <= q_positions[:, None]
         if window is not None:
-            visible &= k_positions[None, :] > q_positions[:, None] - window
+            visible &= k_positions[None, :] > q_window_ends[:, None] - window
         if SKIPS_FIRST_KEY:
             visible &= k_positions[None, :] >= tl.minimum(q_positions, 1)[:, None]
         scores = tl.where(visible, scores * scale, float("-inf"))

@@ -143,8 +143,9 @@ class CudaKernels:
         window: int = NO_WINDOW,
         sinks: Tensor | None = None,
         skips_first_key: bool = False,
+        window_ends: Tensor | None = None,
     ) -> None:
-        attention.attention(qkv, batch, cache, scale, out, window, sinks, skips_first_key, self.gpu)
+        attention.attention(qkv, batch, cache, scale, out, window, sinks, skips_first_key, window_ends, self.gpu)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self._stream.upload(array)

@@ -18,6 +18,7 @@ class HeadAttentionConfig(AttentionConfig):
     num_inputs: int = 1  # vectors of `hidden_size`, side by side
     skips_first_key: bool = False  # as `Kernels.attention` takes it
     is_causal: bool = True  # if not, a row attends as far as its entry of `last_key_positions`
+    has_window_ends: bool = False  # if so, a row's window is counted back from its entry of `window_ends`
 
     @classmethod
     def of(cls, config: object, **changes: Any) -> "HeadAttentionConfig":
@@ -41,6 +42,11 @@ class HeadAttentionConfig(AttentionConfig):
 def last_key_positions(context: ForwardContext) -> Tensor:
     """Int32 `[num_rows]`, which a head with layers that are not causal sets before each pass."""
     return context.buffers.get("last_key_positions", len(context.batch.tokens), 1, torch.int32, fill=0).view(-1)
+
+
+def window_ends(context: ForwardContext) -> Tensor:
+    """Likewise, for layers with `has_window_ends`."""
+    return context.buffers.get("window_ends", len(context.batch.tokens), 1, torch.int32, fill=0).view(-1)
 
 
 class HeadAttention(Attention):
@@ -69,6 +75,7 @@ class HeadAttention(Attention):
         config = self._config
         if not config.is_causal:
             batch = replace(batch, positions=last_key_positions(context))
+        ends = window_ends(context) if config.has_window_ends else None
         context.kernels.attention(
-            qkv, batch, cache, config.scale, out, config.sliding_window, self._sinks, config.skips_first_key
+            qkv, batch, cache, config.scale, out, config.sliding_window, self._sinks, config.skips_first_key, ends
         )

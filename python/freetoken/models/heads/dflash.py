@@ -12,10 +12,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from freetoken.kernels.interface import NO_WINDOW
+from freetoken.kernels.interface import NO_WINDOW, ForwardBatch
 from freetoken.models.config import ModelConfig
 from freetoken.models.families.parts import HfConfig
-from freetoken.models.heads.attention import last_key_positions
+from freetoken.models.heads.attention import last_key_positions, window_ends
 from freetoken.models.heads.base import DraftHead, HeadLoader
 from freetoken.models.heads.config import (
     FINAL_NORM,
@@ -54,6 +54,8 @@ class DFlashOptions(msgspec.Struct, frozen=True):
 class DFlashConfig(HeadConfig):
     name: ClassVar[str] = "dflash"
     options: DFlashOptions
+    # speculators trains every row of a block with the window that ends before the block. The original slides it.
+    shares_window: bool
 
     @classmethod
     def read(cls, hf: HfConfig, model: ModelConfig, target: ModelConfig) -> Self:
@@ -61,7 +63,8 @@ class DFlashConfig(HeadConfig):
         if options.conv_kernel_size or options.sample_from_anchor:
             key = "conv_kernel_size, as DFlash 2 has it," if options.conv_kernel_size else "sample_from_anchor"
             raise ValueError(f"{key} is not supported")
-        if "speculators_model_type" in hf and not options.aux_hidden_state_layer_ids:
+        is_from_speculators = "speculators_model_type" in hf
+        if is_from_speculators and not options.aux_hidden_state_layer_ids:
             raise ValueError("aux_hidden_state_layer_ids is not set")
         check_same("the hidden size", model.hidden_size, target.hidden_size)
         if options.num_target_layers is not None:
@@ -75,12 +78,14 @@ class DFlashConfig(HeadConfig):
             is_causal = options.is_causal
             if is_causal is None:
                 is_causal = window != NO_WINDOW and not options.sliding_window_non_causal
-            attention_changes.append({"qk_norm": True, "sliding_window": window, "is_causal": is_causal})
+            masking = {"sliding_window": window, "is_causal": is_causal, "has_window_ends": window != NO_WINDOW}
+            attention_changes.append({"qk_norm": True} | masking)
         return cls(
             model=replace(with_head_attention(model, attention_changes), logit_softcap=options.final_logit_softcapping),
             target_layers=_target_layers(options, len(model.layers), target),
             target_hidden_size=target.hidden_size,
             options=options,
+            shares_window=is_from_speculators,
         )
 
 
@@ -104,6 +109,8 @@ class DFlash(DraftHead):
     def __init__(self, config: DFlashConfig, loader: HeadLoader) -> None:
         self._options = options = config.options
         super().__init__(config, loader, loader.lm_head(config, options.draft_vocab_size or config.model.vocab_size))
+        self._shares_window = config.shares_window
+        self._has_window = any(layer.sliding_window != NO_WINDOW for layer in config.model.attention_layers)
         self.mask_token_id = options.mask_token_id
         self.max_draft_tokens = options.block_size - 1
         weights = loader.weights
@@ -115,12 +122,12 @@ class DFlash(DraftHead):
         self._zero_bias = torch.zeros(hidden_size, dtype=torch.float32, device=weights.device)
 
     def begin_pass(self, context: ForwardContext, previous_rows: Sequence[int] | None = None) -> None:
-        """Every row attends as far as its block's last. A window is measured from there too."""
-        batch = context.batch
-        block_indices = batch.sequences.long() + 1  # padding rows make up block 0
-        block_ends = batch.positions.new_full((len(block_indices) + 1,), -1)
-        block_ends.scatter_reduce_(0, block_indices, batch.positions, "amax")
-        torch.index_select(block_ends, 0, block_indices, out=last_key_positions(context))
+        """Unless a layer is causal, every row attends as far as its block's last."""
+        _reduce_over_blocks(context.batch, "amax", out=last_key_positions(context))
+        if self._has_window and self._shares_window:
+            _reduce_over_blocks(context.batch, "amin", out=window_ends(context)).sub_(1)
+        elif self._has_window:
+            window_ends(context).copy_(context.batch.positions)
 
     def forward(self, context: ForwardContext) -> None:
         self.kernels.embed(context.batch.tokens, self._embedding, context.residual)
@@ -142,3 +149,11 @@ class DFlash(DraftHead):
         self._context_norm.apply(self.kernels, context.residual, x)
         for attention in self._attention_layers:
             attention.write_cache(context, x)
+
+
+def _reduce_over_blocks(batch: ForwardBatch, reduction: str, out: Tensor) -> Tensor:
+    """For each row, the least or the greatest position in its block."""
+    block_indices = batch.sequences.long() + 1  # padding rows make up block 0
+    by_block = batch.positions.new_empty(len(block_indices) + 1)
+    by_block.scatter_reduce_(0, block_indices, batch.positions, reduction, include_self=False)
+    return torch.index_select(by_block, 0, block_indices, out=out)
