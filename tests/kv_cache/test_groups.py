@@ -1,6 +1,7 @@
 """What windows and snapshots hold, and which prefixes they serve. The fake executor checks what they contain."""
 
 import random
+from itertools import product
 
 import pytest
 
@@ -52,6 +53,22 @@ def test_a_state_serves_a_replys_last_page_wherever_its_last_step_began(overlaps
         (result,) = run(engine, request(0, prompt, **{"max_tokens": 99} | limit))
         num_computed_tokens = len(prompt) + len(result.tokens) - 1
         assert ask(engine, prompt + result.tokens + text(20, 1))[1] == num_computed_tokens // PAGE_SIZE * PAGE_SIZE
+        engine.scheduler.pool.assert_no_leaks()
+
+
+@each_stepping
+def test_a_guided_reply_may_end_where_its_other_sequence_had_a_snapshot(monkeypatch, overlaps_steps):
+    """Both sequences repeat one token, so their pages have the same hashes. Other requests evict the first snapshot."""
+    monkeypatch.setattr("tests.support.fake_executor.next_token", lambda *contexts: 7)
+    for max_tokens, num_steps_alone in product(range(28, 34), range(2, 9)):
+        engine = engine_with(STATES | {"max_num_seqs": 4}, overlaps_steps, right_drafts(3))
+        engine.add_request(request(0, [7] * 20, negative=[7] * 36, max_tokens=max_tokens, guidance_scale=1.5))
+        messages = [msg for _ in range(num_steps_alone) for msg in engine.step()]
+        for uid in (1, 2, 3):
+            engine.add_request(request(uid, [10 + uid] * 30, max_tokens=8))
+        while engine.has_unfinished_requests:
+            messages += engine.step()
+        assert sum(len(msg.token_ids) for msg in messages if msg.uid == 0) == max_tokens
         engine.scheduler.pool.assert_no_leaks()
 
 

@@ -37,6 +37,9 @@ class Allocator:
     def has_empty_page(self) -> bool:
         return bool(self._empty)
 
+    def is_evictable(self, page: int) -> bool:
+        return page in self._evictable
+
     def evictable_hashes(self) -> Iterator[bytes]:
         """Least recently used first."""
         return (self._hash_by_page[page] for page in self._evictable)

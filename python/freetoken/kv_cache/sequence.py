@@ -20,7 +20,7 @@ class RecurrentState:
     """What `StateGroup` knows of a sequence."""
 
     slot: int | None = None
-    position: int = 0  # the tokens that the stored state has taken in
+    position: int = 0  # the tokens that the stored state has taken in, or at admission can catch up to
     source_slot: int | None = None  # of the snapshot from which it was admitted
     leaves_anchors: bool = False  # whether the snapshots of its prompt are anchors
     reply_snapshot_position: int = 0

@@ -145,7 +145,9 @@ class StateGroup:
 
     def _forget_reply_snapshot(self, sequence: Sequence) -> None:
         position = sequence.state.reply_snapshot_position
-        if position and self._find(sequence, position) is not None:
+        slot = self._find(sequence, position) if position else None
+        # If it was evicted, a sequence with the same tokens may have ended there since, and still hold its slot.
+        if slot is not None and self.allocator.is_evictable(slot):
             self.allocator.forget(_hash(sequence, position))
 
     def _find(self, sequence: Sequence, position: int) -> int | None:
