@@ -20,6 +20,7 @@ Samples = defaultdict[str, list[float]]
 _PROMPT_LENGTH = 64
 _REPLY_LENGTH = 128
 _NO_REPEATS = {"repetition_penalty": 2.0}  # or the text would fall into a loop, and lookup would take the credit
+_SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 
 
 def complete(url: str, prompt_ids: list[int], **fields: Any) -> Any:
@@ -45,6 +46,8 @@ def measure_decoding(urls: dict[str, str], seed: int, samples: Samples) -> None:
     samples["tok/s without drafts"].append(rates["none"])
     samples["  with the head, against that"].append(rates["head"] / rates["none"])
     samples["  with a wrong head"].append(rates["wrong"] / rates["none"])
+    rates = {name: decode_rate(urls[name], prompt_ids, seed=seed, **_SAMPLED) for name in ("head", "none")}
+    samples["sampled, with the head against without"].append(rates["head"] / rates["none"])
 
 
 def measure_copying(urls: dict[str, str], seed: int, samples: Samples) -> None:
