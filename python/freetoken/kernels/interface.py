@@ -295,8 +295,8 @@ class Kernels(Protocol):
         The page table's entries before a window may name any page. With `skips_first_key`, only the row at position 0
         attends to that position: a draft head whose entries are stored one position late has none there.
 
-        `window_ends`, int32 `[num_rows]`, has the positions to count each window back from, in place of the rows' own.
-        A row then attends to more than `window` keys. They are at most its position, and never fall within a sequence.
+        With `window_ends`, int32 `[num_rows]`, a row attends to the `window` positions up to its entry, and to all from
+        there to its own. An entry lies between -1 and its row's position, and a sequence's entries never decrease.
         """
 
     def gated_delta_rule(

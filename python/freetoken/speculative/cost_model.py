@@ -22,9 +22,8 @@ _KNOT_ROWS_ARRAY = np.array(_KNOT_ROWS, np.float64)
 # How much of the target's error is put down to the machine's speed, and how much of any model's to its cost curve.
 _SLOWDOWN_UPDATE_RATE = 0.2
 _CURVE_UPDATE_RATE = 0.06
-# Of a knot's correction, for the knots on either side. The planner goes by the differences between them, and does not
-# run a row count that looks dear, so one that was left behind would stay there. It must be below a half,
-# or a knot could not move against both of its neighbours.
+# The share of a knot's correction that its two neighbours also get. Otherwise a row count that came to look dear beside
+# them would never be run, and so never corrected. From a half up, a knot could not move against both neighbours.
 _NEIGHBOUR_SHARE = 0.4
 _HOST_TIME_UPDATE_RATE = 0.25
 _NUM_WARM_UP_SAMPLES = 3  # a `HostTime` starts from the least of these, as first calls are often slow

@@ -75,7 +75,6 @@ struct Matrix {
 
   bool is_quantized() const { return format.bits != 0; }
   int64_t padded_k() const { return round_up(num_inputs, kBlockK); }
-  int64_t columns_in_panel(int64_t panel) const { return std::min(panel_width, num_outputs - panel * panel_width); }
   int64_t half_panel_width() const { return panel_width / 2; }
 
   // Null if the columns are in order.
