@@ -39,7 +39,7 @@ test-arm:  ## the quantized matmul on an emulated Arm processor, with the dot-pr
 	$(ARM_CXX) -DISA=portable -c $(CSRC)/simd/isa_table.cpp -o $(VENV)/arm/portable.o
 	$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c $(CSRC)/simd/isa_table.cpp -o $(VENV)/arm/neon_dot.o
 	$(ARM_CXX) -static -pthread tests/kernels/emulated/quantized_matmul.cpp $(VENV)/arm/*.o \
-	  $(addprefix $(CSRC)/,isa.cpp matmul.cpp pack.cpp pointwise.cpp thread_pool.cpp) -o $(VENV)/arm/check
+	  $(addprefix $(CSRC)/,isa.cpp matmul.cpp pack.cpp pointwise.cpp sampling.cpp thread_pool.cpp) -o $(VENV)/arm/check
 	test "$$(qemu-aarch64 -cpu neoverse-n1 $(VENV)/arm/check | xargs)" = "neon_dot portable"
 	test "$$(qemu-aarch64 -cpu cortex-a72 $(VENV)/arm/check)" = portable
 
